@@ -1,0 +1,80 @@
+"""Scores tool calls: ours beside the same model, unconstrained, under its model card's prompt.
+
+BFCL_DIR=path/to/bfcl python -m benchmarks.tool_calls
+"""
+
+import argparse
+import json
+import os
+import re
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+from jinja2.sandbox import SandboxedEnvironment
+from langchain_core.runnables import RunnableLambda
+
+from benchmarks.bfcl import CATEGORIES, SLICES, is_right, load_cases
+from langchain_localllm import load_chat_model
+from tests.support.models import LARGE, gguf
+
+
+def ours(chat):
+    def answer(case):
+        reply = chat.bind_tools(case.tools).invoke(case.messages)
+        calls = [(call["name"], call["args"]) for call in reply.tool_calls]
+        # An invalid call is still an attempt to call, which is wrong where none is wanted.
+        return calls + [(call["name"], None) for call in reply.invalid_tool_calls], reply.text
+
+    return answer
+
+
+def card(chat):
+    """The card's system prompt and its way of reading the reply. What it cannot read is no call."""
+    readme = Path(hf_hub_download(LARGE, "README.md")).read_text(encoding="utf-8")
+    prompt = SandboxedEnvironment().from_string(re.search(r'Template\("""(.*?)"""', readme, re.S)[1])
+
+    def answer(case):
+        system = {"role": "system", "content": prompt.render(tools=json.dumps(case.tools))}
+        text = chat.invoke([system, *case.messages]).text
+        try:
+            written = json.loads(re.search(r"<tool_call>(.*?)</tool_call>", text, re.S)[1])
+            return [(call["name"], call["arguments"]) for call in written], text
+        except (TypeError, KeyError, ValueError):
+            return [], text
+
+    return answer
+
+
+def score(name, answer, cases, log):
+    answers = RunnableLambda(answer).batch(cases, {"max_concurrency": 8})
+    right = dict.fromkeys(CATEGORIES, 0)
+    for case, (calls, text) in zip(cases, answers, strict=True):
+        right[case.category] += (verdict := is_right(case, calls))
+        if log:
+            record = {"side": name, "id": case.id, "right": verdict, "calls": calls, "text": text}
+            print(json.dumps(record, ensure_ascii=False), file=log, flush=True)
+    totals = {category: sum(c.category == category for c in cases) for category in CATEGORIES}
+    cells = [f"{right[category]}/{totals[category]}" for category in CATEGORIES]
+    print(f"| {name} | {' | '.join(cells)} | {sum(right.values()) / len(cases):.1%} |", flush=True)
+
+
+def main():
+    sides = {"card": card, "ours": ours}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", help=f"default: {LARGE} as Q8_0")
+    parser.add_argument("--slice", choices=SLICES, default="report")
+    parser.add_argument("--per-category", type=int, default=30)
+    parser.add_argument("--sides", nargs="+", choices=sides, default=list(sides))
+    parser.add_argument("--log", type=argparse.FileType("w"), help="a file for every answer")
+    args = parser.parse_args()
+    if "BFCL_DIR" not in os.environ:
+        parser.error("Set BFCL_DIR to the leaderboard's data folder.")
+    cases = load_cases(Path(os.environ["BFCL_DIR"]), args.slice, args.per_category)
+    print(f"| Prompt | {' | '.join(CATEGORIES)} | All |\n{'|---' * (len(CATEGORIES) + 2)}|")
+    with load_chat_model(args.model or gguf(LARGE), temperature=0, max_tokens=384) as chat:
+        for name in args.sides:
+            score(name, sides[name](chat), cases, args.log)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""One subpackage for each engine. Importing one of its modules may import that engine."""

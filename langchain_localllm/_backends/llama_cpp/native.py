@@ -1,0 +1,254 @@
+"""Every call into the llama library. Its C interface changes between releases, so it is kept here."""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llama_cpp as lib
+import numpy as np
+from langchain_core.exceptions import ModelInvalidRequestError
+from numpy.typing import NDArray
+
+from langchain_localllm._backends.llama_cpp import ggml
+from langchain_localllm._runtime.request import Sampling
+from langchain_localllm._runtime.runner import CacheFullError, Feed
+
+_logger = logging.getLogger("langchain_localllm.llama_cpp")
+_LOG_LEVEL_ERROR = 4
+_NO_FREE_CELLS = 1
+_errors: deque[str] = deque(maxlen=6)
+
+
+def _log(level: int, text: bytes, _user_data: Any) -> None:
+    line = text.decode(errors="replace").strip()
+    if level == _LOG_LEVEL_ERROR:
+        _errors.append(line)
+    _logger.debug("%s", line)
+
+
+_log_callback = lib.llama_log_callback(_log)
+
+
+@cache
+def initialize() -> None:
+    lib.llama_log_set(_log_callback, None)
+    lib.llama_backend_init()
+
+
+def supports_gpu() -> bool:
+    return bool(lib.llama_supports_gpu_offload())
+
+
+def take_errors() -> str:
+    """What llama.cpp has logged as errors since the last call: its only account of a failure."""
+    return "; ".join(_errors.popleft() for _ in range(len(_errors)))
+
+
+def model_parameter_names() -> set[str]:
+    return _plain_fields(lib.llama_model_params) | {"tensor_split"}
+
+
+def context_parameter_names() -> set[str]:
+    return _plain_fields(lib.llama_context_params)
+
+
+def _plain_fields(structure: Any) -> set[str]:
+    plain = (ctypes.c_bool, ctypes.c_int32, ctypes.c_uint32, ctypes.c_float, ctypes.c_size_t)
+    return {name for name, kind in structure._fields_ if kind in plain}
+
+
+def _with_fields(structure: Any, fields: Mapping[str, Any]) -> Any:
+    for name, value in fields.items():
+        try:
+            setattr(structure, name, value)
+        except TypeError as error:
+            raise ValueError(f"{name}={value!r} does not suit llama.cpp: {error}") from None
+    return structure
+
+
+def _free_with(owner: object, free: Callable[[Any], None], handle: Any) -> Callable[[], Any]:
+    finalizer = weakref.finalize(owner, free, handle)
+    # At exit the workers free these, in order and once they have stopped using them.
+    finalizer.atexit = False  # type: ignore[misc]
+    return finalizer
+
+
+class Weights:
+    """A model's weights and vocabulary, freed with the last reference."""
+
+    def __init__(self, path: Path, parameters: Mapping[str, Any]) -> None:
+        fields = dict(parameters)
+        if shares := fields.get("tensor_split"):
+            fields["tensor_split"] = (ctypes.c_float * lib.llama_max_devices())(*shares)
+        self._parameters = _with_fields(lib.llama_model_default_params(), fields)
+        take_errors()
+        self.handle = lib.llama_model_load_from_file(os.fsencode(path), self._parameters)
+        if not self.handle:
+            raise _load_failure(path, take_errors())
+        _free_with(self, lib.llama_model_free, self.handle)
+        self.n_gpu_layers = int(self._parameters.n_gpu_layers)
+        self.vocab = lib.llama_model_get_vocab(self.handle)
+        self.n_vocab = int(lib.llama_vocab_n_tokens(self.vocab))
+
+    @property
+    def has_recurrent_state(self) -> bool:
+        model = self.handle
+        return bool(lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(model))
+
+    @property
+    def window(self) -> int:
+        return int(lib.llama_model_n_swa(self.handle))
+
+    @property
+    def predicts_next_token(self) -> bool:
+        model = self.handle
+        return not (lib.llama_model_has_encoder(model) or lib.llama_model_is_diffusion(model))
+
+    @property
+    def bos(self) -> int:
+        return int(lib.llama_vocab_bos(self.vocab))
+
+    @property
+    def eos(self) -> int:
+        return int(lib.llama_vocab_eos(self.vocab))
+
+    @property
+    def adds_bos(self) -> bool:
+        return bool(lib.llama_vocab_get_add_bos(self.vocab))
+
+    def tokenize(self, text: bytes) -> list[int]:
+        # At worst a token for each byte, and a space before each part.
+        ids = (lib.llama_token * (2 * len(text) + 8))()
+        count = lib.llama_tokenize(self.vocab, text, len(text), ids, len(ids), False, True)
+        if count < 0:
+            ids = (lib.llama_token * -count)()
+            count = lib.llama_tokenize(self.vocab, text, len(text), ids, len(ids), False, True)
+        return list(ids[:count])
+
+    def pieces(self) -> list[bytes]:
+        buffer = ctypes.create_string_buffer(1 << 14)
+        spell, vocab, size = lib.llama_token_to_piece, self.vocab, len(buffer)
+        view = memoryview(buffer)
+        return [bytes(view[: spell(vocab, t, buffer, size, 0, True)]) for t in range(self.n_vocab)]
+
+    def token_kinds(self) -> tuple[set[int], set[int], set[int]]:
+        """The control, user-defined and end-of-generation tokens."""
+        control = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
+        attributes = [lib.llama_vocab_get_attr(self.vocab, t) for t in range(self.n_vocab)]
+        controls = {t for t, a in enumerate(attributes) if a & control}
+        defined = {t for t, a in enumerate(attributes) if a & lib.LLAMA_TOKEN_ATTR_USER_DEFINED}
+        candidates = controls | defined | {max(0, self.eos)}
+        return controls, defined, {t for t in candidates if lib.llama_vocab_is_eog(self.vocab, t)}
+
+
+def _load_failure(path: Path, reason: str) -> ModelInvalidRequestError:
+    if "unknown model architecture" in reason or "unknown pre-tokenizer" in reason:
+        advice = (
+            f"llama-cpp-python {lib.__version__} does not know this architecture: upgrade it, "
+            "or run the original checkpoint with ChatHuggingFace."
+        )
+    elif "alloc" in reason:
+        advice = "Memory ran out: lower `n_gpu_layers`, or choose a smaller quantisation."
+    else:
+        advice = "If the file is cut short or damaged, download it again."
+    return ModelInvalidRequestError(f"llama.cpp cannot load {path} ({reason}). {advice}")
+
+
+class Context:
+    """The cache of many sequences, and the forward pass over them."""
+
+    def __init__(self, weights: Weights, parameters: Mapping[str, Any]) -> None:
+        fields = _with_fields(lib.llama_context_default_params(), parameters)
+        take_errors()
+        self.handle = lib.llama_init_from_model(weights.handle, fields)
+        if not self.handle:
+            raise ModelInvalidRequestError(
+                f"llama.cpp cannot create a cache of {fields.n_ctx} tokens ({take_errors()}). "
+                "Lower `n_ctx` or `max_batch_size`, or check `type_k`, `type_v` and `flash_attn`."
+            )
+        self._weights: Weights | None = weights
+        self._n_vocab = weights.n_vocab
+        self._memory = lib.llama_get_memory(self.handle)
+        self._batch = lib.llama_batch_ext_init(self.handle)
+        self.n_batch = int(lib.llama_n_batch(self.handle))
+
+    def decode(self, feeds: Sequence[Feed]) -> list[NDArray[np.float32] | None]:
+        """The logits are views of llama.cpp's own buffer."""
+        batch, position = self._batch, lib.llama_pos()
+        lib.llama_batch_ext_clear(batch)
+        rows = []
+        for feed in feeds:
+            for position.value, token in enumerate(feed.tokens, feed.position):
+                row = lib.llama_batch_ext_add_token(batch, feed.slot, token)
+                if row < 0:
+                    raise RuntimeError(f"llama.cpp refused token {token} with code {row}")
+                lib.llama_batch_ext_set_pos(batch, row, position)
+            lib.llama_batch_ext_set_output_logits(batch, row, feed.wants_logits)
+            rows.append(row if feed.wants_logits else None)
+        status = lib.llama_process(self.handle, lib.LLAMA_PROCESS_TYPE_DECODE, batch)
+        if status == _NO_FREE_CELLS:
+            raise CacheFullError
+        if status:
+            raise RuntimeError(f"llama.cpp's decode failed with code {status}: {take_errors()}")
+        return [None if row is None else self._logits(row) for row in rows]
+
+    def _logits(self, row: int) -> NDArray[np.float32]:
+        address = ctypes.addressof(lib.llama_get_logits_ith(self.handle, row).contents)
+        return np.frombuffer((ctypes.c_float * self._n_vocab).from_address(address), np.float32)
+
+    def share(self, source: int, target: int, length: int) -> None:
+        lib.llama_memory_seq_cp(self._memory, source, target, 0, length)
+
+    def remove(self, slot: int) -> None:
+        lib.llama_memory_seq_rm(self._memory, slot, -1, -1)
+
+    def held(self, slot: int) -> range:
+        """The positions that every layer still has."""
+        first = lib.llama_memory_seq_pos_min(self._memory, slot)
+        return range(max(0, first), lib.llama_memory_seq_pos_max(self._memory, slot) + 1)
+
+    def close(self) -> None:
+        lib.llama_batch_ext_free(self._batch)
+        lib.llama_free(self.handle)
+        self._weights = None
+
+
+class SamplerChain:
+    _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+
+    def __init__(self, sampling: Sampling) -> None:
+        self._handle = lib.llama_sampler_chain_init(lib.llama_sampler_chain_default_params())
+        _free_with(self, lib.llama_sampler_free, self._handle)
+        random = lib.LLAMA_DEFAULT_SEED
+        for stage in (
+            # top_k keeps the same tokens at any temperature, and makes the rest cheap.
+            lib.llama_sampler_init_top_k(min(sampling.top_k, ggml.INT32_MAX)),
+            lib.llama_sampler_init_temp(sampling.temperature),
+            lib.llama_sampler_init_top_p(sampling.top_p, 1),
+            lib.llama_sampler_init_min_p(sampling.min_p, 1),
+            lib.llama_sampler_init_typical(sampling.typical_p, 1),
+            lib.llama_sampler_init_dist(
+                random if sampling.seed is None else sampling.seed % random
+            ),
+        ):
+            lib.llama_sampler_chain_add(self._handle, stage)
+
+    def draw(self, logits: NDArray[np.float32]) -> int:
+        # llama.cpp's typical sampler turns a masked token's -inf into NaN.
+        ids = np.flatnonzero(logits > -np.inf)
+        candidates = np.zeros(len(ids), self._CANDIDATE)
+        candidates["id"], candidates["logit"] = ids, logits[ids]
+        data = candidates.ctypes.data_as(lib.llama_token_data_p)
+        array = lib.llama_token_data_array(data, len(ids), -1, False)
+        lib.llama_sampler_apply(self._handle, ctypes.byref(array))
+        token = int(array.data[array.selected].id)
+        lib.llama_sampler_accept(self._handle, token)
+        return token

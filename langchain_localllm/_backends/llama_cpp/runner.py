@@ -1,0 +1,75 @@
+"""llama.cpp as a Runner: each slot is a sequence in one cache, and sequences share cells."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from langchain_localllm._backends.llama_cpp.native import Context, SamplerChain, Weights
+from langchain_localllm._backends.llama_cpp.planning import Shape
+from langchain_localllm._backends.llama_cpp.vocabulary import LlamaVocabulary
+from langchain_localllm._runtime.request import Request
+from langchain_localllm._runtime.runner import Feed, Limits
+from langchain_localllm._runtime.sampler import Sampler
+
+Row = NDArray[np.float32]
+
+
+class LlamaSampler(Sampler):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self._chain = SamplerChain(request.sampling)
+
+    def _place(self, array: np.ndarray[Any, Any], beside: Row) -> Any:
+        return array
+
+    def _log_softmax(self, logits: Row) -> Any:
+        shifted = logits - logits.max()
+        return shifted - np.log(np.exp(shifted).sum())
+
+    def _top(self, scores: Row, count: int) -> list[int]:
+        best = np.argpartition(-scores, count)[:count]
+        return [int(token) for token in best[np.argsort(-scores[best])]]
+
+    def _draw(self, logits: Row) -> int:
+        return self._chain.draw(logits)
+
+
+class LlamaRunner:
+    def __init__(self, weights: Weights, context: Context, shape: Shape, limits: Limits) -> None:
+        self.limits = limits
+        self.vocabulary = LlamaVocabulary(weights)
+        self._context = context
+        self._shape = shape
+        self._has_recurrent_state = weights.has_recurrent_state
+        self._window = weights.window
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Row | None]:
+        return self._context.decode(feeds)
+
+    def fork(self, source: int, target: int, length: int) -> int:
+        held = self._context.held(source)
+        if self._has_recurrent_state:
+            can_resume = length == held.stop
+        else:
+            can_resume = held.start <= max(0, length - self._window + 1)
+        if not can_resume:
+            return 0
+        self._context.share(source, target, length)
+        return length
+
+    def release(self, slot: int) -> None:
+        self._context.remove(slot)
+
+    def size_of(self, slot: int) -> int:
+        return self._shape.sequence_bytes(self._context.held(slot).stop)
+
+    def sampler(self, request: Request) -> Sampler:
+        return LlamaSampler(request)
+
+    def close(self) -> None:
+        self._context.close()
+        self.vocabulary.close()

@@ -1,0 +1,81 @@
+"""Tells a path from a Hugging Face id, and explains what goes wrong with either."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from langchain_core.exceptions import (
+    ModelConnectionError,
+    ModelNotFoundError,
+    ModelPermissionDeniedError,
+)
+
+_HUB_ID = re.compile(r"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]+)(?::(?P<variant>[\w.-]+))?", re.ASCII)
+_FILE_SUFFIXES = (".gguf", ".bin", ".safetensors")
+
+
+@dataclass(frozen=True)
+class HubId:
+    repo: str
+    variant: str | None
+    """What follows the colon: a quantisation or a file's name."""
+
+
+def is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def require_engine(extra: str, *modules: str) -> None:
+    for module in modules:
+        if not is_installed(module):
+            raise ImportError(
+                f"This class needs `{module}`, which is not installed. Install the extra "
+                f'"langchain-localllm[{extra}]": in a clone, run pip install ".[{extra}]"',
+                name=module,
+            )
+
+
+def locate(model: str) -> Path | HubId:
+    """An existing path wins. Otherwise only text shaped like `owner/repo:variant` is an id."""
+    path = Path(model).expanduser()
+    if path.exists():
+        return path.resolve()
+    match = _HUB_ID.fullmatch(model)
+    if match and not match["repo"].endswith(_FILE_SUFFIXES):
+        return HubId(match["repo"], match["variant"])
+    raise ModelNotFoundError(
+        f"No model at {model!r} (looked for {path.absolute()}). Give the path of a model "
+        'that exists, or a Hugging Face id such as "owner/repo".'
+    )
+
+
+@contextmanager
+def explain_hub_errors(repo: str) -> Iterator[None]:
+    """Also sees through transformers, which wraps the hub's errors in OSError."""
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except OSError as error:
+        cause = error.__cause__ if type(error) is OSError else error
+        if isinstance(cause, errors.GatedRepoError):
+            raise ModelPermissionDeniedError(
+                f"{repo} is gated. Ask for access at https://huggingface.co/{repo}, then run "
+                "`hf auth login` or set HF_TOKEN."
+            ) from error
+        if isinstance(cause, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
+            raise ModelNotFoundError(
+                f"{repo!r} is neither a path here nor a Hugging Face repository with that "
+                "revision. Check its spelling; for a private one, set HF_TOKEN."
+            ) from error
+        if isinstance(cause, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled):
+            raise ModelConnectionError(
+                f"{repo!r} is neither a path here nor in the Hugging Face cache, and the hub "
+                "cannot be reached. Check the name and the connection, and unset HF_HUB_OFFLINE."
+            ) from error
+        raise

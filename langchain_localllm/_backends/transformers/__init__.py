@@ -1,0 +1,1 @@
+"""transformers, through a step loop over its caches."""

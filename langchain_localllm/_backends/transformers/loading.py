@@ -1,0 +1,113 @@
+"""Loads a transformers checkpoint into a scheduler."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import transformers
+
+from langchain_localllm._backends.sources import explain_hub_errors
+from langchain_localllm._backends.transformers import placement
+from langchain_localllm._backends.transformers.runner import TransformersRunner
+from langchain_localllm._backends.transformers.weights import Checkpoint, Weights
+from langchain_localllm._runtime.constraint import GrammarCompiler
+from langchain_localllm._runtime.loaded import LoadedModel, ModelFacts
+from langchain_localllm._runtime.runner import Limits
+from langchain_localllm._runtime.scheduler import Scheduler
+from langchain_localllm._runtime.worker import THREAD_NAME
+
+_logger = logging.getLogger("langchain_localllm.transformers")
+_weights: weakref.WeakValueDictionary[Hashable, Weights] = weakref.WeakValueDictionary()
+
+_SAMPLING_NAMES = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
+_UNSTATED_CONTEXT = 32768
+_MOST_IDLE_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class Settings:
+    checkpoint: Checkpoint
+    weights_key: Hashable
+    n_ctx: int | None
+    max_batch_size: int | None
+    prefix_cache_bytes: int | None
+
+
+def load(settings: Settings) -> LoadedModel:
+    weights = _weights.get(settings.weights_key)
+    if weights is None:
+        with _quiet(), explain_hub_errors(settings.checkpoint.name):
+            weights = _weights[settings.weights_key] = Weights(settings.checkpoint)
+    free = placement.free_memory({parameter.device for parameter in weights.model.parameters()})
+    limits = _limits(settings, free, on_gpu=weights.device.type != "cpu")
+    # A step holds the old and the new copy of a cache for a moment.
+    runner = TransformersRunner(weights, limits, running_bytes=free // 3)
+    trained = getattr(weights.text_config, "max_position_embeddings", None)
+    if trained and settings.n_ctx and settings.n_ctx > trained:
+        raise ValueError(
+            f"n_ctx={settings.n_ctx} is more than the {trained} positions that "
+            f"{settings.checkpoint.name} has. Lower it, or leave it unset."
+        )
+    n_ctx = settings.n_ctx or trained or _UNSTATED_CONTEXT
+    templates = weights.tokenizer.chat_template or {}
+    facts = ModelFacts(
+        vocabulary=weights.vocabulary,
+        grammars=GrammarCompiler(weights.vocabulary),
+        context_length=n_ctx,
+        context_advice="raise `n_ctx`"
+        if n_ctx != trained
+        else "choose a model with a longer context, since `n_ctx` is at this one's limit",
+        max_running=limits.max_running,
+        chat_templates={"default": templates} if isinstance(templates, str) else templates,
+        sampling_defaults=_sampling_defaults(weights.model.generation_config),
+    )
+    return LoadedModel(Scheduler(runner, weights.vocabulary), facts)
+
+
+def _limits(settings: Settings, free: int, *, on_gpu: bool) -> Limits:
+    running = settings.max_batch_size or 32
+    budget = settings.prefix_cache_bytes
+    return Limits(
+        max_running=running,
+        slots=running + 32,
+        step_tokens=2048 if on_gpu else 512,
+        shared_step_tokens=512 if on_gpu else 128,
+        idle_bytes=min(free // 8, _MOST_IDLE_BYTES) if budget is None else budget,
+    )
+
+
+def _sampling_defaults(config: Any) -> dict[str, Any]:
+    found = {name: getattr(config, name, None) for name in _SAMPLING_NAMES}
+    if config.do_sample is False:
+        found["temperature"] = 0.0
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def _divert_our_records(record: logging.LogRecord) -> bool:
+    """Keep what transformers logs on our threads out of stderr, and leave the program's alone."""
+    if threading.current_thread().name != THREAD_NAME:
+        return True
+    _logger.debug("%s", record.getMessage())
+    return False
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    def hide_our_bars(factory: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if threading.current_thread().name == THREAD_NAME:
+            return factory(*args, **{**kwargs, "disable": True})
+        return previous(factory, args, kwargs) if previous else factory(*args, **kwargs)
+
+    for handler in transformers.logging.get_logger().handlers:
+        handler.addFilter(_divert_our_records)
+    previous = transformers.logging.set_tqdm_hook(hide_our_bars)
+    try:
+        yield
+    finally:
+        transformers.logging.set_tqdm_hook(previous)

@@ -1,0 +1,1 @@
+"""Turns messages into prompts and grammars, and replies into messages. Knows no engine."""

@@ -1,0 +1,83 @@
+"""Writes calls in a given syntax, for templates that do not."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from langchain_localllm._chat.syntax import (
+    ID,
+    INDEX,
+    ArgumentSyntax,
+    BraceArguments,
+    CallSyntax,
+    JsonArguments,
+    PythonArguments,
+    TaggedArguments,
+)
+from langchain_localllm._chat.turns import Call
+
+
+def to_json(value: Any, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str, **options)
+
+
+def write_calls(syntax: CallSyntax, calls: Sequence[Call], first_index: int = 0) -> str:
+    written = []
+    for index, call in enumerate(calls, first_index):
+        slots = {ord(ID): call.id, ord(INDEX): str(index)}
+        written.append(
+            syntax.call_open.translate(slots)
+            + call.name
+            + syntax.name_close.translate(slots)
+            + _write_arguments(syntax.arguments, call.arguments)
+            + syntax.call_close.translate(slots)
+        )
+    return (syntax.section_open + syntax.separator.join(written) + syntax.section_close).strip()
+
+
+def write_literal(syntax: ArgumentSyntax, value: Any) -> str:
+    match syntax:
+        case PythonArguments():
+            return _python(value)
+        case BraceArguments():
+            return _braces(value, syntax.quote)
+        case _:
+            return to_json(value)
+
+
+def _write_arguments(syntax: ArgumentSyntax, arguments: Mapping[str, Any]) -> str:
+    match syntax:
+        case JsonArguments():
+            return to_json(arguments, separators=(syntax.comma, syntax.colon))
+        case PythonArguments():
+            return f"({', '.join(f'{key}={_python(v)}' for key, v in arguments.items())})"
+        case BraceArguments():
+            return _braces(arguments, syntax.quote)
+        case TaggedArguments():
+            return syntax.separator.join(_tagged(syntax, *item) for item in arguments.items())
+
+
+def _nested(value: Any, write: Callable[[Any], str], key: Callable[[str], str], comma: str) -> str:
+    if isinstance(value, Mapping):
+        return "{" + comma.join(key(name) + write(item) for name, item in value.items()) + "}"
+    return "[" + comma.join(map(write, value)) + "]"
+
+
+def _python(value: Any) -> str:
+    if isinstance(value, Mapping | list):
+        return _nested(value, _python, lambda name: f"{to_json(name)}: ", ", ")
+    return repr(value) if value is None or isinstance(value, bool) else to_json(value)
+
+
+def _braces(value: Any, quote: str) -> str:
+    if isinstance(value, Mapping | list):
+        return _nested(value, lambda item: _braces(item, quote), lambda name: f"{name}:", ",")
+    return quote + value + quote if isinstance(value, str) else to_json(value)
+
+
+def _tagged(syntax: TaggedArguments, key: str, value: Any) -> str:
+    is_string = isinstance(value, str)
+    written = syntax.string_open + value if is_string else syntax.json_open + to_json(value)
+    return syntax.key_open + key + written + syntax.value_close

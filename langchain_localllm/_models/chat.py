@@ -1,0 +1,267 @@
+"""Chat on any engine."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import aclosing, closing
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+from uuid import UUID
+
+from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
+from langchain_core.language_models import BaseChatModel, LanguageModelInput, ModelProfile
+from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages
+from langchain_core.outputs import ChatGenerationChunk, ChatResult, LLMResult
+from langchain_core.runnables import Runnable, run_in_executor
+from langchain_core.tools import BaseTool
+from pydantic import Field, field_validator
+
+from langchain_localllm._chat.conversation import Conversation, check_tool_format
+from langchain_localllm._chat.format import ChatFormat
+from langchain_localllm._chat.tools import Toolset, schema_of
+from langchain_localllm._models.base import LocalModel, fingerprint
+from langchain_localllm._models.chat_run import ChatRun, ask_of
+from langchain_localllm._models.options import ChatCall, ChatOptions, options_for_call
+from langchain_localllm._models.runs import refuse_streaming_many
+from langchain_localllm._models.structured import structured_output
+from langchain_localllm._models.templates import conversation_for, template_text
+from langchain_localllm._runtime.fan_out import fan_out
+
+
+class LocalChatModel(LocalModel, ChatOptions, BaseChatModel):
+    """A message's content is always text: it never becomes a control token."""
+
+    chat_template: str | Path | None = Field(default=None, frozen=True)
+    """Instead of the model's own: Jinja text, its file, or the name of a prompt style."""
+    tool_format: str | None = Field(default=None, frozen=True)
+    """The name of a call syntax, instead of the one found in the template."""
+
+    @field_validator("chat_template")
+    @classmethod
+    def _read_template(cls, template: str | Path | None) -> str | None:
+        return None if template is None else template_text(template)
+
+    @field_validator("tool_format")
+    @classmethod
+    def _check_tool_format(cls, name: str | None) -> str | None:
+        check_tool_format(name)
+        return name
+
+    def model_post_init(self, context: Any, /) -> None:
+        super().model_post_init(context)
+        try:
+            # Past __setattr__, so that a copy does not take it for the user's own.
+            vars(self)["profile"] = self.profile or self._resolve_model_profile()
+            self._conversation()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def chat_format(self) -> ChatFormat:
+        """How this model writes conversations, calls and reasoning."""
+        return ChatFormat(self._conversation())
+
+    def _conversation(self) -> Conversation:
+        template = self.chat_template and str(self.chat_template)
+        return conversation_for(self._lease().facts, template, self.tool_format)
+
+    def bind_tools(
+        self,
+        tools: Sequence[Mapping[str, Any] | type | Callable[..., Any] | BaseTool],
+        *,
+        tool_choice: str | bool | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        strict: bool | None = None,
+        **kwargs: Any,
+    ) -> Runnable[LanguageModelInput, AIMessage]:
+        """Let the model call tools.
+
+        Args:
+            tools: Functions, `BaseTool`s, Pydantic classes, TypedDicts or JSON Schemas.
+            tool_choice: "auto", "any" (or "required"), "none", or the name of the tool to call.
+            parallel_tool_calls: False allows at most one call in a reply.
+            strict: Accepted as on hosted models. Arguments are always held to their schema.
+            kwargs: Any other option of a call, such as `response_format`.
+        """
+        definitions = list(Toolset.of(tools, tool_choice).definitions)
+        given = {"tool_choice": tool_choice, "parallel_tool_calls": parallel_tool_calls}
+        chosen = {name: value for name, value in given.items() if value is not None}
+        return self.bind(tools=definitions, **chosen, **kwargs)
+
+    def with_structured_output(
+        self,
+        schema: dict[str, Any] | type | None = None,
+        *,
+        method: Literal["json_schema", "function_calling", "json_mode"] = "json_schema",
+        include_raw: bool = False,
+        strict: bool | None = None,
+        **kwargs: Any,
+    ) -> Runnable[LanguageModelInput, Any]:
+        """Make the model answer with data that fits a schema.
+
+        Args:
+            schema: A Pydantic class or a dataclass, which give instances, or a TypedDict or a
+                JSON Schema, which give dicts. Under `json_mode`, None gives any JSON object.
+            method: `function_calling` has the answer written as a tool call, the others as JSON.
+            include_raw: Return `raw`, `parsed` and `parsing_error`, instead of raising.
+            strict: Accepted as on hosted models. The schema is always enforced.
+            kwargs: Any other option of a call.
+
+        A reply that `max_tokens` or the context has cut short raises `OutputLengthError`.
+        """
+        return structured_output(self, schema, method, include_raw, kwargs)
+
+    def get_num_tokens_from_messages(
+        self, messages: Sequence[BaseMessage], tools: Sequence[Any] | None = None, **kwargs: Any
+    ) -> int:
+        """Exactly the `input_tokens` of a call with these messages, tools and options."""
+        given = {**kwargs, "tools": list(tools) if tools else None}
+        ask = ask_of(options_for_call(ChatCall, self, given))
+        prompt = self._conversation().prepare(convert_to_messages(messages), ask).prompt
+        return len(self._lease().facts.vocabulary.encode_prompt(prompt.text, prompt.cuts))
+
+    def generate(
+        self,
+        messages: list[list[BaseMessage]],
+        *args: Any,
+        run_id: UUID | None = None,
+        **kwargs: Any,
+    ) -> LLMResult:
+        """Run the conversations in one continuous batch. LangChain's own would take turns."""
+        generate = super().generate
+        if len(messages) < 2:
+            return generate(messages, *args, run_id=run_id, **kwargs)
+        calls = [
+            partial(generate, [one], *args, run_id=None if index else run_id, **kwargs)
+            for index, one in enumerate(messages)
+        ]
+        results = fan_out(calls, self._batch_width())
+        return LLMResult(
+            generations=[result.generations[0] for result in results],
+            llm_output=self._combine_llm_outputs([result.llm_output for result in results]),
+            run=[run for result in results for run in result.run or ()],
+        )
+
+    def _start(self, messages: list[BaseMessage], given: Mapping[str, Any]) -> ChatRun:
+        chat, given = self._serving(given)
+        options = options_for_call(ChatCall, self, given)
+        names = {"model_name": str(chat.model), "model_provider": self.provider}
+        return ChatRun(chat._lease(), chat._conversation(), messages, options, names)
+
+    def _generate(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: CallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> ChatResult:
+        run = self._start(messages, {**kwargs, "stop": stop})
+        for _ in _announced(run, run_manager):
+            pass
+        return run.result()
+
+    async def _agenerate(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: AsyncCallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> ChatResult:
+        run = await run_in_executor(None, self._start, messages, {**kwargs, "stop": stop})
+        async for _ in _aannounced(run, run_manager):
+            pass
+        return run.result()
+
+    def _stream(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: CallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> Iterator[ChatGenerationChunk]:
+        run = self._start(messages, {**kwargs, "stop": stop})
+        refuse_streaming_many(run.n)
+        yield from _announced(run, run_manager)
+
+    async def _astream(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: AsyncCallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> AsyncIterator[ChatGenerationChunk]:
+        run = await run_in_executor(None, self._start, messages, {**kwargs, "stop": stop})
+        refuse_streaming_many(run.n)
+        async with aclosing(_aannounced(run, run_manager)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    def _streaming_disabled(self, **kwargs: Any) -> bool:
+        # A streaming handler must not turn `generate` with n > 1 into a single stream.
+        wants_many = (kwargs.get("n") or self.n or 1) != 1 and not kwargs.get("stream")
+        return wants_many or super()._streaming_disabled(**kwargs)
+
+    @property
+    def _llm_type(self) -> str:
+        return f"{self.provider}-chat"
+
+    def _get_llm_string(self, stop: list[str] | None = None, **kwargs: Any) -> str:
+        # LangChain's own would go on using the options that the object had at its first call.
+        call = {name: fingerprint(value) for name, value in kwargs.items()}
+        if isinstance(call.get("response_format"), type):
+            call["response_format"] = schema_of(call["response_format"])
+        return repr([self._llm_type, self._identifying_params, stop, sorted(call.items())])
+
+    def _combine_llm_outputs(self, llm_outputs: list[dict[str, Any] | None]) -> dict[str, Any]:
+        outputs = [output for output in llm_outputs if output]
+        if not outputs:
+            return {}
+        usages = [output["token_usage"] for output in outputs]
+        totals = {key: sum(usage[key] for usage in usages) for key in usages[0]}
+        return {**outputs[0], "token_usage": totals}
+
+    def _resolve_model_profile(self) -> ModelProfile:
+        context = self._lease().facts.context_length
+        return ModelProfile(
+            name=str(self.model),
+            open_weights=True,
+            max_input_tokens=context,
+            max_output_tokens=context,
+            text_inputs=True,
+            image_inputs=False,
+            audio_inputs=False,
+            video_inputs=False,
+            pdf_inputs=False,
+            text_outputs=True,
+            reasoning_output=self.chat_format.reasoning_markers is not None,
+            tool_calling=True,
+            tool_choice=True,
+            tool_call_streaming=False,
+            structured_output=True,
+            temperature=True,
+        )
+
+
+def _announced(
+    run: ChatRun, manager: CallbackManagerForLLMRun | None
+) -> Iterator[ChatGenerationChunk]:
+    """The first generation's chunks, each passed to the callbacks."""
+    with closing(run.chunks()) as chunks:
+        for index, chunk in chunks:
+            if index == 0:
+                if manager:
+                    manager.on_llm_new_token(chunk.text, chunk=chunk)
+                yield chunk
+
+
+async def _aannounced(
+    run: ChatRun, manager: AsyncCallbackManagerForLLMRun | None
+) -> AsyncGenerator[ChatGenerationChunk, None]:
+    async with aclosing(run.achunks()) as chunks:
+        async for index, chunk in chunks:
+            if index == 0:
+                if manager:
+                    await manager.on_llm_new_token(chunk.text, chunk=chunk)
+                yield chunk

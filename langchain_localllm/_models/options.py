@@ -1,0 +1,161 @@
+"""The options that can be given to a constructor, to `bind` or to a call."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from langchain_core.exceptions import ModelInvalidRequestError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from typing_extensions import Self
+
+_CONSTRAINTS = ("regex", "choices", "grammar")
+_MOST_LOGPROBS = 100
+
+NonEmpty = Annotated[str, Field(min_length=1)]
+TokenId = Annotated[int, Field(ge=0)]
+Strings = Annotated[list[NonEmpty], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+
+
+def refuse_unknown(given: Iterable[str], known: Collection[str], where: str) -> None:
+    for name in given:
+        if name not in known:
+            nearest = get_close_matches(name, known, n=1, cutoff=0.5)
+            advice = f"Did you mean {nearest[0]!r}?" if nearest else f"It has: {sorted(known)}."
+            raise ValueError(f"{where} has no option {name!r}. {advice}")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ValueError(f"{path} cannot be read as UTF-8 text: {error}") from None
+
+
+class GenerationOptions(BaseModel):
+    """An unset option takes the model's own default, or else the one named here."""
+
+    model_config = ConfigDict(allow_inf_nan=False, hide_input_in_errors=True)
+
+    max_tokens: int | None = Field(default=None, ge=1)
+    """The most tokens in a reply. Unset, it runs until the model stops or the context ends."""
+    min_tokens: int | None = Field(default=None, ge=0)
+    """No end token or stop string counts before this many tokens."""
+    temperature: float | None = Field(default=None, ge=0)
+    """0 always takes the likeliest token. Default 0.8."""
+    top_k: int | None = Field(default=None, ge=-1)
+    """Keep this many of the likeliest tokens. 0 or -1 keeps all. Default 40."""
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    """Keep the likeliest tokens up to this total probability. Default 0.95."""
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    """Drop tokens below this share of the likeliest token's probability. Default 0."""
+    typical_p: float | None = Field(default=None, gt=0, le=1)
+    """Keep the most typical tokens up to this total probability. Default 1."""
+    repetition_penalty: float | None = Field(default=None, gt=0)
+    """Above 1, discourages tokens that are in the prompt or the reply. Default 1."""
+    presence_penalty: float | None = None
+    """Subtracted from the logit of each token that is in the reply. Default 0."""
+    frequency_penalty: float | None = None
+    """Subtracted once for each time that a token is in the reply. Default 0."""
+    last_n_tokens: int | None = Field(default=None, ge=1)
+    """The three penalties look back only this far. Unset, they see everything."""
+    seed: int | None = Field(default=None, ge=0)
+    """Makes sampling repeatable on one engine and device."""
+    logit_bias: dict[TokenId, float] | None = None
+    """Added to the logits, by token id. -100 bans a token in practice."""
+    logprobs: bool | Annotated[int, Field(ge=0, le=_MOST_LOGPROBS)] | None = None
+    """Report each token's log-probability. A number also asks for that many alternatives."""
+    top_logprobs: int | None = Field(default=None, ge=0, le=_MOST_LOGPROBS)
+    """OpenAI's name for the number of alternatives."""
+    n: int | None = Field(default=None, ge=1)
+    """How many generations `generate` returns for each prompt. Default 1."""
+    stop: Strings | None = None
+    """Strings that end the reply, and are left out of it."""
+    stop_token_ids: list[TokenId] | None = None
+    """Tokens that end the reply, beside the model's own."""
+    ignore_eos: bool | None = None
+    """Write on past the model's end tokens."""
+    regex: NonEmpty | None = None
+    """A regular expression that the whole answer must match."""
+    choices: list[NonEmpty] | None = Field(default=None, min_length=1)
+    """The answer is exactly one of these."""
+    grammar: NonEmpty | Path | None = None
+    """A Lark or GBNF grammar for the answer: its text, or the `Path` of its file."""
+    timeout: float | None = Field(default=None, gt=0)
+    """Seconds for waiting and generating, after which `ModelTimeoutError` is raised."""
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        self._refuse_conflicts()
+        return self
+
+    def _refuse_conflicts(self) -> None:
+        if len(given := [name for name in _CONSTRAINTS if getattr(self, name)]) > 1:
+            raise ValueError(f"{' and '.join(given)} each decide the whole answer. Give only one.")
+        if self.max_tokens and (self.min_tokens or 0) > self.max_tokens:
+            raise ValueError(
+                f"min_tokens={self.min_tokens} is above max_tokens={self.max_tokens}. Lower it."
+            )
+
+
+class TextOptions(GenerationOptions):
+    echo: bool | None = None
+    """Begin the result with the prompt."""
+
+
+class ChatOptions(GenerationOptions):
+    reasoning: bool | None = None
+    """Switch the model's reasoning on or off. Unset, its template decides."""
+    reasoning_effort: NonEmpty | None = None
+    """For templates that take it, such as gpt-oss: "low", "medium" or "high"."""
+    reasoning_budget: int | None = Field(default=None, ge=0)
+    """After this many tokens of reasoning, the model is made to answer."""
+    chat_template_kwargs: dict[str, Any] | None = None
+    """Variables for the chat template. A call's are added to the constructor's."""
+    continue_final_message: bool | None = None
+    """Go on writing a final `AIMessage`, instead of answering it."""
+
+
+class ChatCall(ChatOptions):
+    """What `bind_tools` and `with_structured_output` add to a call."""
+
+    tools: list[Any] | None = None
+    tool_choice: str | bool | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: Any = None
+
+
+Options = TypeVar("Options", bound=GenerationOptions)
+
+
+def options_for_call(kind: type[Options], owner: BaseModel, given: Mapping[str, Any]) -> Options:
+    """The owner's options, overridden by those of a call."""
+    known = kind.model_fields
+    call = {name: value for name, value in given.items() if value is not None or name not in known}
+    standing = {name: value for name, value in vars(owner).items() if name in known}
+    if any(name in call for name in (*_CONSTRAINTS, "response_format")):
+        standing |= dict.fromkeys(_CONSTRAINTS)
+    if isinstance(variables := call.get("chat_template_kwargs"), Mapping):
+        call["chat_template_kwargs"] = {**(standing.get("chat_template_kwargs") or {}), **variables}
+    try:
+        for name in call.keys() - known.keys():
+            if name in type(owner).model_fields:
+                raise ValueError(
+                    f"{name!r} cannot change from call to call. Give it to the constructor, "
+                    "or to model_copy(update=...)."
+                )
+        refuse_unknown(call, known, f"A call to {type(owner).__name__}")
+        return kind.model_validate({**standing, **call})
+    except ValidationError as error:
+        problems = (_describe(problem) for problem in error.errors())
+        raise ModelInvalidRequestError(" ".join(problems)) from None
+    except ValueError as error:
+        raise ModelInvalidRequestError(str(error)) from None
+
+
+def _describe(problem: Mapping[str, Any]) -> str:
+    if not problem["loc"]:
+        return str(problem["msg"]).removeprefix("Value error, ")
+    return f"{problem['loc'][0]}={problem['input']!r:.80} is not valid: {problem['msg']}."

@@ -1,0 +1,98 @@
+"""A call in progress: its requests, and what each has produced so far."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Generator, Sequence
+from contextlib import aclosing, closing
+from typing import Any, Generic, Protocol, TypeVar
+
+from langchain_core.exceptions import ModelInvalidRequestError
+from langchain_core.messages.ai import UsageMetadata
+
+from langchain_localllm._runtime import streams
+from langchain_localllm._runtime.request import Choice, Delta, Request
+from langchain_localllm._runtime.vocabulary import Vocabulary
+from langchain_localllm._runtime.worker import Worker
+
+Chunk_co = TypeVar("Chunk_co", covariant=True)
+
+
+class Tally:
+    """The counts and log-probabilities of one generation."""
+
+    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
+        self.request = request
+        self.choices: list[Choice] = []
+        self.last = Delta()
+        self._vocabulary = vocabulary
+
+    def add(self, delta: Delta) -> None:
+        self.choices += delta.choices
+        self.last = delta
+
+    def usage(self) -> UsageMetadata:
+        read, written = len(self.request.prompt), len(self.choices)
+        return UsageMetadata(
+            input_tokens=read,
+            output_tokens=written,
+            total_tokens=read + written,
+            input_token_details={"cache_read": self.last.cached_tokens},
+        )
+
+    def logprobs(self) -> dict[str, Any]:
+        """In OpenAI's shape, under the key `logprobs`, if they were asked for."""
+        if self.request.sampling.logprobs is None:
+            return {}
+        content = [
+            {
+                **self._entry(choice.token, choice.logprob),
+                "top_logprobs": [self._entry(*other) for other in choice.alternatives],
+            }
+            for choice in self.choices
+            if choice.token not in self.request.stopping.tokens
+        ]
+        return {"logprobs": {"content": content}}
+
+    def _entry(self, token: int, logprob: float | None) -> dict[str, Any]:
+        raw = list(self._vocabulary.pieces[token])
+        return {"token": self._vocabulary.spell(token), "bytes": raw, "logprob": logprob}
+
+
+def token_usage(usages: Sequence[UsageMetadata], n: int) -> dict[str, int]:
+    """Totals in OpenAI's shape, in which the `n` generations of a prompt count it once."""
+    read = sum(usage["input_tokens"] for usage in usages[::n])
+    written = sum(usage["output_tokens"] for usage in usages)
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+
+def refuse_streaming_many(n: int) -> None:
+    if n > 1:
+        raise ModelInvalidRequestError(f"A stream holds one generation. For n={n}, use `generate`.")
+
+
+class Reader(Protocol[Chunk_co]):
+    tally: Tally
+
+    def read(self, delta: Delta) -> Sequence[Chunk_co]: ...
+
+
+class Run(Generic[Chunk_co]):
+    """Every way of calling a model reads these chunks, so they cannot disagree."""
+
+    def __init__(
+        self, worker: Worker, readers: Sequence[Reader[Chunk_co]], timeout: float | None
+    ) -> None:
+        self._readers = readers
+        self._arguments = worker, [reader.tally.request for reader in readers], timeout
+
+    def chunks(self) -> Generator[tuple[int, Chunk_co], None, None]:
+        with closing(streams.read(*self._arguments)) as deltas:
+            for index, delta in deltas:
+                for chunk in self._readers[index].read(delta):
+                    yield index, chunk
+
+    async def achunks(self) -> AsyncGenerator[tuple[int, Chunk_co], None]:
+        async with aclosing(streams.aread(*self._arguments)) as deltas:
+            async for index, delta in deltas:
+                for chunk in self._readers[index].read(delta):
+                    yield index, chunk

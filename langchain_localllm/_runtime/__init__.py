@@ -1,0 +1,1 @@
+"""Turns requests into token streams. Knows no engine, message or tool."""

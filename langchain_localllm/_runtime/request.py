@@ -1,0 +1,110 @@
+"""The records that pass between callers and an engine."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from langchain_localllm._runtime.constraint import Grammar
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are chosen, with nothing left unset.
+
+    The defaults are what an option takes when neither the user nor the model sets it.
+    """
+
+    temperature: float = 0.8
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    last_n_tokens: int | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    logprobs: int | None = None
+    """How many alternatives to report beside each token. None reports nothing."""
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """When a reply ends."""
+
+    max_tokens: int
+    min_tokens: int = 0
+    tokens: frozenset[int] = frozenset()
+    strings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ReasoningBudget:
+    """Closes a reply's reasoning for the model once it has written `tokens` tokens."""
+
+    tokens: int
+    opener: str
+    """What the reply begins with if it reasons. Empty if the prompt has opened the reasoning."""
+    closing_tokens: tuple[int, ...]
+    closer: str
+    """The text that shows that the model has begun to close it by itself."""
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One generation. Requests compare by identity, so each is its own handle."""
+
+    prompt: Sequence[int]
+    sampling: Sampling
+    stopping: Stopping
+    grammar: Grammar | None = None
+    reasoning_budget: ReasoningBudget | None = None
+    spelled_controls: frozenset[int] = frozenset()
+    """The control tokens that appear in the reply's text. The others leave no text."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A sampled token and, when asked for, the model's log-probabilities at its position."""
+
+    token: int
+    logprob: float | None = None
+    alternatives: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What a request gained in one step. Its last delta, and no other, has `finish` or `error`."""
+
+    text: str = ""
+    choices: tuple[Choice, ...] = ()
+    finish: FinishReason | None = None
+    error: Exception | None = None
+    cached_tokens: int = 0
+    """How many prompt tokens came from the prefix cache. Set with `finish`."""
+
+    @property
+    def is_final(self) -> bool:
+        return self.finish is not None or self.error is not None
+
+
+Event = tuple[Request, Delta]
+
+
+class Engine(Protocol):
+    """Generates for many requests at once. Only its worker thread calls it."""
+
+    def add(self, request: Request) -> None: ...
+
+    def step(self) -> list[Event]:
+        """Do a short piece of work. A request is forgotten with its final delta."""
+
+    def abort(self, request: Request) -> None:
+        """Forget an unfinished request, without a further delta."""
+
+    def close(self) -> None: ...

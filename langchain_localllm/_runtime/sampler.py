@@ -1,0 +1,104 @@
+"""The part of sampling that must mean the same on every engine: bias, penalties and masks."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections import Counter, deque
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from langchain_core.exceptions import ModelError
+
+from langchain_localllm._runtime.request import Choice, Request
+
+if TYPE_CHECKING:
+    from langchain_localllm._runtime.constraint import Mask
+
+
+class _Window:
+    """How often each token occurs among the last `size`, or among all if `size` is None."""
+
+    def __init__(self, size: int | None, tokens: Iterable[int] = ()) -> None:
+        self._tokens = deque(tokens, maxlen=size)
+        self.counts = Counter(self._tokens)
+
+    def append(self, token: int) -> None:
+        if len(self._tokens) == self._tokens.maxlen:
+            oldest = self._tokens[0]
+            self.counts[oldest] -= 1
+            if not self.counts[oldest]:
+                del self.counts[oldest]
+        self._tokens.append(token)
+        self.counts[token] += 1
+
+
+class Sampler(ABC):
+    """Chooses one request's tokens. Written in the operations that numpy and torch share."""
+
+    def __init__(self, request: Request) -> None:
+        self.sampling = sampling = request.sampling
+        # As in transformers and vLLM, only the repetition penalty looks at the prompt.
+        repeats = request.prompt if sampling.repetition_penalty != 1 else ()
+        self._seen = _Window(sampling.last_n_tokens, repeats)
+        self._written = _Window(sampling.last_n_tokens)
+
+    def choose(self, logits: Any, allowed: Mask | None, banned: Collection[int]) -> Choice:
+        """Choose the next token, changing `logits` in place."""
+        if not math.isfinite(logits.max()):
+            raise ModelError(
+                "The model produced NaN or infinite logits. This is usually overflow in half "
+                'precision: load it with dtype="bfloat16" or "float32", or try another file.'
+            )
+        alternatives = self.sampling.logprobs
+        logprobs = None if alternatives is None else self._log_softmax(logits)
+        self._adjust(logits)
+        if allowed is not None:
+            logits[self._place(~allowed, logits)] = -math.inf
+        if banned:
+            logits[list(banned)] = -math.inf
+        token = int(logits.argmax()) if self.sampling.temperature == 0 else self._draw(logits)
+        if logprobs is None or alternatives is None:
+            return Choice(token)
+        best = self._top(logprobs, alternatives)
+        return Choice(token, float(logprobs[token]), tuple((t, float(logprobs[t])) for t in best))
+
+    def accept(self, token: int) -> None:
+        self._seen.append(token)
+        self._written.append(token)
+
+    def _adjust(self, logits: Any) -> None:
+        sampling = self.sampling
+
+        def ids(tokens: Iterable[int]) -> Any:
+            return self._place(np.fromiter(tokens, np.int64), logits)
+
+        def values(numbers: Iterable[float]) -> Any:
+            return self._place(np.fromiter(numbers, np.float32), logits)
+
+        if sampling.logit_bias:
+            logits[ids(sampling.logit_bias)] += values(sampling.logit_bias.values())
+        if (penalty := sampling.repetition_penalty) != 1:
+            seen = ids(self._seen.counts)
+            scores = logits[seen]
+            logits[seen] = scores.clip(min=0) / penalty + scores.clip(max=0) * penalty
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            counts = self._written.counts
+            costs = values(counts.values()) * sampling.frequency_penalty
+            logits[ids(counts)] -= costs + sampling.presence_penalty
+
+    @abstractmethod
+    def _place(self, array: np.ndarray[Any, Any], beside: Any) -> Any:
+        """Convert a numpy array to the type and device of `beside`."""
+
+    @abstractmethod
+    def _log_softmax(self, logits: Any) -> Any: ...
+
+    @abstractmethod
+    def _top(self, scores: Any, count: int) -> list[int]:
+        """The `count` best tokens, best first."""
+
+    @abstractmethod
+    def _draw(self, logits: Any) -> int:
+        """Apply temperature, top_k, top_p, min_p and typical_p in that order, then draw."""

@@ -1,0 +1,82 @@
+"""A model's tokens, in the same form for every engine."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from itertools import pairwise
+
+from langchain_core.exceptions import ModelInvalidRequestError
+
+# No vocabulary merges this character with what follows it.
+_NEUTRAL_START = "\x02"
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """A pattern that matches the longest of `texts`, and nothing if there are none."""
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+class Vocabulary(ABC):
+    """Safe to use from any thread."""
+
+    pieces: Sequence[bytes]
+    """The bytes of each token, with control tokens spelled out."""
+    added: Mapping[str, int]
+    """The tokens that `encode` matches whole, before it looks at the text around them."""
+    control_ids: frozenset[int]
+    """The added tokens that the model declares not to be text."""
+    end_ids: frozenset[int]
+    start_ids: Sequence[int]
+    """What the tokenizer puts before a text: a BOS, or nothing."""
+    bos_token: str
+    eos_token: str
+
+    @abstractmethod
+    def _tokenize(self, text: str) -> list[int]: ...
+
+    def encode(self, text: str) -> list[int]:
+        """Tokenize, reading control tokens as such and adding none."""
+        if broken := _SURROGATE.search(text):
+            raise ModelInvalidRequestError(
+                f"The text holds a lone surrogate, {broken[0]!r}, which is not a character. "
+                "It was probably decoded with the wrong encoding, or cut inside an emoji."
+            )
+        return self._tokenize(text)
+
+    def encode_prompt(self, text: str, cuts: Sequence[int] = ()) -> list[int]:
+        """Tokenize with exactly one BOS, if the model has one. No token spans an offset in `cuts`."""
+        first, *rest = (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
+        ids = self.encode(first)
+        for part in rest:
+            ids += self.encode_inside(part)
+        start = list(self.start_ids)
+        return ids if ids[: len(start)] == start else start + ids
+
+    def encode_literal(self, text: str) -> list[int]:
+        """Tokenize a piece from the middle of a reply, in which nothing is a control token."""
+        cuts = [match.start() + 1 for match in self._control_pattern.finditer(text)]
+        spans = pairwise([0, *cuts, len(text)])
+        return [token for start, end in spans for token in self.encode_inside(text[start:end])]
+
+    def spell(self, token: int) -> str:
+        return self.pieces[token].decode(errors="replace")
+
+    @cached_property
+    def controls(self) -> Mapping[str, int]:
+        return {text: token for text, token in self.added.items() if token in self.control_ids}
+
+    def encode_inside(self, text: str) -> list[int]:
+        """Tokenize a piece from the middle of a text, before which SentencePiece adds no space."""
+        return self.encode(_NEUTRAL_START + text)[self._neutral_length :]
+
+    @cached_property
+    def _neutral_length(self) -> int:
+        return len(self.encode(_NEUTRAL_START))
+
+    @cached_property
+    def _control_pattern(self) -> re.Pattern[str]:
+        return any_of(self.controls)

@@ -1,0 +1,153 @@
+"""The one thread that loads, runs and frees a model."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
+
+from langchain_core.exceptions import ModelError, ModelInvalidRequestError
+
+from langchain_localllm._runtime.loaded import LoadedModel, ModelFacts
+from langchain_localllm._runtime.request import Delta, Engine, Request
+
+Sink = Callable[[Request, Delta], None]
+"""Receives a request's deltas on the worker thread, so it must never block."""
+
+THREAD_NAME = "langchain-localllm"
+POLL_SECONDS = 0.1
+"""On Windows, Ctrl-C cannot interrupt a wait that has no timeout."""
+
+_workers: weakref.WeakSet[Worker] = weakref.WeakSet()
+# Each load plans for the memory that the one before it left free.
+_loading = threading.Lock()
+
+
+def closed_error() -> ModelInvalidRequestError:
+    return ModelInvalidRequestError("This model has been closed. Create a new one to go on.")
+
+
+class Worker:
+    """Every submitted request gets exactly one final delta, also on abort, failure and close."""
+
+    def __init__(self, load: Callable[[], LoadedModel]) -> None:
+        # SimpleQueue.put is safe in finalizers, which is where dropped streams and models end.
+        self._commands: SimpleQueue[Callable[[Engine], None] | None] = SimpleQueue()
+        self._sinks: dict[Request, Sink] = {}
+        self._facts: Future[ModelFacts] = Future()
+        self._loaded = threading.Event()
+        self._submitting = threading.Lock()
+        self._accepting = True
+        self._process = os.getpid()
+        self._thread = threading.Thread(
+            target=self._run, args=[load], name=THREAD_NAME, daemon=True
+        )
+        _workers.add(self)
+        self._thread.start()
+
+    @property
+    def is_usable(self) -> bool:
+        return self._accepting and self._process == os.getpid()
+
+    def facts(self) -> ModelFacts:
+        """Wait for the model to load."""
+        while not self._loaded.wait(POLL_SECONDS):
+            pass
+        return self._facts.result()
+
+    def submit(self, requests: Sequence[Request], sink: Sink) -> None:
+        """Start requests in the same step."""
+        with self._submitting:
+            if not self._accepting:
+                raise closed_error()
+            self._commands.put(partial(self._add, requests, sink))
+
+    def abort(self, requests: Sequence[Request]) -> None:
+        self._commands.put(partial(self._abort, requests))
+
+    def stop(self) -> None:
+        self._commands.put(None)
+
+    def join(self) -> None:
+        while self._thread.is_alive():
+            self._thread.join(POLL_SECONDS)
+
+    def _run(self, load: Callable[[], LoadedModel]) -> None:
+        engine = self._load(load)
+        if engine is None:
+            return
+        make_error: Callable[[], Exception] = closed_error
+        try:
+            while self._obey(engine):
+                for request, delta in engine.step() if self._sinks else ():
+                    self._deliver(request, delta)
+        except BaseException as cause:
+            make_error = partial(ModelError, f"The engine has stopped working: {cause!r}")
+        self._shut_down(engine, make_error)
+
+    def _load(self, load: Callable[[], LoadedModel]) -> Engine | None:
+        try:
+            with _loading:
+                model = load()
+        except BaseException as error:
+            self._accepting = False
+            self._facts.set_exception(error)
+            return None
+        else:
+            self._facts.set_result(model.facts)
+            return model.engine
+        finally:
+            self._loaded.set()
+
+    def _obey(self, engine: Engine) -> bool:
+        """Run the queued commands, waiting for one if there is no work. False means stop."""
+        while not self._sinks or not self._commands.empty():
+            command = self._commands.get()
+            if command is None:
+                return False
+            command(engine)
+            del command  # An idle worker must not keep its last caller alive.
+        return True
+
+    def _add(self, requests: Sequence[Request], sink: Sink, engine: Engine) -> None:
+        for request in requests:
+            self._sinks[request] = sink
+            if not self._accepting:
+                continue
+            try:
+                engine.add(request)
+            except Exception as error:
+                self._deliver(request, Delta(error=error))
+
+    def _abort(self, requests: Sequence[Request], engine: Engine) -> None:
+        for request in requests:
+            if request in self._sinks and self._accepting:
+                engine.abort(request)
+                self._deliver(request, Delta(finish="abort"))
+
+    def _deliver(self, request: Request, delta: Delta) -> None:
+        sink = self._sinks.pop(request) if delta.is_final else self._sinks[request]
+        sink(request, delta)
+
+    def _shut_down(self, engine: Engine, make_error: Callable[[], Exception]) -> None:
+        with self._submitting:
+            self._accepting = False
+        while not self._commands.empty():
+            if command := self._commands.get():
+                command(engine)
+        for request in list(self._sinks):
+            self._deliver(request, Delta(error=make_error()))
+        engine.close()
+
+
+@atexit.register
+def _stop_all() -> None:
+    """Metal aborts the process if buffers remain at exit, and no engine may be in mid-step."""
+    for worker in list(_workers):
+        worker.stop()
+        worker.join()

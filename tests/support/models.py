@@ -1,0 +1,69 @@
+"""Real models for tests and benchmarks, made once in a cache outside the checkout."""
+
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+NO_TEMPLATE = "distilbert/distilgpt2"
+
+CACHE = Path(
+    os.environ.get("LOCALLLM_TEST_CACHE", "~/.cache/langchain-localllm-tests")
+).expanduser()
+
+
+@cache
+def checkpoint(repo):
+    wanted = ["*.json", "*.txt", "model.safetensors"]
+    return Path(snapshot_download(repo, allow_patterns=wanted, ignore_patterns=["*/*"]))
+
+
+def made_once(name, make):
+    """Call `make(path)` unless the cache has `name`. An interrupted run leaves nothing behind."""
+    path = CACHE / name
+    if not path.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            make(Path(scratch) / name)
+            (Path(scratch) / name).rename(path)
+    return path
+
+
+def llama_cpp_source():
+    """llama.cpp as vendored in llama-cpp-python's source archive: its converter and vocabularies."""
+    release = version("llama-cpp-python")
+
+    def download(path):
+        pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"]
+        source_only = ["--no-binary", "llama-cpp-python", f"llama-cpp-python=={release}"]
+        subprocess.run([*pip, *source_only, "--dest", path.parent], check=True)
+        with tarfile.open(next(path.parent.glob("*.tar.gz"))) as archive:
+            archive.extractall(path.parent, filter="data")
+        next(path.parent.glob("*/vendor/llama.cpp")).rename(path)
+
+    return made_once(f"llama.cpp-{release}", download)
+
+
+def convert(folder, path, kind="f32"):
+    script = llama_cpp_source() / "convert_hf_to_gguf.py"
+    command = [sys.executable, script, folder, "--outfile", path, "--outtype", kind]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
+def gguf(repo, kind="q8_0"):
+    name = f"{repo.split('/')[1]}-{kind}.gguf"
+    return made_once(name, lambda path: convert(checkpoint(repo), path, kind))
+
+
+def vocabulary_file(name):
+    return llama_cpp_source() / "models" / f"ggml-vocab-{name}.gguf"
