@@ -33,7 +33,9 @@ def load_cases(folder, part, per_category):
         count = min(per_category, len(rows))
         for row in (rows[index * len(rows) // count] for index in range(count)):
             tools = [{"type": "function", "function": _as_json_schema(f)} for f in row["function"]]
-            cases.append(Case(row["id"], category, row["question"][0], tools, truth.get(row["id"], [])))
+            cases.append(
+                Case(row["id"], category, row["question"][0], tools, truth.get(row["id"], []))
+            )
     return cases
 
 

@@ -31,7 +31,9 @@ def ours(chat):
 def card(chat):
     """The card's system prompt and its way of reading the reply. What it cannot read is no call."""
     readme = Path(hf_hub_download(LARGE, "README.md")).read_text(encoding="utf-8")
-    prompt = SandboxedEnvironment().from_string(re.search(r'Template\("""(.*?)"""', readme, re.S)[1])
+    prompt = SandboxedEnvironment().from_string(
+        re.search(r'Template\("""(.*?)"""', readme, re.S)[1]
+    )
 
     def answer(case):
         system = {"role": "system", "content": prompt.render(tools=json.dumps(case.tools))}
@@ -46,16 +48,25 @@ def card(chat):
 
 
 def score(name, answer, cases, log):
-    answers = RunnableLambda(answer).batch(cases, {"max_concurrency": 8})
-    right = dict.fromkeys(CATEGORIES, 0)
-    for case, (calls, text) in zip(cases, answers, strict=True):
-        right[case.category] += (verdict := is_right(case, calls))
+    """Answers that are already in the log are not asked for again."""
+    lines = log.read_text(encoding="utf-8").splitlines() if log and log.exists() else []
+    known = {row["id"]: row["calls"] for row in map(json.loads, lines) if row["side"] == name}
+    left = [case for case in cases if case.id not in known]
+    for index, (calls, text) in RunnableLambda(answer).batch_as_completed(
+        left, {"max_concurrency": 8}
+    ):
+        known[left[index].id] = calls
         if log:
-            record = {"side": name, "id": case.id, "right": verdict, "calls": calls, "text": text}
-            print(json.dumps(record, ensure_ascii=False), file=log, flush=True)
-    totals = {category: sum(c.category == category for c in cases) for category in CATEGORIES}
-    cells = [f"{right[category]}/{totals[category]}" for category in CATEGORIES]
-    print(f"| {name} | {' | '.join(cells)} | {sum(right.values()) / len(cases):.1%} |", flush=True)
+            row = {"side": name, "id": left[index].id, "calls": calls, "text": text}
+            with log.open("a", encoding="utf-8") as file:
+                print(json.dumps({**row, "right": is_right(left[index], calls)}), file=file)
+    verdicts = {
+        c: [is_right(case, known[case.id]) for case in cases if case.category == c]
+        for c in CATEGORIES
+    }
+    cells = [f"{sum(own)}/{len(own)}" for own in verdicts.values()]
+    overall = sum(map(sum, verdicts.values())) / len(cases)
+    print(f"| {name} | {' | '.join(cells)} | {overall:.0%} |", flush=True)
 
 
 def main():
@@ -63,9 +74,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help=f"default: {LARGE} as Q8_0")
     parser.add_argument("--slice", choices=SLICES, default="report")
-    parser.add_argument("--per-category", type=int, default=30)
+    parser.add_argument("--per-category", type=int, default=25)
     parser.add_argument("--sides", nargs="+", choices=sides, default=list(sides))
-    parser.add_argument("--log", type=argparse.FileType("w"), help="a file for every answer")
+    parser.add_argument("--log", type=Path, help="keeps every answer, and resumes from them")
     args = parser.parse_args()
     if "BFCL_DIR" not in os.environ:
         parser.error("Set BFCL_DIR to the leaderboard's data folder.")

@@ -11,7 +11,7 @@ from typing import Any
 
 from langchain_localllm._chat.call_writer import to_json, write_literal
 from langchain_localllm._chat.lark import Lark, either, optional, quoted
-from langchain_localllm._chat.schema import Node, Schema
+from langchain_localllm._chat.schema import Node, Schema, resolve
 from langchain_localllm._chat.syntax import (
     ArgumentSyntax,
     BraceArguments,
@@ -82,8 +82,10 @@ class _Values:
 
     def object(self, node: Node, *, opened: bool = False) -> str:
         def member(key: str, value: Any) -> str:
-            is_bare = isinstance(self._syntax, BraceArguments)
-            name = key if is_bare else rf'"\"" {key} "\""'
+            quotes = {BraceArguments: [""], PythonArguments: ['"', "'"]}.get(
+                type(self._syntax), ['"']
+            )
+            name = either(f"{quote} {key} {quote}" for quote in map(self._lark.literal, quotes))
             return f"{name} {self._colon} {self.of(value)}"
 
         members = self.members(node, member, in_quotes=True)
@@ -110,7 +112,7 @@ class _Values:
         ]
         if len(items) > _MOST_TRACKED or not items:
             if not items and (other := node.get("additionalProperties", True)) is not False:
-                items = [member(r"/[^\x22\\\n]+/" if escapes else _BARE_KEY, other)]
+                items = [member(r"/[^\x22'\\\n]+/" if escapes else _BARE_KEY, other)]
             item = items and lark.rule(either(items))
             return optional(f"{item} ({separator} {item})*") if item else ""
         first, more = lark.new_name(), lark.new_name()
@@ -154,7 +156,7 @@ class _Values:
         """The schema as alternatives that have one type each and no references or unions."""
         node = dict(node) if isinstance(node, Mapping) else {}
         if reference := node.pop("$ref", None):
-            target = self._schema.resolve(reference)
+            target = resolve(self._schema.enforced, reference)
             merged = {**target, **node} if isinstance(target, Mapping) else node
             return [] if reference in seen else self._options(merged, (*seen, reference))
         if parts := node.pop("allOf", None):

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from langchain_localllm._chat.cursor import ATOM, Cursor, MalformedError
+from langchain_localllm._chat.cursor import Cursor, MalformedError
 from langchain_localllm._chat.schema import Schema
 from langchain_localllm._chat.syntax import (
     ArgumentSyntax,
@@ -108,8 +108,8 @@ class _Literals:
 
 
 def _read_tagged(syntax: TaggedArguments, cursor: Cursor, schema: Schema | None) -> dict[str, Any]:
-    arguments = {}
-    key_close = ATOM.findall(syntax.string_open.strip() or syntax.string_open)[0]
+    arguments: dict[str, Any] = {}
+    key_close = syntax.string_open[0]
     closer = syntax.value_close.strip()
     while cursor.take(syntax.separator * bool(arguments) + syntax.key_open):
         key = cursor.until(key_close).strip()

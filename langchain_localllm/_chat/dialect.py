@@ -41,8 +41,8 @@ class Dialect:
         self._renderer = findings.renderer
         self._shows_tools = findings.shows_tools and is_own and own != FALLBACK
         # Kimi's templates disagree on a call's id, so its calls are always written here.
-        writes_calls = findings.writes_calls and is_own and not self._family.id_pattern
-        self._history = History(findings.renderer, self._family, writes_calls=writes_calls)
+        self.writes_calls = findings.writes_calls and is_own and not self._family.id_pattern
+        self._history = History(findings.renderer, self._family, writes_calls=self.writes_calls)
         self.syntax = _combined(findings.syntax, self._family.syntax, stops)
         plain = (
             self.syntax if own == "harmony" else replace(findings.syntax, stops=self.syntax.stops)

@@ -51,7 +51,7 @@ class ChatFormat:
     def reasoning_markers(self) -> tuple[str, str] | None:
         """What opens and closes the model's reasoning, if it reasons."""
         reasoning = self._conversation.plain.syntax_without_tools.reasoning
-        return reasoning and (reasoning.open.strip(), reasoning.close.strip())
+        return (reasoning.open.strip(), reasoning.close.strip()) if reasoning else None
 
     def render(
         self, messages: Sequence[Any], tools: Sequence[Any] | None = None, **template_kwargs: Any

@@ -1,8 +1,8 @@
 """Keeps users' text text on its way through a template.
 
-Before rendering, each character of that text that could begin a marker gets a flag in front.
+Before rendering, each character of that text that could begin a marker gets a flag after it.
 The template then cannot mistake it for markup. Afterwards the flags are taken out, and the
-tokenizer is told to cut wherever a marker begins at one, so that it spells the marker instead.
+tokenizer is told to cut at each one that stood inside a marker, so that it spells the marker.
 """
 
 from __future__ import annotations
@@ -14,13 +14,15 @@ from typing import Any
 
 from langchain_localllm._runtime.vocabulary import any_of
 
-FLAG = "\u2e36"  # Printable, so that it survives repr() and tojson in a template.
-GLUE = FLAG + "\x7f"
+ESCAPE = "\u2e36"  # Printable, so that it survives repr() and tojson in a template.
+_ITSELF = ESCAPE + "="
+_FLAG = ESCAPE + "~"
+GLUE = ESCAPE + "^"
 """Removes the whitespace that the template has put before it."""
-END = FLAG + "\x04"
+END = ESCAPE + "$"
 """Ends the prompt, whatever the template puts after it."""
 
-_FLAGGED = re.compile(f"{FLAG}(.)", re.DOTALL)
+_CODES = re.compile(f"({any_of([_ITSELF, _FLAG, GLUE, END]).pattern})")
 
 
 @dataclass(frozen=True)
@@ -33,14 +35,14 @@ class Prompt:
 class Guard:
     def __init__(self, markers: Collection[str] = ()) -> None:
         self._markers = any_of(markers)
-        symbols = {FLAG, "<", "["} | {marker[0] for marker in markers if not marker[0].isalnum()}
+        symbols = {"<", "["} | {marker[0] for marker in markers if not marker[0].isalnum()}
         words = [marker for marker in markers if marker[0].isalnum()]
-        self._risky = re.compile(f"(?={any_of([*symbols, *words]).pattern})")
+        self._risky = re.compile(f"(?={any_of([*symbols, *words]).pattern}).", re.DOTALL)
 
     def protect(self, value: Any) -> Any:
         """Flag a string, or every string in a JSON value."""
         if isinstance(value, str):
-            return self._risky.sub(FLAG, value)
+            return self._risky.sub(rf"\g<0>{_FLAG}", value.replace(ESCAPE, _ITSELF))
         if isinstance(value, Mapping):
             return {self.protect(key): self.protect(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -49,18 +51,15 @@ class Guard:
 
     def resolve(self, rendered: str) -> Prompt:
         parts: list[str] = []
-        flagged: list[int] = []
-        length = start = 0
-        for match in _FLAGGED.finditer(rendered):
-            before = rendered[start : match.start()]
-            parts.append(before.rstrip() if match[0] == GLUE else before)
+        flags: list[int] = []
+        length = 0
+        pieces = _CODES.split(rendered)
+        for piece, code in zip(pieces[::2], [*pieces[1::2], END], strict=True):
+            parts.append(piece.rstrip() if code == GLUE else piece + ESCAPE * (code == _ITSELF))
             length += len(parts[-1])
-            start = len(rendered) if match[0] == END else match.end()
-            if match[0] == END:
+            if code == _FLAG:
+                flags.append(length)
+            elif code == END:
                 break
-            if match[0] != GLUE:
-                flagged.append(length)
-                parts.append(match[1])
-                length += 1
-        text = "".join(parts) + rendered[start:]
-        return Prompt(text, tuple(at + 1 for at in flagged if self._markers.match(text, at)))
+        text = "".join(parts)
+        return Prompt(text, tuple(at for at in flags if self._markers.match(text, at - 1)))

@@ -1,7 +1,7 @@
 """Builds grammars in llguidance's dialect of Lark.
 
 Its lexer is greedy and never goes back, so two literals that begin alike can shut each other
-out. Literals are therefore written one character to a lexeme, which leaves the choice to the parser.
+out. Literals are therefore written one character to a lexeme, which lets the parser choose.
 """
 
 from __future__ import annotations

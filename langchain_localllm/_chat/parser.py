@@ -155,7 +155,7 @@ class ReplyParser:
             return re.escape(call.trigger)
         is_bound = call.is_known_by_name and self._schemas is not None
         name = any_of(self._schemas or ()).pattern if is_bound else ANY_NAME
-        return f"{loose_pattern(call.opening)}(?:{name}){loose_pattern(call.after_name)}"
+        return rf"{loose_pattern(call.opening)}\s*(?:{name}){loose_pattern(call.after_name)}"
 
     def _take_marker(self, marker: str, full: str = "") -> bool | None:
         """Whether the buffer begins with `marker`, after whitespace. None until that is known."""

@@ -135,9 +135,9 @@ def _find_reasoning(renderer: Renderer) -> ReasoningSyntax | None:
 def _find_calls(
     renderer: Renderer, reasoning: ReasoningSyntax | None
 ) -> tuple[Renderer, CallSyntax, _CallTurn] | None:
-    for calls in (PROBE_CALLS, PROBE_CALLS[:1]):
+    for calls, as_text in product((PROBE_CALLS, PROBE_CALLS[:1]), (False, True)):
         found = []
-        for as_text, no_text in product((False, True), ("", None)):
+        for no_text in ("", None):
             variant = replace(renderer, arguments_as_text=as_text, no_text=no_text)
             turn = _call_turn(variant, calls, reasoning)
             syntax = infer_call_syntax(turn.calls, calls)

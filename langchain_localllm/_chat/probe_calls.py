@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import takewhile
 
 from langchain_localllm._chat.argument_reader import read_arguments
 from langchain_localllm._chat.cursor import ATOM, Cursor, MalformedError
@@ -29,11 +29,15 @@ _PLACEHOLDER = re.compile(r"(toolq[ab]|keyq[abc]|valueq[ab]|4711)")
 
 def common_start(a: str, b: str) -> str:
     """Like a common prefix, but never half of a marker or a word."""
-    return "".join(commonprefix([ATOM.findall(a), ATOM.findall(b)]))
+    return "".join(_shared(ATOM.findall(a), ATOM.findall(b)))
 
 
 def common_end(a: str, b: str) -> str:
-    return "".join(commonprefix([ATOM.findall(a)[::-1], ATOM.findall(b)[::-1]])[::-1])
+    return "".join(_shared(ATOM.findall(a)[::-1], ATOM.findall(b)[::-1])[::-1])
+
+
+def _shared(a: list[str], b: list[str]) -> list[str]:
+    return [atom for atom, _ in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False))]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import uuid
 from collections.abc import Iterable
 from typing import Any
@@ -11,6 +10,7 @@ from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.messages.tool import invalid_tool_call, tool_call, tool_call_chunk
 
 from langchain_localllm._chat.call_reader import InvalidCall
+from langchain_localllm._chat.call_writer import to_json
 from langchain_localllm._chat.parser import Part, Reasoning, Text
 from langchain_localllm._chat.turns import Call
 
@@ -59,18 +59,17 @@ class ReplyBuilder:
     def _add(self, part: Part) -> AIMessageChunk:
         if isinstance(part, Text):
             self._texts.append(part.text)
-            return AIMessageChunk(part.text)
+            return AIMessageChunk(content=part.text)
         if isinstance(part, Reasoning):
             self._thoughts.append(part.text)
-            return AIMessageChunk("", additional_kwargs={"reasoning_content": part.text})
+            return AIMessageChunk(content="", additional_kwargs={"reasoning_content": part.text})
         # A call's index must come after those of the blocks before it, or it merges into them.
         index = bool(self._thoughts) + bool(self._texts) + len(self._calls)
         call_id = f"call_{uuid.uuid4().hex[:24]}"
         self._calls.append((call_id, part))
-        is_valid = isinstance(part, Call)
-        args = json.dumps(part.arguments, ensure_ascii=False) if is_valid else _inert(part)
+        args = to_json(part.arguments) if isinstance(part, Call) else _inert(part)
         chunk = tool_call_chunk(name=part.name, args=args, id=call_id, index=index)
-        return AIMessageChunk("", tool_call_chunks=[chunk])
+        return AIMessageChunk(content="", tool_call_chunks=[chunk])
 
 
 def _inert(call: InvalidCall) -> str:

@@ -39,6 +39,23 @@ def map_subschemas(node: Any, change: Callable[[Any, str], Any]) -> Any:
     return result
 
 
+def resolve(root: Node, reference: str) -> Any:
+    node: Any = root
+    try:
+        anchor, *steps = unquote(reference).split("/")
+        if anchor != "#":
+            raise KeyError(anchor)
+        for step in steps:
+            key = step.replace("~1", "/").replace("~0", "~")
+            node = node[int(key)] if isinstance(node, list) else node[key]
+    except (LookupError, TypeError, ValueError):
+        raise ModelInvalidRequestError(
+            f"The schema's $ref {reference!r} does not point into the schema itself. "
+            'Put what it refers to under "$defs".'
+        ) from None
+    return node
+
+
 class Schema:
     def __init__(self, source: Node) -> None:
         self.source = source
@@ -63,22 +80,6 @@ class Schema:
         node = self.source.get("properties", {}).get(key, other)
         return next(self._validator.descend(value, node), None) is None
 
-    def resolve(self, reference: str) -> Any:
-        node: Any = self.enforced
-        try:
-            anchor, *steps = unquote(reference).split("/")
-            if anchor != "#":
-                raise KeyError(anchor)
-            for step in steps:
-                key = step.replace("~1", "/").replace("~0", "~")
-                node = node[int(key)] if isinstance(node, list) else node[key]
-        except (LookupError, TypeError, ValueError):
-            raise ModelInvalidRequestError(
-                f"The schema's $ref {reference!r} does not point into the schema itself. "
-                'Put what it refers to under "$defs".'
-            ) from None
-        return node
-
     def standalone(self, node: Any) -> Node:
         """A part of the enforced schema, with whatever it refers to."""
         if not isinstance(node, Mapping):
@@ -89,7 +90,7 @@ class Schema:
 
     def _check_references(self, node: Any, _keyword: str = "") -> None:
         if isinstance(node, Mapping) and "$ref" in node:
-            self.resolve(node["$ref"])
+            resolve(self.source, node["$ref"])
         map_subschemas(node, self._check_references)
 
 
@@ -136,7 +137,7 @@ def _validator_for(source: Node) -> Any:
         if isinstance(value, str) and not regex.search(expression, value):
             yield jsonschema.ValidationError(f"{value!r} does not match {expression!r}")
 
-    errors = []
+    errors: list[Any] = []
     drafts = jsonschema.Draft202012Validator, jsonschema.Draft7Validator, jsonschema.Draft4Validator
     for draft in drafts:
         errors.append(next(draft(draft.META_SCHEMA).iter_errors(source), None))

@@ -18,7 +18,7 @@ class Style:
 
 
 def _template(turns: dict[str, str], prompt: str, start: str = "", system: str = "") -> str:
-    """In each layout, `$` is the turn's text, `@` its role, and `^` the end-of-text token."""
+    """A layout for each role, or `*` for any. `$` is the text, `@` the role and `^` the EOS."""
 
     def jinja(layout: str) -> str:
         expression = json.dumps(layout)
@@ -30,7 +30,7 @@ def _template(turns: dict[str, str], prompt: str, start: str = "", system: str =
         f"{{% if messages[0].role != 'system' %}}{jinja(system)}{{% endif %}}" if system else ""
     )
     cases = "".join(
-        f"{{% if {'true' if role == '*' else f'message.role == {role!r}'} %}}{jinja(layout)}{{% endif %}}"
+        f"{{% if {role!r} in ('*', message.role) %}}{jinja(layout)}{{% endif %}}"
         for role, layout in turns.items()
     )
     return (

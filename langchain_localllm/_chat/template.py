@@ -15,10 +15,10 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from langchain_core.exceptions import ModelInvalidRequestError
 
-from langchain_localllm._chat.guard import FLAG
+from langchain_localllm._chat.guard import ESCAPE
 
-_ESCAPED_FLAG = json.dumps(FLAG).strip('"')
-_ESCAPE = re.compile(r"\\(?:u....|.)")
+_GUARD_IN_ASCII = json.dumps(ESCAPE).strip('"')
+_JSON_ESCAPE = re.compile(r"\\(?:u....|.)")
 
 
 class RenderError(ModelInvalidRequestError):
@@ -67,7 +67,9 @@ class _GenerationTag(Extension):
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     text = json.dumps(value, ensure_ascii=ensure_ascii, default=str, **options)
     if ensure_ascii:
-        return _ESCAPE.sub(lambda match: FLAG if match[0] == _ESCAPED_FLAG else match[0], text)
+        return _JSON_ESCAPE.sub(
+            lambda match: ESCAPE if match[0] == _GUARD_IN_ASCII else match[0], text
+        )
     return text
 
 

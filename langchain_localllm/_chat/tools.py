@@ -12,7 +12,7 @@ from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.utils.function_calling import convert_to_json_schema, convert_to_openai_tool
 from pydantic import BaseModel, TypeAdapter
 
-from langchain_localllm._chat.schema import Schema
+from langchain_localllm._chat.schema import Schema, resolve
 
 ToolDefinition = dict[str, Any]
 """OpenAI's shape: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
@@ -30,22 +30,27 @@ def schema_of(schema: Any) -> dict[str, Any]:
         return dict(next((inner for inner in wrapped if isinstance(inner, Mapping)), schema))
     if hasattr(schema, "__fields__") and hasattr(schema, "schema"):  # Pydantic 1
         return dict(schema.schema())
-    return convert_to_json_schema(schema)
+    try:
+        return convert_to_json_schema(schema)
+    except RecursionError:  # LangChain cannot convert a TypedDict that contains itself.
+        return TypeAdapter(schema).json_schema()
 
 
 def define_tool(tool: Any) -> ToolDefinition:
     source = getattr(tool, "tool_call_schema", tool)
-    is_dataclass = isinstance(tool, type) and dataclasses.is_dataclass(tool)
     try:
-        function = convert_to_openai_tool(schema_of(tool) if is_dataclass else tool)["function"]
+        original = schema_of(source) if isinstance(source, type | Mapping) else {}
+        # LangChain writes references out, which cuts a recursive schema short.
+        recursive = with_object_at_root(original) if is_recursive(original) else None
+        is_plain_class = isinstance(tool, type) and (recursive or dataclasses.is_dataclass(tool))
+        function = convert_to_openai_tool(recursive or original if is_plain_class else tool)[
+            "function"
+        ]
     except (KeyError, ValueError, TypeError) as error:
         raise ModelInvalidRequestError(
             f"{tool!r:.200} cannot be used as a tool: {error}"
         ) from error
-    parameters = function.get("parameters") or {}
-    # LangChain writes references out, which cuts a recursive schema short.
-    if isinstance(source, type | Mapping) and _is_recursive(original := schema_of(source)):
-        parameters = _with_object_at_root(original)
+    parameters = recursive or function.get("parameters") or {}
     return {
         "type": "function",
         "function": {
@@ -56,7 +61,7 @@ def define_tool(tool: Any) -> ToolDefinition:
     }
 
 
-def _is_recursive(schema: Mapping[str, Any]) -> bool:
+def is_recursive(schema: Mapping[str, Any]) -> bool:
     definitions = {
         f'"#/{section}/{name}"': json.dumps(body, default=str)
         for section in ("$defs", "definitions")
@@ -70,12 +75,12 @@ def _is_recursive(schema: Mapping[str, Any]) -> bool:
     return bool(definitions) or '"$ref": "#"' in json.dumps(schema, default=str)
 
 
-def _with_object_at_root(schema: dict[str, Any]) -> dict[str, Any]:
+def with_object_at_root(schema: dict[str, Any]) -> dict[str, Any]:
     """Pydantic makes a recursive model a mere reference, and templates look for `properties`."""
     if "$ref" not in schema:
         return schema
     rest = {key: value for key, value in schema.items() if key != "$ref"}
-    return {**Schema.of(schema).resolve(schema["$ref"]), **rest}
+    return {**resolve(schema, schema["$ref"]), **rest}
 
 
 @dataclass(frozen=True)

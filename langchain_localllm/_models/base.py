@@ -184,7 +184,7 @@ class LocalModel(GenerationOptions, BaseLanguageModel[Any]):
             self, inputs, self._wide_configs(config, len(inputs)), **kwargs
         )
 
-    def batch_as_completed(  # type: ignore[override]
+    def batch_as_completed(
         self, inputs: Sequence[LanguageModelInput], config: Configs = None, **kwargs: Any
     ) -> Iterator[tuple[int, Any]]:
         return super().batch_as_completed(inputs, self._wide_configs(config, len(inputs)), **kwargs)

@@ -64,7 +64,7 @@ class LocalChatModel(LocalModel, ChatOptions, BaseChatModel):
         return ChatFormat(self._conversation())
 
     def _conversation(self) -> Conversation:
-        template = self.chat_template and str(self.chat_template)
+        template = str(self.chat_template) if self.chat_template else None
         return conversation_for(self._lease().facts, template, self.tool_format)
 
     def bind_tools(

@@ -75,7 +75,7 @@ class _Reply:
         chunks = self._builder.add(parts)
         if delta.finish:
             self._check_answer()
-            chunks.append(AIMessageChunk("", chunk_position="last", **self._metadata()))
+            chunks.append(AIMessageChunk(content="", chunk_position="last", **self._metadata()))
         return [ChatGenerationChunk(message=chunk) for chunk in chunks]
 
     def generation(self) -> ChatGeneration:

@@ -55,7 +55,7 @@ class _TextRun(Run[GenerationChunk]):
         holder, given = llm._serving(given)
         options = options_for_call(TextOptions, llm, given)
         lease, answer = holder._lease(), constrained_answer(options)
-        vocabulary, grammar = lease.facts.vocabulary, answer and answer.source
+        vocabulary, grammar = lease.facts.vocabulary, answer.source if answer else None
         self.n = options.n or 1
         self._model_name = str(holder.model)
         self._completions = [

@@ -18,7 +18,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from langchain_localllm._chat.answers import CHECKED_BY_CALLER, JsonAnswer
 from langchain_localllm._chat.schema import Schema
-from langchain_localllm._chat.tools import define_tool, schema_of
+from langchain_localllm._chat.tools import define_tool, is_recursive, schema_of, with_object_at_root
 
 _METHODS = ("json_schema", "function_calling", "json_mode")
 
@@ -34,10 +34,10 @@ def structured_output(
         raise ModelInvalidRequestError(f"There is no method {method!r}. Choose from {_METHODS}.")
     if schema is None and method != "json_mode":
         raise ModelInvalidRequestError(f'method="{method}" needs a schema. "json_mode" does not.')
-    source = {"type": "object"} if schema is None else schema_of(schema)
+    source = {"type": "object"} if schema is None else with_object_at_root(schema_of(schema))
     # LangChain's tracing and tools both need a name, which JSON Schema does not.
     is_nameless = schema is None or (schema == source and "title" not in source)
-    named = {**source, "title": "answer"} if is_nameless else schema
+    named = {"title": "answer", **source} if is_nameless or is_recursive(source) else schema
     traced = {"kwargs": {"method": method}, "schema": named}
     options = {**options, "ls_structured_output_format": traced}
     bound: Runnable[LanguageModelInput, AIMessage]
@@ -112,7 +112,7 @@ class _Parser(Runnable[AIMessage, Any]):
             return {"parsed": None, "parsing_error": error}
 
     def _parse(self, message: AIMessage) -> Any:
-        text = message.text
+        text = str(message.text)
         if message.response_metadata.get("finish_reason") == "length":
             raise OutputLengthError(
                 "The reply reached its length limit before it was complete. Raise `max_tokens` "

@@ -23,7 +23,8 @@ class Generation:
         self._sampler = sampler
         self._vocabulary = vocabulary
         self._stopping = request.stopping
-        self._constraint = request.grammar and request.grammar.start(request.stopping.tokens)
+        grammar = request.grammar
+        self._constraint = grammar.start(request.stopping.tokens) if grammar else None
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stop_strings = StopStrings(request.stopping.strings)
         self._budget = request.reasoning_budget

@@ -36,7 +36,11 @@ class Feed:
 
 
 class CacheFullError(Exception):
-    """A forward pass was refused for want of cache memory, and changed nothing."""
+    """Feeds were refused for want of cache memory, and their slots are unchanged."""
+
+    def __init__(self, logits: Sequence[Logits | None] = ()) -> None:
+        self.logits = logits
+        """The results of the feeds before them, which did run."""
 
 
 class Runner(Protocol):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Sequence
 
 from langchain_core.exceptions import ContextOverflowError, ModelError
 
@@ -41,18 +42,17 @@ class Scheduler:
         feeds = self._plan()
         try:
             logits = self._runner.forward(feeds)
-        except CacheFullError:
-            return self._make_room()
+        except CacheFullError as refusal:
+            return self._record_all(feeds, refusal.logits) + self._make_room()
         except Exception as cause:
             return [self._fail(feed.slot, _engine_failure(cause)) for feed in feeds]
-        events = [self._record(feed, row) for feed, row in zip(feeds, logits, strict=True)]
-        return [event for event in events if event]
+        return self._record_all(feeds, logits)
 
     def close(self) -> None:
         self._runner.close()
 
     def _admit(self) -> None:
-        deferred = []
+        deferred: list[Generation] = []
         while self._waiting and self._has_room(reserved=len(deferred)):
             generation = self._waiting.popleft()
             if self._prefix_is_being_read(generation):
@@ -95,6 +95,10 @@ class Scheduler:
         position = len(self._slots.tokens[slot])
         tokens = self._running[slot].tokens[position : position + count]
         return Feed(slot, position, tokens, wants_logits=count == self._unread(slot))
+
+    def _record_all(self, feeds: list[Feed], logits: Sequence[Logits | None]) -> list[Event]:
+        events = [self._record(feed, row) for feed, row in zip(feeds, logits, strict=False)]
+        return [event for event in events if event]
 
     def _record(self, feed: Feed, logits: Logits | None) -> Event | None:
         self._slots.tokens[feed.slot] += feed.tokens

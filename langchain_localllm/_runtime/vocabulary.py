@@ -48,7 +48,7 @@ class Vocabulary(ABC):
         return self._tokenize(text)
 
     def encode_prompt(self, text: str, cuts: Sequence[int] = ()) -> list[int]:
-        """Tokenize with exactly one BOS, if the model has one. No token spans an offset in `cuts`."""
+        """Tokenize with one BOS, if the model has one. No token spans an offset in `cuts`."""
         first, *rest = (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
         ids = self.encode(first)
         for part in rest:

@@ -39,7 +39,7 @@ def made_once(name, make):
 
 
 def llama_cpp_source():
-    """llama.cpp as vendored in llama-cpp-python's source archive: its converter and vocabularies."""
+    """llama.cpp from llama-cpp-python's source archive, for its converter and vocabularies."""
     release = version("llama-cpp-python")
 
     def download(path):

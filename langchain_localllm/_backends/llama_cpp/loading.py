@@ -90,7 +90,8 @@ def load(settings: Settings) -> LoadedModel:
             f"{settings.path} is an embedding, encoder-decoder or diffusion model "
             f"({metadata['general.architecture']}). Choose one that predicts the next token."
         )
-    limits = _limits(settings, shape, plan, on_gpu=bool(gpu and weights.n_gpu_layers))
+    on_gpu = bool(gpu and weights.n_gpu_layers)
+    limits = _limits(settings, shape, plan, on_gpu=on_gpu)
     context = native.Context(weights, _context_parameters(settings, plan, limits))
     # llama.cpp cuts its batch down to a small cache.
     room = max(1, context.n_batch - limits.max_running)
@@ -99,7 +100,7 @@ def load(settings: Settings) -> LoadedModel:
         step_tokens=min(limits.step_tokens, room),
         shared_step_tokens=min(limits.shared_step_tokens, room),
     )
-    runner = LlamaRunner(weights, context, shape, limits)
+    runner = LlamaRunner(weights, context, shape, limits, on_gpu=on_gpu)
     facts = ModelFacts(
         vocabulary=runner.vocabulary,
         grammars=GrammarCompiler(runner.vocabulary),

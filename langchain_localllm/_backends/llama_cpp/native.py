@@ -1,4 +1,4 @@
-"""Every call into the llama library. Its C interface changes between releases, so it is kept here."""
+"""Every call into the llama library, whose C interface changes between releases."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ def _with_fields(structure: Any, fields: Mapping[str, Any]) -> Any:
 def _free_with(owner: object, free: Callable[[Any], None], handle: Any) -> Callable[[], Any]:
     finalizer = weakref.finalize(owner, free, handle)
     # At exit the workers free these, in order and once they have stopped using them.
-    finalizer.atexit = False  # type: ignore[misc]
+    finalizer.atexit = False
     return finalizer
 
 
@@ -202,7 +202,8 @@ class Context:
 
     def _logits(self, row: int) -> NDArray[np.float32]:
         address = ctypes.addressof(lib.llama_get_logits_ith(self.handle, row).contents)
-        return np.frombuffer((ctypes.c_float * self._n_vocab).from_address(address), np.float32)
+        values = (ctypes.c_float * self._n_vocab).from_address(address)
+        return np.frombuffer(memoryview(values), np.float32)
 
     def share(self, source: int, target: int, length: int) -> None:
         lib.llama_memory_seq_cp(self._memory, source, target, 0, length)

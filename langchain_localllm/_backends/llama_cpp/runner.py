@@ -12,10 +12,12 @@ from langchain_localllm._backends.llama_cpp.native import Context, SamplerChain,
 from langchain_localllm._backends.llama_cpp.planning import Shape
 from langchain_localllm._backends.llama_cpp.vocabulary import LlamaVocabulary
 from langchain_localllm._runtime.request import Request
-from langchain_localllm._runtime.runner import Feed, Limits
+from langchain_localllm._runtime.runner import CacheFullError, Feed, Limits
 from langchain_localllm._runtime.sampler import Sampler
 
 Row = NDArray[np.float32]
+
+_MOST_MIXED_CELLS = 1024
 
 
 class LlamaSampler(Sampler):
@@ -39,16 +41,41 @@ class LlamaSampler(Sampler):
 
 
 class LlamaRunner:
-    def __init__(self, weights: Weights, context: Context, shape: Shape, limits: Limits) -> None:
+    def __init__(
+        self, weights: Weights, context: Context, shape: Shape, limits: Limits, *, on_gpu: bool
+    ) -> None:
         self.limits = limits
         self.vocabulary = LlamaVocabulary(weights)
         self._context = context
         self._shape = shape
+        self._on_cpu = not on_gpu
         self._has_recurrent_state = weights.has_recurrent_state
         self._window = weights.window
 
     def forward(self, feeds: Sequence[Feed]) -> list[Row | None]:
-        return self._context.decode(feeds)
+        *earlier, last = self._passes(feeds)
+        logits: list[Row | None] = []
+        try:
+            for part in earlier:  # Each pass overwrites the logits of the one before.
+                logits += [row if row is None else row.copy() for row in self._context.decode(part)]
+            return logits + self._context.decode(last)
+        except CacheFullError:
+            raise CacheFullError(logits) from None
+
+    def _passes(self, feeds: Sequence[Feed]) -> list[list[Feed]]:
+        """In a pass of unequal feeds, each token attends over the cells of all their sequences.
+
+        On a CPU that soon costs more than reading the weights once again.
+        """
+        passes: list[list[Feed]] = [[]]
+        cells = 0
+        for feed in feeds:
+            cells += feed.position
+            if passes[-1] and len(feed.tokens) > 1 and cells > _MOST_MIXED_CELLS and self._on_cpu:
+                passes.append([])
+                cells = feed.position
+            passes[-1].append(feed)
+        return passes
 
     def fork(self, source: int, target: int, length: int) -> int:
         held = self._context.held(source)

@@ -1,0 +1,109 @@
+"""Threads, asyncio, cancellation and overflow on the real engines."""
+
+import asyncio
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from langchain_core.exceptions import ContextOverflowError
+from langchain_core.runnables import RunnableLambda, RunnableParallel
+
+from tests.support.engines import AsyncTokens, Tokens
+
+WORDS = ["apple", "river", "stone", "cloud", "tiger", "piano", "lemon", "chair"]
+PROMPTS = [f" {word}" * (8 + index) for index, word in enumerate(WORDS)]
+OWN = [f" {word}" * 6 for word in WORDS]
+ENDLESS = {"ignore_eos": True, "max_tokens": 4000}
+
+
+def test_threads_batch_and_parallel_each_get_their_own_answer(llm, steps):
+    llm = llm.bind(max_tokens=6)
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(llm.invoke, PROMPTS)) == OWN
+    assert max(map(len, steps)) > 1
+    assert llm.batch(PROMPTS) == OWN
+    branches = {
+        w: RunnableLambda(lambda _, p=p: p) | llm for w, p in zip(WORDS, PROMPTS, strict=True)
+    }
+    assert list(RunnableParallel(branches).invoke(None).values()) == OWN
+
+
+async def test_overlapping_async_calls_leave_the_loop_running(llm, steps):
+    ticks, heard = 0, AsyncTokens()
+    calls = asyncio.gather(*(llm.ainvoke(p, {"callbacks": [heard]}, max_tokens=6) for p in PROMPTS))
+    while not calls.done():
+        ticks += bool(steps)
+        await asyncio.sleep(0)
+    assert calls.result() == OWN and sorted(heard.by_run.values()) == sorted(OWN)
+    assert ticks > len(steps) and max(map(len, steps)) > 1
+
+
+def assert_nothing_else_is_running(model, steps):
+    model.invoke("Next", max_tokens=8, ignore_eos=True)
+    assert len(steps[-1]) == 1 and len(steps) < 500
+
+
+def test_break_stops_the_compute(llm, chat, steps):
+    for model in (llm, chat):
+        for _ in model.stream("Hi", **ENDLESS):
+            break
+        assert_nothing_else_is_running(model, steps)
+
+
+async def test_async_break_and_cancellation_stop_the_compute(llm, chat, steps):
+    for model in (llm, chat):
+        async for _ in model.astream("Hi", **ENDLESS):
+            break
+        heard = AsyncTokens()
+        task = asyncio.create_task(model.ainvoke("Hi", {"callbacks": [heard]}, **ENDLESS))
+        while not heard.by_run:
+            await asyncio.sleep(0.01)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        await asyncio.to_thread(assert_nothing_else_is_running, model, steps)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_ctrl_c_stops_the_compute(chat, steps, count):
+    heard = Tokens()
+
+    def press_once_it_writes():
+        while not heard.by_run:
+            threading.Event().wait(0.01)
+        signal.raise_signal(signal.SIGINT)
+
+    threading.Thread(target=press_once_it_writes).start()
+    with pytest.raises(KeyboardInterrupt):
+        chat.batch(["Hi"] * count, {"callbacks": [heard]}, **ENDLESS)
+    assert_nothing_else_is_running(chat, steps)
+
+
+def test_long_prompt_is_read_while_a_stream_flows(llm, steps):
+    stream = llm.stream("Hi", **ENDLESS)
+    next(stream)
+    llm.invoke("A long prompt. " * 150, max_tokens=1)
+    stream.close()
+    reading = [step for step in steps[1:] if any(len(feed.tokens) > 1 for feed in step)]
+    assert len(reading) >= 4 and all(len(step) == 2 for step in reading)
+
+
+def test_overflow_names_both_counts_and_hurts_nobody(engine):
+    with engine.llm(n_ctx=64, max_tokens=6) as llm:
+        fine, failed = llm.batch([PROMPTS[0], " word" * 100], return_exceptions=True)
+    assert fine == OWN[0] and isinstance(failed, ContextOverflowError)
+    assert all(part in str(failed) for part in ("100", "64", "n_ctx"))
+
+
+def test_reply_ends_with_the_context(engine):
+    with engine.chat(n_ctx=48, ignore_eos=True) as chat:
+        reply = chat.invoke("Hi")
+        assert chat.profile["max_input_tokens"] == reply.usage_metadata["total_tokens"] == 48
+    assert reply.response_metadata["finish_reason"] == "length"
+
+
+def test_requests_that_together_exceed_the_cache_all_finish(engine):
+    prompts = [f" {word}" * 100 for word in WORDS[:4]]
+    with engine.llm(n_ctx=128, prefix_cache_bytes=0, max_tokens=6) as llm:
+        assert llm.batch(prompts) == OWN[:4]

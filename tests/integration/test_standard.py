@@ -1,0 +1,94 @@
+"""LangChain's own suites for chat models, on both engines.
+
+The unit suite runs on SmolLM2-135M. The integration suite runs on SmolLM2-1.7B, which can choose
+and fill in a call; on transformers that is slow.
+"""
+
+import pytest
+from langchain_tests.integration_tests import ChatModelIntegrationTests
+from langchain_tests.unit_tests import ChatModelUnitTests
+from syrupy.filters import props
+
+from tests.support.engines import LLAMA_CPP, TRANSFORMERS
+from tests.support.models import LARGE, SMALL, gguf
+
+
+class OnEngine:
+    runs_on = None
+    repo = SMALL
+
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def kept_loaded(cls):
+        with cls.runs_on.chat(model=cls.runs_on.model(cls.repo)):
+            yield
+
+    @property
+    def chat_model_class(self):
+        return self.runs_on.chat_class
+
+    @property
+    def chat_model_params(self):
+        return {"model": self.runs_on.model(self.repo)}
+
+    @property
+    def standard_chat_model_params(self):
+        """The suite's own, less those for a remote service."""
+        return {"temperature": 0, "max_tokens": 100, "timeout": 300, "stop": []}
+
+    @property
+    def model_override_value(self):
+        return self.runs_on.model(SMALL)
+
+
+class Unit(OnEngine):
+    @pytest.fixture(autouse=True)
+    def beside_the_model(self, monkeypatch):
+        """The serialised form is compared with a snapshot, so it must hold no absolute path."""
+        monkeypatch.chdir(gguf(SMALL).parent)
+
+    @pytest.fixture
+    def snapshot(self, snapshot):
+        return snapshot(exclude=props("lc_versions"))
+
+    @property
+    def chat_model_params(self):
+        return {"model": gguf(SMALL).name if self.runs_on is LLAMA_CPP else SMALL}
+
+    @property
+    def init_from_env_params(self):
+        return {"HF_TOKEN": "from-env"}, super().chat_model_params, {"token": "from-env"}
+
+
+class Integration(OnEngine):
+    repo = LARGE
+    supports_json_mode = True
+    supports_anthropic_inputs = True
+    enable_vcr_tests = True
+
+    @property
+    def supported_usage_metadata_details(self):
+        return {"invoke": ["cache_read_input"], "stream": ["cache_read_input"]}
+
+    def invoke_with_cache_read_input(self, *, stream=False):
+        with self.chat_model_class(**self.chat_model_params, max_tokens=1) as chat:
+            chat.invoke("Say it twice.")
+            return chat.invoke("Say it twice.", stream=stream)
+
+
+class TestLlamaCppUnit(Unit, ChatModelUnitTests):
+    runs_on = LLAMA_CPP
+
+
+class TestTransformersUnit(Unit, ChatModelUnitTests):
+    runs_on = TRANSFORMERS
+
+
+@pytest.mark.slow
+class TestLlamaCppIntegration(Integration, ChatModelIntegrationTests):
+    runs_on = LLAMA_CPP
+
+
+@pytest.mark.slow
+class TestTransformersIntegration(Integration, ChatModelIntegrationTests):
+    runs_on = TRANSFORMERS

@@ -1,0 +1,44 @@
+"""The public surface is a contract: it may grow, and nothing in it may change."""
+
+import inspect
+import subprocess
+import sys
+
+from pydantic import BaseModel
+
+import langchain_localllm
+
+OWN_METHODS = ("bind_tools", "with_structured_output", "get_num_tokens_from_messages", "close")
+
+
+def parameters(function):
+    signature = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    return str(inspect.Signature(bare))
+
+
+def describe(item):
+    if inspect.isfunction(item):
+        return parameters(item)
+    if issubclass(item, BaseModel):
+        inherited = next(c for c in item.__mro__ if c.__name__ in ("BaseLLM", "BaseChatModel"))
+        methods = [getattr(item, name) for name in OWN_METHODS if hasattr(item, name)]
+        return {
+            "options": " ".join(sorted(item.model_fields.keys() - inherited.model_fields.keys())),
+            **{m.__name__: parameters(m) for m in methods if "localllm" in m.__module__},
+        }
+    members = {name: getattr(item, name) for name in vars(item) if not name.startswith("_")}
+    return {name: parameters(m) if callable(m) else "property" for name, m in members.items()}
+
+
+def test_snapshot(snapshot):
+    names = set(langchain_localllm.__all__) - {"__version__"}
+    assert {name: describe(getattr(langchain_localllm, name)) for name in names} == snapshot
+
+
+def test_import_loads_no_engine():
+    code = "import sys, langchain_localllm; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
+    assert {"torch", "transformers", "llama_cpp"}.isdisjoint(loaded.stdout.split())

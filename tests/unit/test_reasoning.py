@@ -1,0 +1,147 @@
+"""Reasoning: kept out of the text, counted, switched and capped."""
+
+import pytest
+from langchain_core.exceptions import ModelInvalidRequestError
+from langchain_core.messages import AIMessage
+
+from tests.support import templates
+from tests.support.calls import TOOLS, calls_of, chat_on, dialect_of
+from tests.support.templates import THINKER
+from tests.unit.test_tools import OSLO, call, every_path
+
+ALWAYS_THINKS = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content.split('</think>')[-1] }}{% endfor %}"
+    "{{ '<|assistant|><think>\n' }}"
+)
+
+
+def thought_of(message):
+    return "".join(b["reasoning"] for b in message.content_blocks if b["type"] == "reasoning")
+
+
+@every_path
+def test_reasoning_is_a_block_with_its_token_count(path):
+    reply = path(chat_on(THINKER, "<ponder>\nabc\n</ponder>\n\nYes."))
+    assert (thought_of(reply), reply.text) == ("abc", "Yes.")
+    assert reply.usage_metadata["output_token_details"] == {"reasoning": 7}
+    assert reply.usage_metadata["output_tokens"] == 14
+
+
+@every_path
+def test_reply_that_ends_mid_thought(path):
+    reply = path(chat_on(ALWAYS_THINKS, "abcdef</think>Yes."), max_tokens=3)
+    assert (thought_of(reply), reply.text) == ("abc", "")
+
+
+def test_switch_reaches_the_template():
+    chat = chat_on(THINKER, "Yes.", reasoning=False)
+    chat.invoke("Hi")
+    assert chat.script.last_prompt.endswith("<ponder></ponder>")
+    chat.invoke("Hi", reasoning=True)
+    assert chat.script.last_prompt.endswith("assistant\n")
+
+
+def test_switch_works_on_a_template_that_has_none():
+    chat = chat_on(ALWAYS_THINKS, "\n\nYes.")
+    assert chat.invoke("Hi", reasoning=False).text == "Yes."
+    assert chat.script.last_prompt.endswith("<think>\n</think>")
+
+
+@pytest.mark.parametrize("option", [{"reasoning": True}, {"reasoning_effort": "low"}])
+def test_option_that_the_model_lacks_is_refused(option):
+    with pytest.raises(ModelInvalidRequestError, match="reasoning"):
+        chat_on("chatml", "").invoke("Hi", **option)
+
+
+@pytest.mark.parametrize("are_controls", [True, False])
+@pytest.mark.parametrize(
+    ("template", "opener", "kept"), [(THINKER, "<ponder>", 9), (ALWAYS_THINKS, "", 10)]
+)
+def test_budget_closes_the_reasoning(template, opener, kept, are_controls):
+    chat = chat_on(template, opener + "x" * 50, are_controls=are_controls, reasoning_budget=10)
+    reply = chat.invoke("Hi", choices=["yes"])
+    assert (thought_of(reply), reply.text) == ("x" * kept, "yes")
+
+
+def test_budget_never_splits_a_character():
+    reply = chat_on(ALWAYS_THINKS, "雪" * 9).invoke("Hi", reasoning_budget=4, choices=["yes"])
+    assert thought_of(reply) == "雪雪"
+
+
+@pytest.mark.parametrize(
+    "written",
+    ["A long answer, with no thought.", "<ponder>a</ponder>A long answer, with no thought."],
+)
+def test_budget_leaves_the_answer_alone(written):
+    assert (
+        chat_on(THINKER, written).invoke("Hi", reasoning_budget=5).text
+        == "A long answer, with no thought."
+    )
+
+
+def test_forced_call_may_follow_reasoning():
+    chat = chat_on(THINKER, f"<ponder>Ask.</ponder>\n\n{call(*OSLO)}")
+    reply = chat.bind_tools(TOOLS, tool_choice="any").invoke("Hi")
+    assert (thought_of(reply), calls_of(reply)) == ("Ask.", [OSLO])
+
+
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        AIMessage("Yes.", additional_kwargs={"reasoning_content": "Because."}),
+        AIMessage(
+            [{"type": "reasoning", "reasoning": "Because."}, {"type": "text", "text": "Yes."}]
+        ),
+        AIMessage([{"type": "thinking", "thinking": "Because."}, "Yes."]),
+    ],
+)
+def test_earlier_reasoning_reaches_the_template(earlier):
+    assert "<ponder>Because.</ponder>Yes." in chat_on(THINKER, "").chat_format.render(
+        ["Hi", earlier, "So?"]
+    )
+
+
+def test_template_variables_merge_and_unread_ones_warn():
+    chat = chat_on(
+        "{{ a }}{{ b }}{{ messages[0].content }}", "", chat_template_kwargs={"a": 1, "b": 2}
+    )
+    chat.invoke("Hi", chat_template_kwargs={"b": 3})
+    assert chat.script.last_prompt == "<s>13Hi"
+    with pytest.warns(UserWarning, match="does not read 'c'"):
+        chat.invoke("Hi", chat_template_kwargs={"c": 3})
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Qwen-Qwen3-0.6B",
+        "Qwen3.5-4B",
+        "deepseek-ai-DeepSeek-V3.1",
+        "deepseek-ai-DeepSeek-R1-Distill-Llama-8B",
+        "GLM-4.6",
+        "google-gemma-4-31B-it",
+        "Kimi-K2-Thinking",
+        "SmolLM3-3B",
+        "openai-gpt-oss-120b",
+        "mistralai-Ministral-3-14B-Reasoning-2512",
+        "CohereForAI-c4ai-command-r7b-12-2024-tool_use",
+    ],
+)
+def test_real_template_with_a_schema_and_thinking_on_off_and_capped(name):
+    chat_format = templates.chat_format(name)
+    syntax = dialect_of(chat_format).syntax
+    schema = {"type": "object", "properties": {"n": {"const": 1}}, "required": ["n"]}
+    answer = syntax.text_open + '{"n": 1}'
+    with chat_on(templates.source(name), answer) as chat:
+        reply = chat.invoke("Hi", reasoning=False, response_format=schema)
+        assert (thought_of(reply), reply.text) == ("", '{"n": 1}')
+        chat.invoke("Hi", reasoning=True, max_tokens=1)
+        prompt = chat.script.last_prompt
+        opener = (
+            "" if prompt.rstrip().endswith(syntax.reasoning.open.strip()) else syntax.reasoning.open
+        )
+        chat.script.replies[0] = opener + "z" * 40 + syntax.reasoning.close + answer
+        reply = chat.invoke("Hi", reasoning=True, response_format=schema)
+        assert (thought_of(reply), reply.text) == ("z" * 40, '{"n": 1}')
+        reply = chat.invoke("Hi", reasoning=True, response_format=schema, reasoning_budget=20)
+        assert 5 < len(thought_of(reply)) <= 20 and reply.text == '{"n": 1}'

@@ -1,0 +1,148 @@
+"""Batching, the prefix cache and memory pressure, on a runner that checks its own caches."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from langchain_core.exceptions import ContextOverflowError
+
+from langchain_localllm._runtime.request import Request, Sampling, Stopping
+from langchain_localllm._runtime.scheduler import Scheduler
+from tests.support.scripted import LIMITS, ByteVocabulary, ChecksumRunner
+
+
+def request(prompt, tokens=4):
+    return Request(list(prompt.encode()), Sampling(temperature=0), Stopping(tokens))
+
+
+def expected(asked):
+    tokens = list(asked.prompt)
+    for _ in range(asked.stopping.max_tokens):
+        tokens.append(ChecksumRunner.next_token(tokens))
+    return bytes(tokens[len(asked.prompt) :]).decode()
+
+
+class Bench:
+    def __init__(self, capacity=10**9, can_rewind=True, **limits):
+        self.runner = ChecksumRunner(
+            replace(LIMITS, **limits), capacity=capacity, can_rewind=can_rewind
+        )
+        self.scheduler = Scheduler(self.runner, ByteVocabulary())
+        self.texts, self.finals = {}, {}
+
+    def add(self, *requests):
+        for asked in requests:
+            self.texts[asked] = ""
+            self.scheduler.add(asked)
+
+    def step(self):
+        for asked, delta in self.scheduler.step():
+            assert asked not in self.finals
+            self.texts[asked] += delta.text
+            if delta.is_final:
+                self.finals[asked] = delta
+
+    def run(self, *requests):
+        self.add(*requests)
+        for _ in range(5000):
+            if len(self.finals) == len(self.texts):
+                return [self.finals[asked] for asked in requests]
+            self.step()
+        pytest.fail("The requests never finished.")
+
+
+def test_requests_share_forward_passes():
+    bench = Bench()
+    bench.run(*(request(word, 10) for word in ("one", "two", "three")))
+    assert [len(step) for step in bench.runner.steps] == [3] * 10
+
+
+def test_waiting_requests_start_in_order():
+    bench = Bench(max_running=1)
+    requests = [request(word) for word in "abc"]
+    bench.run(*requests)
+    assert list(bench.finals) == requests
+
+
+def test_running_stream_flows_while_a_long_prompt_is_read():
+    bench = Bench(shared_step_tokens=10)
+    bench.add(stream := request("hi", 50))
+    bench.step()
+    bench.add(request("x" * 200))
+    for count in range(2, 22):
+        bench.step()
+        assert len(bench.texts[stream]) == count
+        assert sum(len(feed.tokens) for feed in bench.runner.steps[-1]) == 11
+
+
+@pytest.mark.parametrize("can_rewind", [True, False])
+def test_several_conversations_stay_warm(can_rewind):
+    bench = Bench(can_rewind=can_rewind)
+    firsts = [request(letter * 40) for letter in "abc"]
+    for first in firsts:
+        bench.run(first)
+    for first in firsts:
+        [final] = bench.run(request(bytes(first.prompt).decode() + bench.texts[first] + "and?"))
+        assert final.cached_tokens == 43
+
+
+def test_budget_drops_the_conversation_used_longest_ago():
+    bench = Bench(idle_bytes=100)
+    for letter in "abac":
+        bench.run(request(letter * 40))
+    assert sum(map(len, bench.runner.slots.values())) <= 100
+    assert [bench.run(request(letter * 40))[0].cached_tokens for letter in "ab"] == [39, 0]
+
+
+def test_new_common_prefix_is_read_once():
+    bench = Bench()
+    bench.run(*(request("p" * 300 + letter, 1) for letter in "abcd"))
+    assert bench.runner.tokens_run == 304
+
+
+def test_request_too_large_for_memory_fails_alone():
+    bench = Bench(capacity=100, step_tokens=20, shared_step_tokens=20)
+    small, large = request("small", 30), request("x" * 150)
+    fine, failed = bench.run(small, large)
+    assert (fine.finish, bench.texts[small]) == ("length", expected(small))
+    assert isinstance(failed.error, ContextOverflowError)
+
+
+def test_failed_pass_ends_its_requests_and_the_next_works():
+    bench = Bench()
+    bench.runner.failures.append(MemoryError("no room"))
+    first, second = bench.run(request("a"), request("b"))
+    assert "no room" in str(first.error) and first.error is not second.error
+    assert bench.runner.slots == {}
+    assert bench.run(request("a"))[0].finish == "length"
+
+
+_PROMPTS = st.lists(st.sampled_from(["a" * 20, "b" * 7, "c"]), min_size=1, max_size=3).map("".join)
+
+
+@given(
+    arrivals=st.lists(
+        st.tuples(_PROMPTS, st.integers(1, 12), st.integers(0, 3), st.booleans()), max_size=10
+    ),
+    capacity=st.integers(72, 300),
+    can_rewind=st.booleans(),
+    step_tokens=st.integers(1, 30),
+    idle_bytes=st.integers(0, 150),
+)
+def test_any_schedule_gives_each_request_its_own_text(
+    arrivals, capacity, can_rewind, step_tokens, idle_bytes
+):
+    steps = {"step_tokens": step_tokens, "shared_step_tokens": step_tokens}
+    bench = Bench(capacity, can_rewind, slots=5, idle_bytes=idle_bytes, **steps)
+    for prompt, tokens, delay, abandoned in arrivals:
+        bench.add(asked := request(prompt, tokens))
+        for _ in range(delay):
+            if len(bench.finals) < len(bench.texts):
+                bench.step()
+        if abandoned and asked not in bench.finals:
+            bench.scheduler.abort(asked)
+            del bench.texts[asked]
+    bench.run()
+    assert bench.texts == {asked: expected(asked) for asked in bench.texts}
+    assert sum(map(len, bench.runner.slots.values())) <= idle_bytes
