@@ -87,6 +87,14 @@ class LocalModel(GenerationOptions, BaseLanguageModel[Any]):
         self._check_engine()
         self._location = locate(str(self.model))
         self._lease()
+        try:
+            self._after_loading()
+        except BaseException:
+            self.close()
+            raise
+
+    def _after_loading(self) -> None:
+        """For subclasses, since Pydantic's wrapper of `model_post_init` skips second bases."""
 
     @abstractmethod
     def _check_engine(self) -> None: ...

@@ -48,15 +48,10 @@ class LocalChatModel(LocalModel, ChatOptions, BaseChatModel):
         check_tool_format(name)
         return name
 
-    def model_post_init(self, context: Any, /) -> None:
-        super().model_post_init(context)
-        try:
-            # Past __setattr__, so that a copy does not take it for the user's own.
-            vars(self)["profile"] = self.profile or self._resolve_model_profile()
-            self._conversation()
-        except BaseException:
-            self.close()
-            raise
+    def _after_loading(self) -> None:
+        self._conversation()
+        # Past __setattr__, so that a copy does not take it for the user's own.
+        vars(self)["profile"] = self.profile or self._resolve_model_profile()
 
     @property
     def chat_format(self) -> ChatFormat:

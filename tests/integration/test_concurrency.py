@@ -12,8 +12,8 @@ from langchain_core.runnables import RunnableLambda, RunnableParallel
 from tests.support.engines import AsyncTokens, Tokens
 
 WORDS = ["apple", "river", "stone", "cloud", "tiger", "piano", "lemon", "chair"]
-PROMPTS = [f" {word}" * (8 + index) for index, word in enumerate(WORDS)]
-OWN = [f" {word}" * 6 for word in WORDS]
+PROMPTS = [f"The word is {word}.\n" * (3 + n) + "The word is" for n, word in enumerate(WORDS)]
+OWN = [f" {word}.\nThe word is" for word in WORDS]
 ENDLESS = {"ignore_eos": True, "max_tokens": 4000}
 
 
@@ -104,6 +104,6 @@ def test_reply_ends_with_the_context(engine):
 
 
 def test_requests_that_together_exceed_the_cache_all_finish(engine):
-    prompts = [f" {word}" * 100 for word in WORDS[:4]]
+    prompts = [f"The word is {word}.\n" * 16 + "The word is" for word in WORDS[:4]]
     with engine.llm(n_ctx=128, prefix_cache_bytes=0, max_tokens=6) as llm:
         assert llm.batch(prompts) == OWN[:4]

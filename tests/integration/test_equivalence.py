@@ -78,7 +78,7 @@ async def test_every_way_of_completing_agrees(engine):
             await llm.ainvoke(prompt, {"callbacks": [aheard]}),
             "".join(llm.stream(prompt, {"callbacks": [heard]})),
             "".join([chunk async for chunk in llm.astream(prompt, {"callbacks": [aheard]})]),
-            "".join(e["data"]["chunk"].text for e in events if e["event"] == "on_llm_stream"),
+            "".join(e["data"]["chunk"] for e in events if e["event"] == "on_llm_stream"),
             *llm.batch([prompt] * 2, {"callbacks": [heard]}),
             *await llm.abatch([prompt] * 2),
             *(g[0].text for g in llm.generate([prompt] * 2, callbacks=[heard]).generations),

@@ -68,6 +68,11 @@ def test_close_frees_the_memory_and_exit_is_clean_and_quiet(engine):
     assert (result.returncode, result.stderr) == (0, "")
 
 
+def test_copy_gets_a_profile_of_its_own(chat):
+    with chat.model_copy(update={"n_ctx": 256}) as narrow:
+        assert (chat.profile["max_input_tokens"], narrow.profile["max_input_tokens"]) == (8192, 256)
+
+
 def test_load_chat_model_picks_the_engine(engine):
     with load_chat_model(engine.model(), max_tokens=3) as chat:
         assert type(chat) is engine.chat_class and chat.max_tokens == 3

@@ -8,7 +8,7 @@ from langchain_core.exceptions import ModelInvalidRequestError
 from tests.support.engines import Tokens, info
 
 STORY = "My favourite thing is"
-LOOP = "cat dog cat dog cat dog cat dog"
+LOOP = "Sam, Tom, Sam, Tom, Sam, Tom, Sam, Tom,"
 WILD = {"temperature": 5, "top_k": 0, "top_p": 1, "seed": 1, "max_tokens": 4}
 
 
@@ -91,10 +91,10 @@ def test_penalties_and_their_window(llm, penalty, sees_prompt):
     def tokens(**options):
         return tokens_of(info(llm, LOOP, max_tokens=6, logprobs=0, **options))
 
-    assert tokens() == tokens(**penalty, last_n_tokens=1) == [" cat", " dog"] * 3
+    assert tokens() == tokens(**penalty, last_n_tokens=1) == [" Sam", ",", " Tom", ",", " Sam", ","]
     penalised = tokens(**penalty)
     assert len(set(penalised)) == 6
-    assert (" cat" not in penalised) == sees_prompt
+    assert (" Sam" not in penalised) == sees_prompt
 
 
 def test_logit_bias_and_characters_split_over_tokens(llm):
@@ -159,7 +159,7 @@ def test_stop_string_and_stop_token(llm):
 
 def test_prompt_is_echoed_only_when_asked(llm):
     plain = llm.invoke(LOOP, max_tokens=2)
-    assert plain == " cat dog"
+    assert plain == " Sam,"
     assert (
         llm.invoke(LOOP, max_tokens=2, echo=True)
         == "".join(llm.stream(LOOP, max_tokens=2, echo=True))

@@ -5,6 +5,7 @@ and fill in a call; on transformers that is slow.
 """
 
 import pytest
+from langchain_core.load import load
 from langchain_tests.integration_tests import ChatModelIntegrationTests
 from langchain_tests.unit_tests import ChatModelUnitTests
 from syrupy.filters import props
@@ -46,6 +47,15 @@ class Unit(OnEngine):
     def beside_the_model(self, monkeypatch):
         """The serialised form is compared with a snapshot, so it must hold no absolute path."""
         monkeypatch.chdir(gguf(SMALL).parent)
+
+    @pytest.fixture(autouse=True)
+    def allowed_to_load(self, monkeypatch):
+        """LangChain's "all" means its own list of partners. Anyone else must name their class."""
+
+        def load_ours(data, **options):
+            return load(data, **{**options, "allowed_objects": [self.chat_model_class]})
+
+        monkeypatch.setattr("langchain_tests.unit_tests.chat_models.load", load_ours)
 
     @pytest.fixture
     def snapshot(self, snapshot):

@@ -62,7 +62,7 @@ def test_call_refuses_a_misspelt_or_a_load_option(make):
 
 
 @pytest.mark.parametrize(
-    ("cls", "extra"), zip(CLASSES, ["llamacpp"] * 2 + ["transformers"] * 2, strict=True)
+    ("cls", "extra"), list(zip(CLASSES, ["llamacpp"] * 2 + ["transformers"] * 2, strict=True))
 )
 def test_missing_engine_names_its_extra(cls, extra, monkeypatch):
     monkeypatch.setattr(sources, "is_installed", lambda module: False)

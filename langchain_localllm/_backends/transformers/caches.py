@@ -31,6 +31,11 @@ def has_attention(cache: Cache) -> bool:
     return any(isinstance(layer, _ATTENTION) for layer in cache.layers)
 
 
+def recurrent_states(cache: Cache) -> list[torch.Tensor]:
+    by_layer = (getattr(layer, "recurrent_states", {}) for layer in cache.layers)
+    return [state for states in by_layer for state in states.values() if state is not None]
+
+
 def size_of(cache: Cache) -> int:
     return sum(tensor.nbytes for layer in cache.layers for tensor in _tensors(layer))
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import logging
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import transformers
@@ -46,6 +47,8 @@ def load(settings: Settings) -> LoadedModel:
             weights = _weights[settings.weights_key] = Weights(settings.checkpoint)
     free = placement.free_memory({parameter.device for parameter in weights.model.parameters()})
     limits = _limits(settings, free, on_gpu=weights.device.type != "cpu")
+    if not weights.resumes_in_chunks:
+        limits = replace(limits, step_tokens=sys.maxsize, shared_step_tokens=sys.maxsize)
     # A step holds the old and the new copy of a cache for a moment.
     runner = TransformersRunner(weights, limits, running_bytes=free // 3)
     trained = getattr(weights.text_config, "max_position_embeddings", None)

@@ -87,7 +87,11 @@ class TransformersRunner:
         device = self._weights.device
         ids = torch.tensor([feed.tokens], device=device)
         positions = torch.arange(feed.position, feed.position + len(feed.tokens), device=device)
-        return self._weights.forward(ids, positions[None], None, self._unstacked(feed.slot))[0]
+        cache = self._unstacked(feed.slot)
+        size = len(feed.tokens) if self._weights.resumes_in_chunks or not feed.position else 1
+        for part, places in zip(ids.split(size, 1), positions[None].split(size, 1), strict=True):
+            logits = self._weights.forward(part, places, None, cache)
+        return logits[0]
 
     def _run_stacked(self, feeds: Sequence[Feed]) -> list[tuple[int, torch.Tensor]]:
         slots = [feed.slot for feed in feeds]

@@ -13,10 +13,13 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from langchain_core.exceptions import ModelInvalidRequestError, ModelNotFoundError
 
 from langchain_localllm._backends import hardware
 from langchain_localllm._backends.sources import require_engine
+from langchain_localllm._backends.transformers import caches
 from langchain_localllm._backends.transformers.placement import choose_device_map, choose_dtype
 from langchain_localllm._backends.transformers.vocabulary import TokenizerVocabulary
 
@@ -42,7 +45,7 @@ class Weights:
         base_kwargs = {**hub_kwargs, "revision": None} if base else hub_kwargs
         config = _load_config(base or name, base_kwargs)
         self.model = _load_model(checkpoint, config)
-        if base and not _find_file(name, "tokenizer_config.json", hub_kwargs):
+        if base and not isinstance(_find_file(name, "tokenizer_config.json", hub_kwargs), Path):
             name, hub_kwargs = base, base_kwargs
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, **hub_kwargs)
         self.text_config = self.model.config.get_text_config(decoder=True)
@@ -61,6 +64,7 @@ class Weights:
             )
         # Offload hooks and dynamic RoPE change the model as it runs, and workers may share it.
         self._running = threading.Lock()
+        self.resumes_in_chunks = self._resumes_in_chunks()
 
     def new_cache(self) -> Any:
         return transformers.DynamicCache(config=self.model.config)
@@ -75,28 +79,44 @@ class Weights:
             output = self.model(ids, use_cache=True, **{self._cache_keyword: cache}, **inputs)
         return output.logits[:, -1].float()
 
+    def _resumes_in_chunks(self) -> bool:
+        """Mamba's code forgets its recurrent state when it is given several tokens at once."""
+        cache = self.new_cache()
+        if not any(cache.is_linear):
+            return True
+        ids = torch.arange(2, device=self.device)[None]
+        self.forward(ids, ids, None, cache)
+        altered = deepcopy(cache)
+        for state in caches.recurrent_states(altered):
+            state += 1
+        usual, other = (self.forward(ids, ids + 2, None, each) for each in (cache, altered))
+        return not caches.recurrent_states(cache) or not torch.equal(usual, other)
 
-def _find_file(name: str, file: str, hub_kwargs: Mapping[str, Any]) -> str | None:
-    found: str | None = transformers.utils.cached_file(
-        name,
-        file,
-        revision=hub_kwargs["revision"],
-        token=hub_kwargs["token"],
-        _raise_exceptions_for_missing_entries=False,
-    )
-    return found
+
+def _find_file(name: str, file: str, hub_kwargs: Mapping[str, Any]) -> Path | Exception:
+    """The file, or the reason why it is not there."""
+    if Path(name).is_dir():
+        return path if (path := Path(name, file)).exists() else FileNotFoundError(path)
+    try:
+        revision, token = hub_kwargs["revision"], hub_kwargs["token"]
+        return Path(hf_hub_download(name, file, revision=revision, token=token))
+    except EntryNotFoundError as error:
+        return error
 
 
 def _base_of_adapter(name: str, hub_kwargs: Mapping[str, Any]) -> str | None:
-    if _find_file(name, "config.json", hub_kwargs):
+    if isinstance(_find_file(name, "config.json", hub_kwargs), Path):
         return None
-    if not (adapter := _find_file(name, "adapter_config.json", hub_kwargs)):
+    adapter = _find_file(name, "adapter_config.json", hub_kwargs)
+    if isinstance(adapter, LocalEntryNotFoundError):
+        raise adapter
+    if isinstance(adapter, Exception):
         raise ModelNotFoundError(
             f"{name} has no config.json, so it is not a transformers model. Give the folder or "
             "id of one; for GGUF files, use ChatLlamaCpp or LlamaCpp."
         )
     require_engine("transformers", "peft")
-    return str(json.loads(Path(adapter).read_bytes())["base_model_name_or_path"])
+    return str(json.loads(adapter.read_bytes())["base_model_name_or_path"])
 
 
 def _load_config(name: str, hub_kwargs: Mapping[str, Any]) -> Any:
