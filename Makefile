@@ -6,7 +6,8 @@ INSTALL := $(BIN)/python -m pip install --quiet
 # The release that the tests are run with.
 TORCH := torch==2.13.0
 
-DEMO_ENGINE := $(if $(findstring gguf,$(MODEL))$(findstring GGUF,$(MODEL))$(findstring :,$(MODEL)),llamacpp,transformers)
+IS_GGUF := $(shell test -f "$(MODEL)" || echo "$(MODEL)" | grep -qiE 'gguf|:' && echo yes)
+DEMO_ENGINE := $(if $(IS_GGUF),llamacpp,transformers)
 
 .PHONY: demo test test-slow lint bench-batching bench-tools docs
 

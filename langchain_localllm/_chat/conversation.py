@@ -14,13 +14,13 @@ from langchain_localllm._chat.answers import Answer, JsonAnswer
 from langchain_localllm._chat.dialect import Dialect
 from langchain_localllm._chat.families import FAMILIES
 from langchain_localllm._chat.guard import END, Guard, Prompt
-from langchain_localllm._chat.instructions import schema_instructions
+from langchain_localllm._chat.instructions import JSON_REMINDER, schema_instructions
 from langchain_localllm._chat.parser import Start
 from langchain_localllm._chat.styles import STYLES, Style
 from langchain_localllm._chat.syntax import ReplySyntax
 from langchain_localllm._chat.template import Template
 from langchain_localllm._chat.tools import Toolset
-from langchain_localllm._chat.turns import to_turns, with_instructions
+from langchain_localllm._chat.turns import Turn, to_turns, with_instructions
 from langchain_localllm._runtime.vocabulary import Vocabulary
 
 _REASONING_SWITCHES = ("enable_thinking", "thinking")
@@ -87,6 +87,8 @@ class Conversation:
         if isinstance(ask.answer, JsonAnswer) and not ask.tools.must_call:
             told = schema_instructions(protect(ask.answer.schema.source), has_tools=bool(tools))
             turns = with_instructions(turns, told)
+            if tools and turns[-1].role == "tool" and dialect.quotes_results:
+                turns.append(Turn("user", JSON_REMINDER))
         syntax = dialect.syntax if ask.tools.schemas or uses_tools else dialect.syntax_without_tools
         syntax = syntax if ask.tools.schemas else replace(syntax, calls=())
         dialect.check_variables(ask.variables)

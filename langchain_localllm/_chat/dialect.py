@@ -38,6 +38,7 @@ class Dialect:
         self._family = FAMILIES.get(self.tool_format) or Family(findings.syntax)
         if not is_own and own == FALLBACK and self._family.result_role == "tool":
             self._family = replace(self._family, result_role=None)
+        self.quotes_results = self._family.result_role is None
         self._renderer = findings.renderer
         self._shows_tools = findings.shows_tools and is_own and own != FALLBACK
         # Kimi's templates disagree on a call's id, so its calls are always written here.

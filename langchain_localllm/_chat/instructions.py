@@ -3,26 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from langchain_localllm._chat.call_writer import to_json, write_calls
 from langchain_localllm._chat.schema import map_subschemas
 from langchain_localllm._chat.syntax import CallSyntax
 from langchain_localllm._chat.tools import ToolDefinition
-from langchain_localllm._chat.turns import Call
+from langchain_localllm._chat.turns import Call, Turn
 
 
 def tool_instructions(tools: Sequence[ToolDefinition], syntax: CallSyntax) -> str:
+    if syntax.section_close:
+        syntax = replace(syntax, section_close=f"{syntax.separator}...{syntax.section_close}")
     example = write_calls(syntax, [Call("tool_name", {"parameter": "value"}, "a1b2c3d4e")])
+    several = ", with one entry for each thing asked" if syntax.parallel else ""
+    # Small models call a tool for anything, unless the last thing they read is leave not to.
     return (
-        f"You can call these tools:\n<tools>{to_json(tools)}</tools>\n\n"
-        f"To call tools, reply in this form:\n{example}\n"
-        "If no tool fits the request, answer in plain words."
+        "You are an assistant with tools. Call a tool only if it does exactly what the user asks "
+        "for. If none of the tools does, say so and answer in plain words.\n\n"
+        f"The tools:\n<tools>{to_json(tools)}</tools>\n\n"
+        f"If a tool fits, reply in this form{several}:\n{example}\n"
+        "If the tools are for something else, do not call any. "
+        "Reply that the request cannot be answered with these tools."
     )
 
 
-def result_as_text(result: str) -> str:
-    return f"<tool_response>\n{result}\n</tool_response>"
+def results_as_text(results: Sequence[Turn]) -> str:
+    # Without the last line, small models repeat the call or echo the result.
+    lines = [f"Tool result ({result.name}): {result.text}" for result in results]
+    return "\n".join([*lines, "Use it to answer in your own words, or call the next tool."])
+
+
+JSON_REMINDER = "If you have what you need, write the answer now as a JSON object."
+"""After a result. A model that means to answer in prose, and may not, would call again."""
 
 
 def schema_instructions(schema: Any, *, has_tools: bool) -> str:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from langchain_localllm._chat.call_writer import write_calls
-from langchain_localllm._chat.instructions import result_as_text
+from langchain_localllm._chat.instructions import results_as_text
 from langchain_localllm._chat.syntax import CallSyntax
 from langchain_localllm._chat.turns import Turn, join
 
@@ -80,13 +81,8 @@ def calls_as_text(turns: Sequence[Turn], syntax: CallSyntax, lead: str = "") -> 
 
 def results_as_user(turns: Sequence[Turn]) -> list[Turn]:
     result: list[Turn] = []
-    for previous, turn in zip([None, *turns], turns, strict=False):
-        if turn.role != "tool":
-            result.append(turn)
-        elif previous and previous.role == "tool":
-            result[-1] = Turn("user", f"{result[-1].text}\n{result_as_text(turn.text)}")
-        else:
-            result.append(Turn("user", result_as_text(turn.text)))
+    for are_results, run in groupby(turns, key=lambda turn: turn.role == "tool"):
+        result += [Turn("user", results_as_text(list(run)))] if are_results else run
     return result
 
 

@@ -29,7 +29,7 @@ class Lease:
         with _lock:
             shared = _models.get(key)
             if shared:
-                shared.leases += 1
+                shared.leases += 1  # First, since a collected lease may end at any moment.
             if shared is None or _models.get(key) is not shared or not shared.worker.is_usable:
                 shared = _models[key] = _Shared(Worker(load), leases=1)
         self.worker = shared.worker

@@ -54,6 +54,10 @@ class Worker:
     def is_usable(self) -> bool:
         return self._accepting and self._process == os.getpid()
 
+    @property
+    def has_loaded(self) -> bool:
+        return self._loaded.is_set()
+
     def facts(self) -> ModelFacts:
         """Wait for the model to load."""
         while not self._loaded.wait(POLL_SECONDS):
@@ -150,4 +154,5 @@ def _stop_all() -> None:
     """Metal aborts the process if buffers remain at exit, and no engine may be in mid-step."""
     for worker in list(_workers):
         worker.stop()
-        worker.join()
+        if worker.has_loaded:  # After Ctrl-C, nobody wants to wait for a download.
+            worker.join()

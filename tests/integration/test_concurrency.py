@@ -14,7 +14,7 @@ from tests.support.engines import AsyncTokens, Tokens
 WORDS = ["apple", "river", "stone", "cloud", "tiger", "piano", "lemon", "chair"]
 PROMPTS = [f"The word is {word}.\n" * (3 + n) + "The word is" for n, word in enumerate(WORDS)]
 OWN = [f" {word}.\nThe word is" for word in WORDS]
-ENDLESS = {"ignore_eos": True, "max_tokens": 4000}
+ENDLESS = {"ignore_eos": True, "max_tokens": 600}
 
 
 def test_threads_batch_and_parallel_each_get_their_own_answer(llm, steps):
@@ -65,6 +65,15 @@ async def test_async_break_and_cancellation_stop_the_compute(llm, chat, steps):
         await asyncio.to_thread(assert_nothing_else_is_running, model, steps)
 
 
+@pytest.fixture
+def ctrl_c_interrupts():
+    """A process that was started in the background ignores it."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("ctrl_c_interrupts")
 @pytest.mark.parametrize("count", [1, 3])
 def test_ctrl_c_stops_the_compute(chat, steps, count):
     heard = Tokens()

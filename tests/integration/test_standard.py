@@ -21,7 +21,7 @@ class OnEngine:
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
     def kept_loaded(cls):
-        with cls.runs_on.chat(model=cls.runs_on.model(cls.repo)):
+        with cls.runs_on.chat(**cls.runs_on.load_options(cls.repo)):
             yield
 
     @property
@@ -30,7 +30,7 @@ class OnEngine:
 
     @property
     def chat_model_params(self):
-        return {"model": self.runs_on.model(self.repo)}
+        return self.runs_on.load_options(self.repo)
 
     @property
     def standard_chat_model_params(self):

@@ -144,7 +144,7 @@ def test_reasoning_budget_and_a_schema(engine):
 
 @pytest.fixture(scope="module")
 def large(engine):
-    with engine.chat(model=engine.model(LARGE), max_tokens=120) as chat:
+    with engine.chat(**engine.load_options(LARGE), max_tokens=120) as chat:
         yield chat
 
 
@@ -171,7 +171,7 @@ def test_model_chooses_either_tool_both_or_neither(large):
             "What is the weather in Oslo?",
             "What time is it?",
             "What is the weather in Oslo and in Lima?",
-            "Who wrote Hamlet?",
+            "Write a haiku about cats.",
         ]
     )
     assert calls_of(weather) == [("get_weather", {"city": "Oslo"})]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from langchain_core.callbacks import AsyncCallbackHandler, BaseCallbackHandler
 
 from langchain_localllm import ChatHuggingFace, ChatLlamaCpp, HuggingFacePipeline, LlamaCpp
-from tests.support.models import SMALL, checkpoint, gguf
+from tests.support.models import LARGE, SMALL, checkpoint, gguf
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,11 @@ class Engine:
 
     def model(self, repo=SMALL):
         return str(gguf(repo) if self.name == "llamacpp" else checkpoint(repo))
+
+    def load_options(self, repo):
+        # In float32 the large model takes 7 GB, and twice the time.
+        halved = {"dtype": "bfloat16"} if repo == LARGE and self.name == "transformers" else {}
+        return {"model": self.model(repo), **halved}
 
     def exact(self):
         """Load options under which batching changes logits by float32's rounding only."""
