@@ -9,7 +9,7 @@ TORCH := torch==2.13.0
 IS_GGUF := $(shell test -f "$(MODEL)" || echo "$(MODEL)" | grep -qiE 'gguf|:' && echo yes)
 DEMO_ENGINE := $(if $(IS_GGUF),llamacpp,transformers)
 
-.PHONY: demo test test-slow lint bench-batching bench-tools docs
+.PHONY: demo test test-slow lint bench-speed bench-tools docs
 
 demo: .venv/$(DEMO_ENGINE).installed
 	$(BIN)/python cookbook/agent.py $(if $(MODEL),"$(MODEL)")
@@ -25,8 +25,9 @@ lint: .venv/dev.installed
 	$(BIN)/ruff format --check .
 	for platform in linux darwin win32; do $(BIN)/mypy --platform $$platform || exit; done
 
-bench-batching: .venv/dev.installed
+bench-speed: .venv/dev.installed
 	$(BIN)/python -m benchmarks.batching
+	$(BIN)/python -m benchmarks.overhead
 
 bench-tools: .venv/dev.installed
 	$(BIN)/python -m benchmarks.tool_calls

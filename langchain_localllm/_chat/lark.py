@@ -82,7 +82,10 @@ class Lark:
         # Whitespace is fixed, or a model could write it for ever. Leniency skips the keywords
         # that cannot be enforced, which are checked afterwards.
         options = {"item_separator": comma, "key_separator": colon, "whitespace_flexible": False}
-        guided = {**schema, "x-guidance": {**options, "lenient": True}}
+        options["lenient"] = True
+        # Many models write "\u96ea" for a character, and are led astray where they may not.
+        options["json_allow_general_unicode_escapes"] = True
+        guided = {**schema, "x-guidance": options}
         return self.rule(f"%json {json.dumps(guided, ensure_ascii=False)}")
 
     def source(self, start: str) -> str:

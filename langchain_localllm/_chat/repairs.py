@@ -81,8 +81,9 @@ def calls_as_text(turns: Sequence[Turn], syntax: CallSyntax, lead: str = "") -> 
 
 def results_as_user(turns: Sequence[Turn]) -> list[Turn]:
     result: list[Turn] = []
-    for are_results, run in groupby(turns, key=lambda turn: turn.role == "tool"):
-        result += [Turn("user", results_as_text(list(run)))] if are_results else run
+    for are_results, group in groupby(turns, key=lambda turn: turn.role == "tool"):
+        run = list(group)
+        result += [Turn("user", results_as_text(run))] if are_results else run
     return result
 
 

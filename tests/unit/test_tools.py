@@ -76,6 +76,42 @@ def test_agent_runs_only_the_complete_call(mode):
     assert asked == ["Oslo"]
 
 
+@pytest.mark.filterwarnings("ignore:.*(beta|experimental)")
+@pytest.mark.parametrize("way", ["ainvoke", "astream", "v2", "v3"])
+async def test_async_agent_runs_only_the_complete_call(way):
+    asked = []
+
+    def get_weather(city: str) -> str:
+        """Look up the weather."""
+        asked.append(city)
+        return "mild"
+
+    written = call(*OSLO) + call(*LIMA)
+    chat = chat_on(THINKER, written, "Done.")
+    chat.max_tokens = len(chat.get_token_ids(written[: written.index("ma")]))
+    agent, question = create_agent(chat, [get_weather]), {"messages": ["Hi"]}
+    if way == "ainvoke":
+        await agent.ainvoke(question)
+    elif way == "astream":
+        assert [item async for item in agent.astream(question, stream_mode="messages")]
+    else:
+        events = agent.astream_events(question, version=way)
+        assert [event async for event in (await events if way == "v3" else events)]
+    assert asked == ["Oslo"]
+    assert "mild" in chat.script.last_prompt
+
+
+def test_arguments_may_be_written_with_escapes():
+    written = call("get_weather", {"city": "雪🙂"})
+    assert written.isascii()
+    reply = chat_on(THINKER, written).bind_tools(TOOLS).invoke("Hi")
+    assert calls_of(reply) == [("get_weather", {"city": "雪🙂"})]
+    half = chat_on(THINKER, written.replace(r"\ude42", ""), max_tokens=200)
+    assert ("get_weather", {"city": "雪\ud83d"}) not in calls_of(
+        half.bind_tools(TOOLS).invoke("Hi")
+    )
+
+
 def test_parallel_calls_can_be_forbidden():
     chat = chat_on(THINKER, call(*OSLO) + call(*LIMA))
     assert calls_of(chat.bind_tools(TOOLS, parallel_tool_calls=False).invoke("Hi")) == [OSLO]
