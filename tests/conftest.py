@@ -1,4 +1,63 @@
+import os
+
+import pytest
 from hypothesis import settings
+
+from langchain_localllm._runtime.scheduler import Scheduler
+from langchain_localllm._runtime.searches import Searches
+from tests.support.engines import ENGINES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# vLLM and Aphrodite run on the CPU, send nothing, and listen on loopback only.
+for package in ("VLLM", "APHRODITE"):
+    os.environ |= {f"{package}_NO_USAGE_STATS": "1", f"{package}_HOST_IP": "127.0.0.1"}
+if ENGINES[0].name in ("vllm", "aphrodite"):
+    os.environ |= {"DO_NOT_TRACK": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    os.environ |= {"TORCH_COMPILE_DISABLE": "1", "APHRODITE_TARGET_DEVICE": "cpu"}
+
+
+@pytest.fixture(scope="session", params=ENGINES, ids=lambda engine: engine.name)
+def engine(request):
+    yield request.param
+    request.param.release()
+
+
+@pytest.fixture
+def llm(engine):
+    with engine.llm(max_tokens=12) as model:
+        yield model
+
+
+@pytest.fixture
+def chat(engine):
+    with engine.chat(max_tokens=12) as model:
+        yield model
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The feeds of every forward pass of our own scheduler from now on."""
+    planned, plan = [], Scheduler._plan
+
+    def recording(self):
+        planned.append(plan(self))
+        return planned[-1]
+
+    monkeypatch.setattr(Scheduler, "_plan", recording)
+    return planned
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """On any engine: the requests that gained a token, for each step from now on."""
+    recorded, step = [], Searches.step
+
+    def recording(self):
+        if events := step(self):
+            recorded.append({request for request, _ in events})
+        return events
+
+    monkeypatch.setattr(Searches, "step", recording)
+    return recorded

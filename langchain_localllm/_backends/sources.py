@@ -5,18 +5,20 @@ from __future__ import annotations
 import importlib.util
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from langchain_core.exceptions import (
     ModelConnectionError,
+    ModelInvalidRequestError,
     ModelNotFoundError,
     ModelPermissionDeniedError,
 )
 
 _HUB_ID = re.compile(r"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]+)(?::(?P<variant>[\w.-]+))?", re.ASCII)
 _FILE_SUFFIXES = (".gguf", ".bin", ".safetensors")
+GGML_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"ccgg")
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ def require_engine(extra: str, *modules: str) -> None:
             )
 
 
+def magic_of(file: Path) -> bytes:
+    with file.open("rb") as opened:
+        return opened.read(4)
+
+
 def locate(model: str) -> Path | HubId:
     """An existing path wins. Otherwise only text shaped like `owner/repo:variant` is an id."""
     path = Path(model).expanduser()
@@ -52,6 +59,28 @@ def locate(model: str) -> Path | HubId:
         f"No model at {model!r} (looked for {path.absolute()}). Give the path of a model "
         'that exists, or a Hugging Face id such as "owner/repo".'
     )
+
+
+def checkpoint_name(location: Path | HubId, engine: str) -> str:
+    """For the engines that load a folder or a whole repository."""
+    if isinstance(location, Path) and location.is_dir():
+        return str(location)
+    if isinstance(location, Path) or location.variant:
+        shown = location if isinstance(location, Path) else f"{location.repo}:{location.variant}"
+        raise ModelInvalidRequestError(
+            f"{shown} names one file, and {engine} loads a folder or a repository. "
+            "Give the folder that holds config.json; for GGUF, use ChatLlamaCpp or LlamaCpp."
+        )
+    return location.repo
+
+
+def check_on_hub(location: Path | HubId, revision: str | None, token: str | None) -> None:
+    """For engines whose own errors hide that a repository is missing, gated or out of reach."""
+    from huggingface_hub import errors, hf_hub_download
+
+    if isinstance(location, HubId):
+        with explain_hub_errors(location.repo), suppress(errors.RemoteEntryNotFoundError):
+            hf_hub_download(location.repo, "config.json", revision=revision, token=token)
 
 
 @contextmanager

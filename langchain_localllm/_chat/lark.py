@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 
 from langchain_localllm._chat.syntax import ID, INDEX
@@ -32,6 +33,15 @@ def either(options: Iterable[str]) -> str:
 
 def optional(expression: str) -> str:
     return f"({expression})?" if expression else ""
+
+
+@cache
+def _has_unicode_escapes() -> bool:
+    """vLLM and Aphrodite pin an llguidance from before this option."""
+    from llguidance import LLMatcher
+
+    probe = json.dumps({"x-guidance": {"json_allow_general_unicode_escapes": True}})
+    return not LLMatcher.validate_grammar(f"start: %json {probe}")
 
 
 class Lark:
@@ -84,7 +94,8 @@ class Lark:
         options = {"item_separator": comma, "key_separator": colon, "whitespace_flexible": False}
         options["lenient"] = True
         # Many models write "\u96ea" for a character, and are led astray where they may not.
-        options["json_allow_general_unicode_escapes"] = True
+        if _has_unicode_escapes():
+            options["json_allow_general_unicode_escapes"] = True
         guided = {**schema, "x-guidance": options}
         return self.rule(f"%json {json.dumps(guided, ensure_ascii=False)}")
 

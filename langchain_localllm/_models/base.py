@@ -5,11 +5,12 @@ from __future__ import annotations
 import hashlib
 import os
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
+from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.language_models import BaseLanguageModel, LangSmithParams, LanguageModelInput
 from langchain_core.runnables import Runnable, RunnableConfig, get_config_list
 from langchain_core.utils import secret_from_env
@@ -18,7 +19,13 @@ from typing_extensions import Self
 
 from langchain_localllm._backends.sources import HubId, locate
 from langchain_localllm._models.handle import Handle
-from langchain_localllm._models.options import GenerationOptions, refuse_unknown
+from langchain_localllm._models.options import (
+    GenerationOptions,
+    Options,
+    options_for_call,
+    refuse_unknown,
+)
+from langchain_localllm._models.support import check_engine_has
 from langchain_localllm._runtime.fan_out import fan_out
 from langchain_localllm._runtime.sharing import Lease
 from langchain_localllm._version import __version__
@@ -84,6 +91,7 @@ class LocalModel(GenerationOptions, BaseLanguageModel[Any]):
         super().model_post_init(context)
         self._add_version("langchain-localllm", __version__)
         self._refuse_conflicts()
+        check_engine_has(self, self.provider)
         self._check_engine()
         self._location = locate(str(self.model))
         self._lease()
@@ -105,6 +113,15 @@ class LocalModel(GenerationOptions, BaseLanguageModel[Any]):
 
     def _lease(self) -> Lease:
         return self._handle.lease(self._acquire)
+
+    def _options(self, kind: type[Options], given: Mapping[str, Any]) -> Options:
+        """This object's options, overridden by those of a call."""
+        options = options_for_call(kind, self, given)
+        try:
+            check_engine_has(options, self.provider)
+        except ValueError as error:
+            raise ModelInvalidRequestError(str(error)) from None
+        return options
 
     def _secret_token(self) -> str | None:
         return (self.token and self.token.get_secret_value()) or None
@@ -159,7 +176,15 @@ class LocalModel(GenerationOptions, BaseLanguageModel[Any]):
         """The model's own tokens for a text, without a BOS."""
         if self.custom_get_token_ids:
             return self.custom_get_token_ids(text)
+        return self.tokenize(text)
+
+    def tokenize(self, text: str) -> list[int]:
+        """The ids of a text, without a BOS. Control tokens in it are read as such."""
         return self._lease().facts.vocabulary.encode(text)
+
+    def detokenize(self, tokens: Iterable[int]) -> str:
+        """The text of these ids, with control tokens spelled out."""
+        return self._lease().facts.vocabulary.decode(tokens)
 
     def batch(
         self,

@@ -22,7 +22,7 @@ from langchain_localllm._chat.format import ChatFormat
 from langchain_localllm._chat.tools import Toolset, schema_of
 from langchain_localllm._models.base import LocalModel, fingerprint
 from langchain_localllm._models.chat_run import ChatRun, ask_of
-from langchain_localllm._models.options import ChatCall, ChatOptions, options_for_call
+from langchain_localllm._models.options import ChatCall, ChatOptions
 from langchain_localllm._models.runs import refuse_streaming_many
 from langchain_localllm._models.structured import structured_output
 from langchain_localllm._models.templates import conversation_for, template_text
@@ -113,7 +113,7 @@ class LocalChatModel(LocalModel, ChatOptions, BaseChatModel):
     ) -> int:
         """Exactly the `input_tokens` of a call with these messages, tools and options."""
         given = {**kwargs, "tools": list(tools) if tools else None}
-        ask = ask_of(options_for_call(ChatCall, self, given))
+        ask = ask_of(self._options(ChatCall, given))
         prompt = self._conversation().prepare(convert_to_messages(messages), ask).prompt
         return len(self._lease().facts.vocabulary.encode_prompt(prompt.text, prompt.cuts))
 
@@ -141,7 +141,7 @@ class LocalChatModel(LocalModel, ChatOptions, BaseChatModel):
 
     def _start(self, messages: list[BaseMessage], given: Mapping[str, Any]) -> ChatRun:
         chat, given = self._serving(given)
-        options = options_for_call(ChatCall, self, given)
+        options = self._options(ChatCall, given)
         names = {"model_name": str(chat.model), "model_provider": self.provider}
         return ChatRun(chat._lease(), chat._conversation(), messages, options, names)
 

@@ -14,16 +14,15 @@ from langchain_localllm._chat.answers import Answer, JsonAnswer
 from langchain_localllm._chat.conversation import Ask, Conversation, Exchange
 from langchain_localllm._chat.cursor import ATOM
 from langchain_localllm._chat.grammar import reply_grammar
-from langchain_localllm._chat.parser import Reasoning, ReplyParser
+from langchain_localllm._chat.parser import Reasoning, ReplyParser, Start
 from langchain_localllm._chat.reply import ReplyBuilder
 from langchain_localllm._chat.tools import Toolset
 from langchain_localllm._models.options import ChatCall
-from langchain_localllm._models.requests import build_request, constrained_answer, copies_of
+from langchain_localllm._models.requests import build_request, constrained_answer
 from langchain_localllm._models.runs import Run, Tally, token_usage
 from langchain_localllm._runtime.loaded import ModelFacts
 from langchain_localllm._runtime.request import Delta, ReasoningBudget, Request
 from langchain_localllm._runtime.sharing import Lease
-from langchain_localllm._runtime.vocabulary import Vocabulary
 
 
 def ask_of(options: ChatCall) -> Ask:
@@ -125,7 +124,7 @@ class ChatRun(Run[ChatGenerationChunk]):
         self._model_name = names["model_name"]
         self._replies = [
             _Reply(Tally(copy, facts.vocabulary), exchange, ask, names, facts.context_length)
-            for copy in copies_of(_request(exchange, ask, options, facts), self.n)
+            for copy in _request(exchange, ask, options, facts).copies(self.n)
         ]
         super().__init__(lease.worker, self._replies, options.timeout)
 
@@ -140,26 +139,29 @@ class ChatRun(Run[ChatGenerationChunk]):
 def _request(exchange: Exchange, ask: Ask, options: ChatCall, facts: ModelFacts) -> Request:
     vocabulary, syntax = facts.vocabulary, exchange.syntax
     prompt = vocabulary.encode_prompt(exchange.prompt.text, exchange.prompt.cuts)
-    grammar = reply_grammar(syntax, exchange.start, ask.tools, ask.answer, vocabulary.controls)
+    grammar = reply_grammar(syntax, exchange.start, ask.tools, ask.answer, facts.grammars.controls)
     # A constrained answer ends when it is complete, whatever words are in it.
     ends = [stop for stop in syntax.stops if ask.answer is None or stop in vocabulary.added]
-    markup = syntax.literals()
+    literals = syntax.literals()
+    markup = frozenset(token for text, token in vocabulary.controls.items() if text in literals)
+    request = build_request(prompt, options, facts, grammar, ends, markup)
     return replace(
-        build_request(prompt, options, facts, grammar, ends),
-        spelled_controls=frozenset(t for text, t in vocabulary.controls.items() if text in markup),
-        reasoning_budget=_budget(exchange, options.reasoning_budget, vocabulary),
+        request, reasoning_budget=_budget(exchange, ask, options.reasoning_budget, facts)
     )
 
 
 def _budget(
-    exchange: Exchange, tokens: int | None, vocabulary: Vocabulary
+    exchange: Exchange, ask: Ask, tokens: int | None, facts: ModelFacts
 ) -> ReasoningBudget | None:
     reasoning, state = exchange.syntax.reasoning, exchange.start.reasoning
     if tokens is None or reasoning is None or state == "over":
         return None
+    after = Start("over", needs_space=not reasoning.close[-1].isspace())
+    grammar = reply_grammar(exchange.syntax, after, ask.tools, ask.answer, facts.grammars.controls)
     return ReasoningBudget(
         tokens,
         opener="" if state == "open" else reasoning.open.strip(),
-        closing_tokens=tuple(vocabulary.encode_inside(reasoning.close)),
+        closing_tokens=tuple(facts.vocabulary.encode_inside(reasoning.close)),
         closer=ATOM.findall(reasoning.close.strip() or reasoning.close)[0],
+        answer_grammar=facts.grammars.compile(grammar) if grammar else None,
     )

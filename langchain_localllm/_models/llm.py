@@ -14,17 +14,18 @@ from pydantic import BaseModel, PrivateAttr
 from typing_extensions import Self
 
 from langchain_localllm._models.base import LocalModel, fingerprint
-from langchain_localllm._models.options import TextOptions, options_for_call
-from langchain_localllm._models.requests import build_request, constrained_answer, copies_of
+from langchain_localllm._models.options import TextOptions
+from langchain_localllm._models.requests import build_request, constrained_answer
 from langchain_localllm._models.runs import Run, Tally, refuse_streaming_many, token_usage
 from langchain_localllm._runtime.request import Delta
 
 
 class _Completion:
-    def __init__(self, tally: Tally, model_name: str, echoed: str) -> None:
+    def __init__(self, tally: Tally, llm: LocalLLM, prompt: str, *, echo: bool) -> None:
         self.tally = tally
-        self._model_name = model_name
-        self._unsent = echoed
+        self._llm = llm
+        self._prompt = prompt
+        self._unsent = prompt if echo else ""
         self._texts: list[str] = []
 
     def read(self, delta: Delta) -> list[GenerationChunk]:
@@ -34,6 +35,7 @@ class _Completion:
         self._texts += texts
         chunks = [GenerationChunk(text=text) for text in texts]
         if delta.finish:
+            self._llm._remember(self._prompt, self.tally)
             last = chunks.pop().text if chunks else ""
             chunks.append(GenerationChunk(text=last, generation_info=self._info()))
         return chunks
@@ -44,7 +46,7 @@ class _Completion:
     def _info(self) -> dict[str, Any]:
         return {
             "finish_reason": self.tally.last.finish,
-            "model_name": self._model_name,
+            "model_name": str(self._llm.model),
             "usage_metadata": self.tally.usage(),
             **self.tally.logprobs(),
         }
@@ -53,18 +55,17 @@ class _Completion:
 class _TextRun(Run[GenerationChunk]):
     def __init__(self, llm: LocalLLM, prompts: Sequence[str], given: Mapping[str, Any]) -> None:
         holder, given = llm._serving(given)
-        options = options_for_call(TextOptions, llm, given)
+        options = llm._options(TextOptions, given)
         lease, answer = holder._lease(), constrained_answer(options)
         vocabulary, grammar = lease.facts.vocabulary, answer.source if answer else None
         self.n = options.n or 1
         self._model_name = str(holder.model)
         self._completions = [
-            _Completion(Tally(copy, vocabulary), self._model_name, prompt if options.echo else "")
+            _Completion(Tally(copy, vocabulary), holder, prompt, echo=bool(options.echo))
             for prompt in prompts
-            for request in [
-                build_request(vocabulary.encode_prompt(prompt), options, lease.facts, grammar)
-            ]
-            for copy in copies_of(request, self.n)
+            for ids in [holder._prompt_ids(prompt)]
+            for request in [build_request(ids, options, lease.facts, grammar)]
+            for copy in request.copies(self.n)
         ]
         super().__init__(lease.worker, self._completions, options.timeout)
 
@@ -96,6 +97,12 @@ class LocalLLM(LocalModel, TextOptions, BaseLLM):
     @property
     def _identifying_params(self) -> dict[str, Any]:
         return {**super()._identifying_params, **self._call_options}
+
+    def _prompt_ids(self, prompt: str) -> list[int]:
+        return self._lease().facts.vocabulary.encode_prompt(prompt)
+
+    def _remember(self, prompt: str, tally: Tally) -> None:
+        """For classes whose next prompt can go on from a finished reply."""
 
     def generate(
         self, prompts: list[str], stop: list[str] | None = None, *args: Any, **kwargs: Any

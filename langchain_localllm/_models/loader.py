@@ -8,14 +8,20 @@ from typing import Any
 
 from langchain_core.exceptions import ModelInvalidRequestError
 
-from langchain_localllm._backends.sources import HubId, is_installed, locate
+from langchain_localllm._backends import hardware
+from langchain_localllm._backends.sources import GGML_MAGICS, HubId, is_installed, locate, magic_of
 from langchain_localllm._models.chat import LocalChatModel
+from langchain_localllm._models.ctransformers import ChatCTransformers
 from langchain_localllm._models.llama_cpp import ChatLlamaCpp
 from langchain_localllm._models.transformers import ChatHuggingFace
+from langchain_localllm._models.vllm import ChatAphrodite, ChatVLLM
 
 _BACKENDS: dict[str, type[LocalChatModel]] = {
     "llamacpp": ChatLlamaCpp,
     "transformers": ChatHuggingFace,
+    "vllm": ChatVLLM,
+    "aphrodite": ChatAphrodite,
+    "ctransformers": ChatCTransformers,
 }
 
 
@@ -26,8 +32,9 @@ def load_chat_model(
 
     Args:
         model: A local path, a Hugging Face id, or "owner/repo:QUANT".
-        backend: "llamacpp" or "transformers". By default GGUF runs on the first, and
-            other checkpoints on the second.
+        backend: "llamacpp", "transformers", "vllm", "aphrodite" or "ctransformers". By default
+            GGUF runs on llama.cpp and GGML on ctransformers. A checkpoint runs on vLLM or
+            Aphrodite if one is installed and there is a GPU for it, and else on transformers.
         options: Those of the engine's chat class.
     """
     name = backend or _suitable_backend(locate(os.fspath(model)))
@@ -40,11 +47,24 @@ def load_chat_model(
 
 def _suitable_backend(location: Path | HubId) -> str:
     if isinstance(location, HubId):
+        if "ggml" in location.repo.lower():
+            return "ctransformers"
         is_gguf = bool(location.variant) or "gguf" in location.repo.lower()
     elif location.is_dir():
-        is_checkpoint = (location / "config.json").exists() and is_installed("transformers")
         has_weights = any(location.glob("*.safetensors")) or any(location.glob("*.bin"))
-        is_gguf = any(location.rglob("*.gguf")) and not (is_checkpoint and has_weights)
+        is_checkpoint = (location / "config.json").exists() and has_weights
+        is_gguf = any(location.rglob("*.gguf"))
+        is_gguf = is_gguf and not (is_checkpoint and is_installed("transformers"))
     else:
-        is_gguf = True  # No other engine takes one file, and llama.cpp explains a wrong one.
-    return "llamacpp" if is_gguf else "transformers"
+        # llama.cpp explains any other file.
+        return "ctransformers" if magic_of(location) in GGML_MAGICS else "llamacpp"
+    return "llamacpp" if is_gguf else _checkpoint_backend()
+
+
+def _checkpoint_backend() -> str:
+    serving = [name for name in ("vllm", "aphrodite") if is_installed(name)]
+    # They need transformers too, so it does not show what the user meant to install.
+    has_own_extra = is_installed("accelerate")
+    if serving and (not has_own_extra or hardware.find_gpu() in ("NVIDIA", "AMD")):
+        return serving[0]
+    return "transformers"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from langchain_core.exceptions import ModelInvalidRequestError
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -13,6 +13,7 @@ from typing_extensions import Self
 
 _CONSTRAINTS = ("regex", "choices", "grammar")
 _MOST_LOGPROBS = 100
+_WIDEST_SEARCH = 64
 
 NonEmpty = Annotated[str, Field(min_length=1)]
 TokenId = Annotated[int, Field(ge=0)]
@@ -53,6 +54,24 @@ class GenerationOptions(BaseModel):
     """Drop tokens below this share of the likeliest token's probability. Default 0."""
     typical_p: float | None = Field(default=None, gt=0, le=1)
     """Keep the most typical tokens up to this total probability. Default 1."""
+    top_a: float | None = Field(default=None, ge=0)
+    """Drop tokens below this times the square of the highest probability. Default 0."""
+    tfs: float | None = Field(default=None, gt=0, le=1)
+    """Tail-free sampling: drop the tail past this share of the curvature. Default 1."""
+    eta_cutoff: float | None = Field(default=None, ge=0, le=10_000)
+    """Like `epsilon_cutoff`, but lower where the model is unsure. In units of 1e-4."""
+    epsilon_cutoff: float | None = Field(default=None, ge=0, le=10_000)
+    """Drop tokens below this probability, in units of 1e-4: 3 means 0.0003."""
+    xtc_probability: float | None = Field(default=None, ge=0, le=1)
+    """How often to drop all but the least likely of the tokens above `xtc_threshold`."""
+    xtc_threshold: float | None = Field(default=None, ge=0, le=1)
+    """Default 0.1."""
+    mirostat_mode: Literal[0, 2] | None = None
+    """2 steers the reply's surprise, in place of every filter and any temperature above 0."""
+    mirostat_tau: float | None = Field(default=None, ge=0)
+    """The surprise to aim for, in bits for each token. Default 5."""
+    mirostat_eta: float | None = Field(default=None, ge=0)
+    """How fast Mirostat adapts. Default 0.1."""
     repetition_penalty: float | None = Field(default=None, gt=0)
     """Above 1, discourages tokens that are in the prompt or the reply. Default 1."""
     presence_penalty: float | None = None
@@ -61,22 +80,48 @@ class GenerationOptions(BaseModel):
     """Subtracted once for each time that a token is in the reply. Default 0."""
     last_n_tokens: int | None = Field(default=None, ge=1)
     """The three penalties look back only this far. Unset, they see everything."""
+    dry_multiplier: float | None = Field(default=None, ge=0)
+    """Above 0, DRY: the penalty on a token that would go on repeating an earlier run of tokens."""
+    dry_base: float | None = Field(default=None, gt=1, le=100)
+    """Each further token of the run multiplies the penalty by this. Default 1.75."""
+    dry_allowed_length: int | None = Field(default=None, ge=0)
+    """The length of run from which the penalty applies. Default 2."""
+    dry_range: int | None = Field(default=None, ge=0)
+    """DRY looks back only this many tokens. Default 0, which is all of them."""
+    dry_sequence_breakers: list[NonEmpty] | None = None
+    """Texts whose last token ends a run. Default: newline, colon, quote and asterisk."""
     seed: int | None = Field(default=None, ge=0)
     """Makes sampling repeatable on one engine and device."""
     logit_bias: dict[TokenId, float] | None = None
     """Added to the logits, by token id. -100 bans a token in practice."""
+    custom_token_bans: list[TokenId] | None = None
+    """Tokens that are never chosen, unless a grammar leaves no other."""
     logprobs: bool | Annotated[int, Field(ge=0, le=_MOST_LOGPROBS)] | None = None
     """Report each token's log-probability. A number also asks for that many alternatives."""
     top_logprobs: int | None = Field(default=None, ge=0, le=_MOST_LOGPROBS)
     """OpenAI's name for the number of alternatives."""
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=_MOST_LOGPROBS)
+    """Report the log-probability of each prompt token, with this many alternatives."""
     n: int | None = Field(default=None, ge=1)
     """How many generations `generate` returns for each prompt. Default 1."""
+    best_of: int | None = Field(default=None, ge=1, le=_WIDEST_SEARCH)
+    """Sample this many replies and return the `n` likeliest. In beam search, the width."""
+    use_beam_search: bool | None = None
+    """Search for the likeliest replies instead of sampling."""
+    length_penalty: float | None = Field(default=None, ge=-50, le=50)
+    """A beam scores its log-probability over its length, with the prompt, to this. Default 1."""
+    early_stopping: bool | None = None
+    """End beam search once `best_of` beams have finished, not when no better one is likely."""
     stop: Strings | None = None
     """Strings that end the reply, and are left out of it."""
     stop_token_ids: list[TokenId] | None = None
     """Tokens that end the reply, beside the model's own."""
     ignore_eos: bool | None = None
     """Write on past the model's end tokens."""
+    skip_special_tokens: bool | None = None
+    """False spells out the control tokens that the model writes, except the one that ends it."""
+    spaces_between_special_tokens: bool | None = None
+    """True puts a space between two of those that follow each other."""
     regex: NonEmpty | None = None
     """A regular expression that the whole answer must match."""
     choices: list[NonEmpty] | None = Field(default=None, min_length=1)
@@ -97,6 +142,13 @@ class GenerationOptions(BaseModel):
         if self.max_tokens and (self.min_tokens or 0) > self.max_tokens:
             raise ValueError(
                 f"min_tokens={self.min_tokens} is above max_tokens={self.max_tokens}. Lower it."
+            )
+        if (self.best_of or self.use_beam_search) and (self.n or 1) > (
+            self.best_of or _WIDEST_SEARCH
+        ):
+            raise ValueError(
+                f"n={self.n} is more than the {self.best_of or _WIDEST_SEARCH} replies that are "
+                "tried. Lower it, or raise `best_of`."
             )
 
 

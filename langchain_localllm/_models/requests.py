@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 
 from langchain_core.exceptions import ContextOverflowError, ModelInvalidRequestError
 
 from langchain_localllm._chat.answers import LarkAnswer
 from langchain_localllm._models.options import GenerationOptions, read_text
+from langchain_localllm._models.support import check_combinations
 from langchain_localllm._runtime.loaded import ModelFacts
-from langchain_localllm._runtime.request import Request, Sampling, Stopping
+from langchain_localllm._runtime.request import Request, Sampling, Search, Stopping
 from langchain_localllm._runtime.vocabulary import Vocabulary
+
+_CUTOFF_UNIT = 1e-4
+_DRY_BREAKERS = ("\n", ":", '"', "*")
+# Finite, so that it stays a number in an engine's arithmetic.
+_BAN = -1e9
 
 
 def constrained_answer(options: GenerationOptions) -> LarkAnswer | None:
@@ -34,22 +40,34 @@ def build_request(
     facts: ModelFacts,
     grammar: str | None,
     turn_ends: Collection[str] = (),
+    markup: frozenset[int] = frozenset(),
 ) -> Request:
-    """`turn_ends` are markers or strings that end a reply as the model's end tokens do."""
+    """The request of one generation.
+
+    `turn_ends` are markers or strings that end a reply as the model's end tokens do, and
+    `markup` the control tokens that the reader of the reply needs to see.
+    """
+    check_combinations(options, has_grammar=grammar is not None)
     _check_token_ids(options, facts.vocabulary)
+    shown = facts.vocabulary.control_ids if options.skip_special_tokens is False else frozenset()
     return Request(
         prompt,
         _sampling(options, facts),
         _stopping(options, facts.vocabulary, _room_after(prompt, options, facts), turn_ends),
         facts.grammars.compile(grammar) if grammar else None,
+        spelled_controls=markup | shown,
+        spaced_controls=shown - markup if options.spaces_between_special_tokens else frozenset(),
+        search=_search(options),
     )
 
 
-def copies_of(request: Request, n: int | None) -> list[Request]:
-    """`n` requests that sample differently, also under one seed."""
-    seed = request.sampling.seed
-    seeds = [None if seed is None else seed + index for index in range(n or 1)]
-    return [replace(request, sampling=replace(request.sampling, seed=own)) for own in seeds]
+def _search(options: GenerationOptions) -> Search | None:
+    n = options.n or 1
+    width = options.best_of or n
+    if not options.use_beam_search:
+        return Search(width) if width > n else None
+    penalty = 1.0 if options.length_penalty is None else options.length_penalty
+    return Search(width, True, penalty, bool(options.early_stopping))
 
 
 def _room_after(prompt: Sequence[int], options: GenerationOptions, facts: ModelFacts) -> int:
@@ -66,17 +84,27 @@ def _room_after(prompt: Sequence[int], options: GenerationOptions, facts: ModelF
 
 def _check_token_ids(options: GenerationOptions, vocabulary: Vocabulary) -> None:
     size = len(vocabulary.pieces)
-    for name in ("logit_bias", "stop_token_ids"):
+    for name in ("logit_bias", "stop_token_ids", "custom_token_bans"):
         if (highest := max(getattr(options, name) or [0])) >= size:
             raise ModelInvalidRequestError(
                 f"{name} names the token {highest}, but this model's ids end at {size - 1}. "
-                "`get_token_ids` gives the ids of a text."
+                "`tokenize` gives the ids of a text."
             )
 
 
 def _sampling(options: GenerationOptions, facts: ModelFacts) -> Sampling:
-    given = {field.name: getattr(options, field.name) for field in fields(Sampling)}
+    given = {field.name: getattr(options, field.name, None) for field in fields(Sampling)}
     given["logprobs"] = _alternatives(options)
+    given["logit_bias"] = {
+        **(options.logit_bias or {}),
+        **dict.fromkeys(options.custom_token_bans or (), _BAN),
+    }
+    for name in ("eta_cutoff", "epsilon_cutoff"):
+        given[name] = given[name] and given[name] * _CUTOFF_UNIT
+    if options.dry_multiplier:
+        texts = options.dry_sequence_breakers
+        pieces = map(facts.vocabulary.encode_inside, _DRY_BREAKERS if texts is None else texts)
+        given["dry_breakers"] = frozenset(tokens[-1] for tokens in pieces)
     chosen = {name: value for name, value in given.items() if value is not None}
     return Sampling(**{**facts.sampling_defaults, **chosen})
 

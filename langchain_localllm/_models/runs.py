@@ -40,18 +40,26 @@ class Tally:
         )
 
     def logprobs(self) -> dict[str, Any]:
-        """In OpenAI's shape, under the key `logprobs`, if they were asked for."""
-        if self.request.sampling.logprobs is None:
-            return {}
+        """In OpenAI's shape, under the keys `logprobs` and `prompt_logprobs`, if asked for."""
+        request, found = self.request, {}
+        if request.sampling.logprobs is not None:
+            shown = [c for c in self.choices if c.token not in request.stopping.tokens]
+            found["logprobs"] = self._entries(shown)
+        if request.sampling.prompt_logprobs is not None:
+            # Nothing predicts the first token.
+            first = Choice(request.prompt[0])
+            found["prompt_logprobs"] = self._entries([first, *self.last.prompt_choices])
+        return found
+
+    def _entries(self, choices: Sequence[Choice]) -> dict[str, Any]:
         content = [
             {
                 **self._entry(choice.token, choice.logprob),
                 "top_logprobs": [self._entry(*other) for other in choice.alternatives],
             }
-            for choice in self.choices
-            if choice.token not in self.request.stopping.tokens
+            for choice in choices
         ]
-        return {"logprobs": {"content": content}}
+        return {"content": content}
 
     def _entry(self, token: int, logprob: float | None) -> dict[str, Any]:
         raw = list(self._vocabulary.pieces[token])

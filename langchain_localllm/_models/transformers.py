@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from langchain_core.exceptions import ModelInvalidRequestError
 from pydantic import BeforeValidator, Field
 
-from langchain_localllm._backends.sources import require_engine
+from langchain_localllm._backends.sources import checkpoint_name, require_engine
 from langchain_localllm._models.base import LocalModel, fingerprint
 from langchain_localllm._models.chat import LocalChatModel
 from langchain_localllm._models.llm import LocalLLM
@@ -35,7 +33,7 @@ class _OnTransformers(LocalModel):
         require_engine("transformers", "transformers", "torch", "accelerate")
 
     def _acquire(self) -> Lease:
-        name = self._checkpoint_name()
+        name = checkpoint_name(self._location, self.provider)
         from langchain_localllm._backends.transformers import loading, weights
 
         hub_kwargs = {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
@@ -54,17 +52,6 @@ class _OnTransformers(LocalModel):
         return Lease(
             (key, context), partial(loading.load, loading.Settings(checkpoint, key, *context))
         )
-
-    def _checkpoint_name(self) -> str:
-        location = self._location
-        if isinstance(location, Path) and location.is_dir():
-            return str(location)
-        if isinstance(location, Path) or location.variant:
-            raise ModelInvalidRequestError(
-                f"{self.model} names one file, and transformers loads a folder or a repository. "
-                "Give the folder that holds config.json; for GGUF, use ChatLlamaCpp or LlamaCpp."
-            )
-        return location.repo
 
 
 class HuggingFacePipeline(_OnTransformers, LocalLLM):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from types import SimpleNamespace
@@ -71,6 +71,11 @@ class GrammarCompiler:
         self._vocabulary = vocabulary
         # An agent sends the same grammar on every turn.
         self.compile = lru_cache(maxsize=32)(self._compile)
+
+    @property
+    def controls(self) -> Mapping[str, int]:
+        """The tokens that quoted text never matches."""
+        return self._vocabulary.controls
 
     def _compile(self, source: str) -> Grammar:
         from llguidance import LLMatcher, LLParserLimits

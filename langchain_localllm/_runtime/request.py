@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
 from langchain_localllm._runtime.constraint import Grammar
@@ -23,6 +23,21 @@ class Sampling:
     top_p: float = 0.95
     min_p: float = 0.0
     typical_p: float = 1.0
+    top_a: float = 0.0
+    tfs: float = 1.0
+    eta_cutoff: float = 0.0
+    """A plain probability, like `epsilon_cutoff`. The options are in units of 1e-4."""
+    epsilon_cutoff: float = 0.0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    mirostat_mode: int = 0
+    mirostat_tau: float = 5.0
+    mirostat_eta: float = 0.1
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_range: int = 0
+    dry_breakers: frozenset[int] = frozenset()
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -31,6 +46,13 @@ class Sampling:
     seed: int | None = None
     logprobs: int | None = None
     """How many alternatives to report beside each token. None reports nothing."""
+    prompt_logprobs: int | None = None
+
+    @property
+    def has_rare_filters(self) -> bool:
+        """Whether it needs more than the filters that every engine has."""
+        cutoffs = self.top_a or self.eta_cutoff or self.epsilon_cutoff or self.tfs < 1
+        return bool(cutoffs or self.xtc_probability or self.mirostat_mode)
 
 
 @dataclass(frozen=True)
@@ -53,6 +75,18 @@ class ReasoningBudget:
     closing_tokens: tuple[int, ...]
     closer: str
     """The text that shows that the model has begun to close it by itself."""
+    answer_grammar: Grammar | None = None
+    """The request's grammar from the closing tokens on, for engines that must start anew there."""
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
+    """Tries `width` replies for the requests that share this very object."""
+
+    width: int
+    uses_beams: bool = False
+    length_penalty: float = 1.0
+    early_stopping: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +100,15 @@ class Request:
     reasoning_budget: ReasoningBudget | None = None
     spelled_controls: frozenset[int] = frozenset()
     """The control tokens that appear in the reply's text. The others leave no text."""
+    spaced_controls: frozenset[int] = frozenset()
+    """Where two of these follow each other, a space is put between them."""
+    search: Search | None = None
+
+    def copies(self, count: int) -> list[Request]:
+        """Requests that sample differently, also under one seed."""
+        seed = self.sampling.seed
+        seeds = [None if seed is None else seed + index for index in range(count)]
+        return [replace(self, sampling=replace(self.sampling, seed=own)) for own in seeds]
 
 
 @dataclass(frozen=True)
@@ -87,6 +130,8 @@ class Delta:
     error: Exception | None = None
     cached_tokens: int = 0
     """How many prompt tokens came from the prefix cache. Set with `finish`."""
+    prompt_choices: tuple[Choice, ...] = ()
+    """When asked for, the prompt's tokens from the second on. Set with `finish`."""
 
     @property
     def is_final(self) -> bool:

@@ -57,6 +57,9 @@ class Runner(Protocol):
         Sliding-window and recurrent caches cannot go back, and then give none.
         """
 
+    def rewind(self, slot: int, length: int) -> bool:
+        """Cut a slot down to `length` tokens, if its cache can go back that far."""
+
     def release(self, slot: int) -> None: ...
 
     def size_of(self, slot: int) -> int:

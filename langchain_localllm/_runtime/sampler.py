@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from langchain_core.exceptions import ModelError
 
+from langchain_localllm._runtime.dry import Dry
+from langchain_localllm._runtime.filters import Filters
 from langchain_localllm._runtime.request import Choice, Request
 
 if TYPE_CHECKING:
@@ -43,6 +45,8 @@ class Sampler(ABC):
         repeats = request.prompt if sampling.repetition_penalty != 1 else ()
         self._seen = _Window(sampling.last_n_tokens, repeats)
         self._written = _Window(sampling.last_n_tokens)
+        self._dry = Dry(sampling, request.prompt) if sampling.dry_multiplier else None
+        self._filters = Filters(sampling) if sampling.has_rare_filters else None
 
     def choose(self, logits: Any, allowed: Mask | None, banned: Collection[int]) -> Choice:
         """Choose the next token, changing `logits` in place."""
@@ -58,7 +62,7 @@ class Sampler(ABC):
             logits[self._place(~allowed, logits)] = -math.inf
         if banned:
             logits[list(banned)] = -math.inf
-        token = int(logits.argmax()) if self.sampling.temperature == 0 else self._draw(logits)
+        token = self._pick(logits)
         if logprobs is None or alternatives is None:
             return Choice(token)
         best = self._top(logprobs, alternatives)
@@ -67,6 +71,13 @@ class Sampler(ABC):
     def accept(self, token: int) -> None:
         self._seen.append(token)
         self._written.append(token)
+        if self._dry:
+            self._dry.append(token)
+
+    def _pick(self, logits: Any) -> int:
+        if self.sampling.temperature == 0:
+            return int(logits.argmax())
+        return self._filters.draw(self._to_numpy(logits)) if self._filters else self._draw(logits)
 
     def _adjust(self, logits: Any) -> None:
         sampling = self.sampling
@@ -87,10 +98,15 @@ class Sampler(ABC):
             counts = self._written.counts
             costs = values(counts.values()) * sampling.frequency_penalty
             logits[ids(counts)] -= costs + sampling.presence_penalty
+        if self._dry and (penalties := self._dry.penalties()):
+            logits[ids(penalties)] -= values(penalties.values())
 
     @abstractmethod
     def _place(self, array: np.ndarray[Any, Any], beside: Any) -> Any:
         """Convert a numpy array to the type and device of `beside`."""
+
+    @abstractmethod
+    def _to_numpy(self, logits: Any) -> np.ndarray[Any, Any]: ...
 
     @abstractmethod
     def _log_softmax(self, logits: Any) -> Any: ...
@@ -102,3 +118,25 @@ class Sampler(ABC):
     @abstractmethod
     def _draw(self, logits: Any) -> int:
         """Apply temperature, top_k, top_p, min_p and typical_p in that order, then draw."""
+
+
+class NumpySampler(Sampler):
+    """For logits in numpy. It needs nothing of the engine."""
+
+    def _place(self, array: np.ndarray[Any, Any], beside: Any) -> Any:
+        return array
+
+    def _to_numpy(self, logits: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        return logits
+
+    def _log_softmax(self, logits: Any) -> Any:
+        shifted = logits - logits.max()
+        return shifted - np.log(np.exp(shifted).sum())
+
+    def _top(self, scores: Any, count: int) -> list[int]:
+        best = np.argpartition(-scores, count)[:count]
+        return [int(token) for token in best[np.argsort(-scores[best])]]
+
+    def _draw(self, logits: Any) -> int:
+        self._filters = Filters(self.sampling)
+        return self._filters.draw(logits)

@@ -60,8 +60,8 @@ class Scheduler:
                 continue
             # The last token is always run, since its logits are needed.
             slot = self._slots.acquire(generation.tokens[:-1])
-            if not generation.written:
-                generation.cached_tokens = len(self._slots.tokens[slot])
+            if not generation.reply.tokens:
+                generation.reply.cached_tokens = len(self._slots.tokens[slot])
             self._running[slot] = generation
         self._waiting.extendleft(reversed(deferred))
 

@@ -35,8 +35,7 @@ class Slots:
         sources = sorted(filter(shared.__getitem__, shared), key=shared.__getitem__, reverse=True)
         best = sources[0] if sources else None
         if best is not None and best in self._idle_sizes:
-            if shared[best] == len(self.tokens[best]):
-                del self._idle_sizes[best]
+            if self._take_over(best, shared[best]):
                 return best
             self._idle_sizes[best] = self._idle_sizes.pop(best)
         if not self._free:
@@ -50,6 +49,14 @@ class Slots:
                 if reused:
                     break
         return slot
+
+    def _take_over(self, idle: int, length: int) -> bool:
+        """Go on in an idle slot itself, if that loses nothing or it would be evicted anyway."""
+        is_last = not self._free and len(self._idle_sizes) == 1
+        if length < len(self.tokens[idle]) and not (is_last and self._runner.rewind(idle, length)):
+            return False
+        del self._idle_sizes[idle], self.tokens[idle][length:]
+        return True
 
     def keep(self, slot: int) -> None:
         """Make a slot idle, within the budget."""

@@ -62,6 +62,17 @@ class Vocabulary(ABC):
         spans = pairwise([0, *cuts, len(text)])
         return [token for start, end in spans for token in self.encode_inside(text[start:end])]
 
+    def decode(self, tokens: Iterable[int]) -> str:
+        """The text of these tokens, with control tokens spelled out."""
+        tokens = list(tokens)
+        if wrong := [token for token in tokens if not 0 <= token < len(self.pieces)]:
+            raise ModelInvalidRequestError(
+                f"There is no token {wrong[0]}: this model's ids are 0 to {len(self.pieces) - 1}."
+            )
+        # SentencePiece puts a space before a text, which is no part of it.
+        text = b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
+        return text.removeprefix(" ") if self._adds_space else text
+
     def spell(self, token: int) -> str:
         return self.pieces[token].decode(errors="replace")
 
@@ -72,6 +83,10 @@ class Vocabulary(ABC):
     def encode_inside(self, text: str) -> list[int]:
         """Tokenize a piece from the middle of a text, before which SentencePiece adds no space."""
         return self.encode(_NEUTRAL_START + text)[self._neutral_length :]
+
+    @cached_property
+    def _adds_space(self) -> bool:
+        return self.pieces[self.encode("a")[0]].startswith(b" ")
 
     @cached_property
     def _neutral_length(self) -> int:

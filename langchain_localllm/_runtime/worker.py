@@ -15,6 +15,7 @@ from langchain_core.exceptions import ModelError, ModelInvalidRequestError
 
 from langchain_localllm._runtime.loaded import LoadedModel, ModelFacts
 from langchain_localllm._runtime.request import Delta, Engine, Request
+from langchain_localllm._runtime.searches import Searches
 
 Sink = Callable[[Request, Delta], None]
 """Receives a request's deltas on the worker thread, so it must never block."""
@@ -43,11 +44,11 @@ class Worker:
         self._loaded = threading.Event()
         self._submitting = threading.Lock()
         self._accepting = True
+        self.is_stopping = False
         self._process = os.getpid()
         self._thread = threading.Thread(
             target=self._run, args=[load], name=THREAD_NAME, daemon=True
         )
-        _workers.add(self)
         self._thread.start()
 
     @property
@@ -75,6 +76,7 @@ class Worker:
         self._commands.put(partial(self._abort, requests))
 
     def stop(self) -> None:
+        self.is_stopping = True
         self._commands.put(None)
 
     def join(self) -> None:
@@ -97,6 +99,8 @@ class Worker:
     def _load(self, load: Callable[[], LoadedModel]) -> Engine | None:
         try:
             with _loading:
+                _workers.add(self)
+                wait_for_closing_models()
                 model = load()
         except BaseException as error:
             self._accepting = False
@@ -104,7 +108,7 @@ class Worker:
             return None
         else:
             self._facts.set_result(model.facts)
-            return model.engine
+            return Searches(model.engine, model.facts.vocabulary)
         finally:
             self._loaded.set()
 
@@ -147,6 +151,13 @@ class Worker:
         for request in list(self._sinks):
             self._deliver(request, Delta(error=make_error()))
         engine.close()
+
+
+def wait_for_closing_models() -> None:
+    """A model whose last object was collected frees its memory in the background."""
+    for worker in list(_workers):
+        if worker.has_loaded and (worker.is_stopping or not worker.is_usable):
+            worker.join()
 
 
 @atexit.register

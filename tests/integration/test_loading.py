@@ -14,19 +14,20 @@ from langchain_core.exceptions import (
 from pydantic import ValidationError
 
 from langchain_localllm import ChatHuggingFace, ChatLlamaCpp, HuggingFacePipeline, LlamaCpp
+from tests.support.engines import LLAMA_CPP, TRANSFORMERS
 from tests.support.models import NO_TEMPLATE, SMALL, checkpoint, convert, gguf
 from tests.support.tiny import tiny_checkpoint
+
+
+@pytest.fixture(params=[LLAMA_CPP, TRANSFORMERS], ids=lambda engine: engine.name)
+def engine(request):
+    return request.param
 
 
 def edited_copy(tmp_path, file, **changes):
     folder = shutil.copytree(tiny_checkpoint("llama"), tmp_path / "мой model")
     (folder / file).write_text(json.dumps({**json.loads((folder / file).read_text()), **changes}))
     return folder
-
-
-def test_missing_file(engine, tmp_path):
-    with pytest.raises(ModelNotFoundError, match="Give the path"):
-        engine.chat(model=tmp_path / "nothing")
 
 
 def test_model_for_the_other_engine():

@@ -1,49 +1,126 @@
 """The real engines, behind one interface."""
 
-from dataclasses import dataclass
+from importlib.util import find_spec
 
 from langchain_core.callbacks import AsyncCallbackHandler, BaseCallbackHandler
 
-from langchain_localllm import ChatHuggingFace, ChatLlamaCpp, HuggingFacePipeline, LlamaCpp
+import langchain_localllm as local
+from tests.support.ggml import gpt2_ggml
 from tests.support.models import LARGE, SMALL, checkpoint, gguf
 
 
-@dataclass(frozen=True)
 class Engine:
-    name: str
-    llm_class: type
-    chat_class: type
+    name = None
+    llm_class = chat_class = None
+    batches = True
+    follows_instructions = True
+    trained_context = 8192
+    chat_options = {}  # noqa: RUF012
+    _held = None
 
     def model(self, repo=SMALL):
-        return str(gguf(repo) if self.name == "llamacpp" else checkpoint(repo))
+        return str(checkpoint(repo))
 
-    def load_options(self, repo):
-        # In float32 the large model takes 7 GB, and twice the time.
-        halved = {"dtype": "bfloat16"} if repo == LARGE and self.name == "transformers" else {}
-        return {"model": self.model(repo), **halved}
+    def load_options(self, repo=SMALL):
+        return {"model": self.model(repo)}
 
     def exact(self):
         """Load options under which batching changes logits by float32's rounding only."""
-        if self.name == "llamacpp":
-            return {
-                "model": str(gguf(SMALL, "f32")),
-                "type_k": "f32",
-                "type_v": "f32",
-                "flash_attn": False,
-                "n_ctx": 1024,
-            }
-        return {"model": self.model()}
+        return self.load_options()
 
-    def llm(self, **options):
-        return self.llm_class(**{"model": self.model(), "temperature": 0, **options})
+    def hold(self, repo=SMALL):
+        """Keep one model loaded from test to test."""
+        if self._held is None or self._held.model != self.model(repo):
+            self.release()
+            self._held = self.llm_class(**self.load_options(repo))
 
-    def chat(self, **options):
-        return self.chat_class(**{"model": self.model(), "temperature": 0, **options})
+    def release(self):
+        if self._held:
+            self._held.close()
+        self._held = None
+
+    def llm(self, repo=SMALL, **options):
+        self.hold(repo)
+        return self.llm_class(**{**self.load_options(repo), "temperature": 0, **options})
+
+    def chat(self, repo=SMALL, **options):
+        self.hold(repo)
+        defaults = {**self.load_options(repo), **self.chat_options, "temperature": 0}
+        return self.chat_class(**{**defaults, **options})
 
 
-LLAMA_CPP = Engine("llamacpp", LlamaCpp, ChatLlamaCpp)
-TRANSFORMERS = Engine("transformers", HuggingFacePipeline, ChatHuggingFace)
-ENGINES = [LLAMA_CPP, TRANSFORMERS]
+class LlamaCpp(Engine):
+    name, llm_class, chat_class = "llamacpp", local.LlamaCpp, local.ChatLlamaCpp
+
+    def model(self, repo=SMALL):
+        return str(gguf(repo))
+
+    def exact(self):
+        cache = {"type_k": "f32", "type_v": "f32", "flash_attn": False, "n_ctx": 1024}
+        return {"model": str(gguf(SMALL, "f32")), **cache}
+
+
+class Transformers(Engine):
+    name, llm_class, chat_class = "transformers", local.HuggingFacePipeline, local.ChatHuggingFace
+
+    def load_options(self, repo=SMALL):
+        # In float32 the large model takes 7 GB, and twice the time.
+        return {"model": self.model(repo), **({"dtype": "bfloat16"} if repo == LARGE else {})}
+
+
+class Vllm(Engine):
+    name, llm_class, chat_class = "vllm", local.VLLM, local.ChatVLLM
+    trained_context = 4096
+
+    def engine_kwargs(self, repo=SMALL):
+        return {
+            "enforce_eager": True,
+            "kv_cache_memory_bytes": (2048 if repo == LARGE else 512) << 20,
+        }
+
+    def load_options(self, repo=SMALL):
+        return {
+            "model": self.model(repo),
+            "dtype": "bfloat16" if repo == LARGE else "float32",
+            "max_model_len": self.trained_context,
+            f"{self.name}_kwargs": self.engine_kwargs(repo),
+        }
+
+
+class Aphrodite(Vllm):
+    name, llm_class, chat_class = "aphrodite", local.Aphrodite, local.ChatAphrodite
+
+    def engine_kwargs(self, repo=SMALL):
+        return {
+            **super().engine_kwargs(repo),
+            "worker_cls": "tests.support.aphrodite_cpu.Worker",
+            "compilation_config": {"custom_ops": ["none"]},
+        }
+
+
+class CTransformers(Engine):
+    """It runs distilgpt2 wherever the others run SmolLM2."""
+
+    name, llm_class, chat_class = "ctransformers", local.CTransformers, local.ChatCTransformers
+    batches = follows_instructions = False
+    trained_context = 1024
+    chat_options = {"chat_template": "vicuna"}  # noqa: RUF012
+
+    def model(self, repo=SMALL):
+        return str(gpt2_ggml())
+
+    def load_options(self, repo=SMALL):
+        return {"model": self.model(), "model_type": "gpt2"}
+
+
+LLAMA_CPP, TRANSFORMERS, CTRANSFORMERS = LlamaCpp(), Transformers(), CTransformers()
+VLLM, APHRODITE = Vllm(), Aphrodite()
+# vLLM and Aphrodite each have an environment of their own. The other three share one.
+ENGINES = [engine for engine in (VLLM, APHRODITE) if find_spec(engine.name)] or [
+    LLAMA_CPP,
+    TRANSFORMERS,
+    CTRANSFORMERS,
+]
 
 
 class Tokens(BaseCallbackHandler):

@@ -14,7 +14,7 @@ from langchain_localllm._models.llm import LocalLLM
 from langchain_localllm._runtime.constraint import GrammarCompiler
 from langchain_localllm._runtime.loaded import LoadedModel, ModelFacts
 from langchain_localllm._runtime.runner import CacheFullError, Limits
-from langchain_localllm._runtime.sampler import Sampler
+from langchain_localllm._runtime.sampler import NumpySampler
 from langchain_localllm._runtime.scheduler import Scheduler
 from langchain_localllm._runtime.sharing import Lease
 from langchain_localllm._runtime.vocabulary import Vocabulary, any_of
@@ -47,16 +47,7 @@ def markers_in(text):
     return sorted({m for m in found if not re.search(r"""[{}'+=\\]|^<<|"(?!\|>)""", m)})
 
 
-class GreedySampler(Sampler):
-    def _place(self, array, beside):
-        return array
-
-    def _log_softmax(self, logits):
-        return logits - np.log(np.exp(logits).sum())
-
-    def _top(self, scores, count):
-        return np.argsort(-scores)[:count].tolist()
-
+class GreedySampler(NumpySampler):
     def _draw(self, logits):
         return int(logits.argmax())
 
@@ -100,6 +91,11 @@ class ChecksumRunner:
             return 0
         self.slots[target] = self.slots[source][:length]
         return length
+
+    def rewind(self, slot, length):
+        if self.can_rewind:
+            del self.slots[slot][length:]
+        return self.can_rewind
 
     def release(self, slot):
         self.slots.pop(slot, None)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from langchain_core.exceptions import ModelInvalidRequestError, ModelNotFoundError
 
-from langchain_localllm._backends.sources import HubId, explain_hub_errors
+from langchain_localllm._backends.sources import GGML_MAGICS, HubId, explain_hub_errors
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
 _PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_0", "MXFP4", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16")
@@ -90,8 +90,8 @@ def _check_format(path: Path) -> None:
         return
     if head.startswith(b"version https://git-lfs"):
         advice = "It is a Git LFS pointer: run `git lfs pull` to get the weights."
-    elif head[:4] in (b"lmgg", b"fmgg", b"tjgg"):
-        advice = "It has the old GGML format, which llama.cpp no longer reads: get a GGUF build."
+    elif head[:4] in GGML_MAGICS:
+        advice = "It has the old GGML format, which CTransformers reads. Or get a GGUF build."
     else:
         advice = "Get a GGUF build, or give a transformers model's folder to ChatHuggingFace."
     raise ModelInvalidRequestError(f"{path} is not a GGUF file. {advice}")

@@ -208,8 +208,8 @@ class Context:
     def share(self, source: int, target: int, length: int) -> None:
         lib.llama_memory_seq_cp(self._memory, source, target, 0, length)
 
-    def remove(self, slot: int) -> None:
-        lib.llama_memory_seq_rm(self._memory, slot, -1, -1)
+    def remove(self, slot: int, start: int = -1) -> None:
+        lib.llama_memory_seq_rm(self._memory, slot, start, -1)
 
     def held(self, slot: int) -> range:
         """The positions that every layer still has."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,28 +12,17 @@ from langchain_localllm._backends.llama_cpp.planning import Shape
 from langchain_localllm._backends.llama_cpp.vocabulary import LlamaVocabulary
 from langchain_localllm._runtime.request import Request
 from langchain_localllm._runtime.runner import CacheFullError, Feed, Limits
-from langchain_localllm._runtime.sampler import Sampler
+from langchain_localllm._runtime.sampler import NumpySampler, Sampler
 
 Row = NDArray[np.float32]
 
 _MOST_MIXED_CELLS = 1024
 
 
-class LlamaSampler(Sampler):
+class LlamaSampler(NumpySampler):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self._chain = SamplerChain(request.sampling)
-
-    def _place(self, array: np.ndarray[Any, Any], beside: Row) -> Any:
-        return array
-
-    def _log_softmax(self, logits: Row) -> Any:
-        shifted = logits - logits.max()
-        return shifted - np.log(np.exp(shifted).sum())
-
-    def _top(self, scores: Row, count: int) -> list[int]:
-        best = np.argpartition(-scores, count)[:count]
-        return [int(token) for token in best[np.argsort(-scores[best])]]
 
     def _draw(self, logits: Row) -> int:
         return self._chain.draw(logits)
@@ -78,15 +66,21 @@ class LlamaRunner:
         return passes
 
     def fork(self, source: int, target: int, length: int) -> int:
-        held = self._context.held(source)
-        if self._has_recurrent_state:
-            can_resume = length == held.stop
-        else:
-            can_resume = held.start <= max(0, length - self._window + 1)
-        if not can_resume:
+        if not self._can_resume(source, length):
             return 0
         self._context.share(source, target, length)
         return length
+
+    def rewind(self, slot: int, length: int) -> bool:
+        if possible := self._can_resume(slot, length):
+            self._context.remove(slot, length)
+        return possible
+
+    def _can_resume(self, slot: int, length: int) -> bool:
+        held = self._context.held(slot)
+        if self._has_recurrent_state:
+            return length == held.stop
+        return held.start <= max(0, length - self._window + 1)
 
     def release(self, slot: int) -> None:
         self._context.remove(slot)

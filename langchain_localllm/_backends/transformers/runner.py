@@ -50,6 +50,10 @@ class TransformersRunner:
         self._alone[target], self._lengths[target] = cache, length
         return length
 
+    def rewind(self, slot: int, length: int) -> bool:
+        self._unstacked(slot)
+        return bool(self.fork(slot, slot, length))
+
     def release(self, slot: int) -> None:
         self._lengths.pop(slot, None)
         self._alone.pop(slot, None)

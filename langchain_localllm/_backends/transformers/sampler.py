@@ -30,6 +30,9 @@ class TorchSampler(Sampler):
     def _place(self, array: np.ndarray[Any, Any], beside: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(array).to(beside.device)
 
+    def _to_numpy(self, logits: torch.Tensor) -> np.ndarray[Any, Any]:
+        return np.asarray(logits.cpu().numpy())
+
     def _log_softmax(self, logits: torch.Tensor) -> torch.Tensor:
         return logits.log_softmax(-1)
 

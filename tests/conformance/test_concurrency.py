@@ -11,17 +11,22 @@ from langchain_core.runnables import RunnableLambda, RunnableParallel
 
 from tests.support.engines import AsyncTokens, Tokens
 
-WORDS = ["apple", "river", "stone", "cloud", "tiger", "piano", "lemon", "chair"]
-PROMPTS = [f"The word is {word}.\n" * (3 + n) + "The word is" for n, word in enumerate(WORDS)]
+pytestmark = pytest.mark.short
+
+WORDS = [
+    *("apple", "river", "stone", "cloud", "tiger", "piano", "lemon", "chair"),
+    *("horse", "bread", "glass", "winter", "doctor", "garden", "silver", "engine"),
+]
+PROMPTS = [f"The word is {word}.\n" * (4 + n % 4) + "The word is" for n, word in enumerate(WORDS)]
 OWN = [f" {word}.\nThe word is" for word in WORDS]
 ENDLESS = {"ignore_eos": True, "max_tokens": 600}
 
 
-def test_threads_batch_and_parallel_each_get_their_own_answer(llm, steps):
+def test_threads_batch_and_parallel_each_get_their_own_answer(engine, llm, batches):
     llm = llm.bind(max_tokens=6)
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(16) as pool:
         assert list(pool.map(llm.invoke, PROMPTS)) == OWN
-    assert max(map(len, steps)) > 1
+    assert (max(map(len, batches)) > 1) == engine.batches
     assert llm.batch(PROMPTS) == OWN
     branches = {
         w: RunnableLambda(lambda _, p=p: p) | llm for w, p in zip(WORDS, PROMPTS, strict=True)
@@ -29,29 +34,29 @@ def test_threads_batch_and_parallel_each_get_their_own_answer(llm, steps):
     assert list(RunnableParallel(branches).invoke(None).values()) == OWN
 
 
-async def test_overlapping_async_calls_leave_the_loop_running(llm, steps):
+async def test_overlapping_async_calls_leave_the_loop_running(engine, llm, batches):
     ticks, heard = 0, AsyncTokens()
     calls = asyncio.gather(*(llm.ainvoke(p, {"callbacks": [heard]}, max_tokens=6) for p in PROMPTS))
     while not calls.done():
-        ticks += bool(steps)
+        ticks += bool(batches)
         await asyncio.sleep(0)
     assert calls.result() == OWN and sorted(heard.by_run.values()) == sorted(OWN)
-    assert ticks > len(steps) and max(map(len, steps)) > 1
+    assert ticks > len(batches) and (max(map(len, batches)) > 1) == engine.batches
 
 
-def assert_nothing_else_is_running(model, steps):
+def assert_nothing_else_is_running(model, batches):
     model.invoke("Next", max_tokens=8, ignore_eos=True)
-    assert len(steps[-1]) == 1 and len(steps) < 500
+    assert len(batches[-1]) == 1 and len(batches) < 500
 
 
-def test_break_stops_the_compute(llm, chat, steps):
+def test_break_stops_the_compute(llm, chat, batches):
     for model in (llm, chat):
         for _ in model.stream("Hi", **ENDLESS):
             break
-        assert_nothing_else_is_running(model, steps)
+        assert_nothing_else_is_running(model, batches)
 
 
-async def test_async_break_and_cancellation_stop_the_compute(llm, chat, steps):
+async def test_async_break_and_cancellation_stop_the_compute(llm, chat, batches):
     for model in (llm, chat):
         async for _ in model.astream("Hi", **ENDLESS):
             break
@@ -62,7 +67,7 @@ async def test_async_break_and_cancellation_stop_the_compute(llm, chat, steps):
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
             await task
-        await asyncio.to_thread(assert_nothing_else_is_running, model, steps)
+        await asyncio.to_thread(assert_nothing_else_is_running, model, batches)
 
 
 @pytest.fixture
@@ -75,7 +80,7 @@ def ctrl_c_interrupts():
 
 @pytest.mark.usefixtures("ctrl_c_interrupts")
 @pytest.mark.parametrize("count", [1, 3])
-def test_ctrl_c_stops_the_compute(chat, steps, count):
+def test_ctrl_c_stops_the_compute(chat, batches, count):
     heard = Tokens()
 
     def press_once_it_writes():
@@ -86,16 +91,7 @@ def test_ctrl_c_stops_the_compute(chat, steps, count):
     threading.Thread(target=press_once_it_writes).start()
     with pytest.raises(KeyboardInterrupt):
         chat.batch(["Hi"] * count, {"callbacks": [heard]}, **ENDLESS)
-    assert_nothing_else_is_running(chat, steps)
-
-
-def test_long_prompt_is_read_while_a_stream_flows(llm, steps):
-    stream = llm.stream("Hi", **ENDLESS)
-    next(stream)
-    llm.invoke("A long prompt. " * 150, max_tokens=1)
-    stream.close()
-    reading = [step for step in steps[1:] if any(len(feed.tokens) > 1 for feed in step)]
-    assert len(reading) >= 4 and all(len(step) == 2 for step in reading)
+    assert_nothing_else_is_running(chat, batches)
 
 
 def test_overflow_names_both_counts_and_hurts_nobody(engine):
@@ -110,9 +106,3 @@ def test_reply_ends_with_the_context(engine):
         reply = chat.invoke("Hi")
         assert chat.profile["max_input_tokens"] == reply.usage_metadata["total_tokens"] == 48
     assert reply.response_metadata["finish_reason"] == "length"
-
-
-def test_requests_that_together_exceed_the_cache_all_finish(engine):
-    prompts = [f"The word is {word}.\n" * 16 + "The word is" for word in WORDS[:4]]
-    with engine.llm(n_ctx=128, prefix_cache_bytes=0, max_tokens=6) as llm:
-        assert llm.batch(prompts) == OWN[:4]

@@ -1,8 +1,10 @@
-"""LangChain's own suites for chat models, on both engines.
+"""LangChain's own suites for chat models, on every engine.
 
 The unit suite runs on SmolLM2-135M. The integration suite runs on SmolLM2-1.7B, which can choose
-and fill in a call; on transformers that is slow.
+and fill in a call; that is slow.
 """
+
+import os
 
 import pytest
 from langchain_core.load import load
@@ -10,8 +12,8 @@ from langchain_tests.integration_tests import ChatModelIntegrationTests
 from langchain_tests.unit_tests import ChatModelUnitTests
 from syrupy.filters import props
 
-from tests.support.engines import LLAMA_CPP, TRANSFORMERS
-from tests.support.models import LARGE, SMALL, gguf
+from tests.support.engines import ENGINES
+from tests.support.models import LARGE, SMALL
 
 
 class OnEngine:
@@ -21,8 +23,7 @@ class OnEngine:
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
     def kept_loaded(cls):
-        with cls.runs_on.chat(**cls.runs_on.load_options(cls.repo)):
-            yield
+        cls.runs_on.hold(cls.repo)
 
     @property
     def chat_model_class(self):
@@ -30,7 +31,7 @@ class OnEngine:
 
     @property
     def chat_model_params(self):
-        return self.runs_on.load_options(self.repo)
+        return {**self.runs_on.load_options(self.repo), **self.runs_on.chat_options}
 
     @property
     def standard_chat_model_params(self):
@@ -39,15 +40,12 @@ class OnEngine:
 
     @property
     def model_override_value(self):
-        return self.runs_on.model(SMALL)
+        # Another name for the same files, since vLLM runs one model in a process.
+        folder, name = os.path.split(self.runs_on.model(self.repo))
+        return os.path.join(folder, ".", name)
 
 
 class Unit(OnEngine):
-    @pytest.fixture(autouse=True)
-    def beside_the_model(self, monkeypatch):
-        """The serialised form is compared with a snapshot, so it must hold no absolute path."""
-        monkeypatch.chdir(gguf(SMALL).parent)
-
     @pytest.fixture(autouse=True)
     def allowed_to_load(self, monkeypatch):
         """LangChain's "all" means its own list of partners. Anyone else must name their class."""
@@ -59,15 +57,11 @@ class Unit(OnEngine):
 
     @pytest.fixture
     def snapshot(self, snapshot):
-        return snapshot(exclude=props("lc_versions"))
-
-    @property
-    def chat_model_params(self):
-        return {"model": gguf(SMALL).name if self.runs_on is LLAMA_CPP else SMALL}
+        return snapshot(exclude=props("lc_versions", "model"))
 
     @property
     def init_from_env_params(self):
-        return {"HF_TOKEN": "from-env"}, super().chat_model_params, {"token": "from-env"}
+        return {"HF_TOKEN": "from-env"}, self.chat_model_params, {"token": "from-env"}
 
 
 class Integration(OnEngine):
@@ -86,19 +80,11 @@ class Integration(OnEngine):
             return chat.invoke("Say it twice.", stream=stream)
 
 
-class TestLlamaCppUnit(Unit, ChatModelUnitTests):
-    runs_on = LLAMA_CPP
-
-
-class TestTransformersUnit(Unit, ChatModelUnitTests):
-    runs_on = TRANSFORMERS
-
-
-@pytest.mark.slow
-class TestLlamaCppIntegration(Integration, ChatModelIntegrationTests):
-    runs_on = LLAMA_CPP
-
-
-@pytest.mark.slow
-class TestTransformersIntegration(Integration, ChatModelIntegrationTests):
-    runs_on = TRANSFORMERS
+for engine in ENGINES:
+    title = f"Test{engine.chat_class.__name__}"
+    suites = {
+        "Unit": ((Unit, ChatModelUnitTests), pytest.mark.short),
+        "Integration": ((Integration, ChatModelIntegrationTests), pytest.mark.slow),
+    }
+    for kind, (bases, mark) in suites.items():
+        globals()[title + kind] = mark(type(title + kind, bases, {"runs_on": engine}))

@@ -1,0 +1,1 @@
+"""ctransformers, for the GGML files from before GGUF."""

@@ -1,0 +1,1 @@
+"""vLLM and its fork Aphrodite, which bring their own scheduler."""

@@ -1,0 +1,145 @@
+"""Starts and stops vLLM or Aphrodite."""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+import inspect
+import logging
+import os
+import random
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+from langchain_core.exceptions import ModelInvalidRequestError
+
+from langchain_localllm._runtime.loaded import LoadedModel, ModelFacts
+from langchain_localllm._runtime.worker import wait_for_closing_models
+
+_ENVIRONMENT = {
+    # In this process, so that a script needs no `__main__` guard.
+    "ENABLE_V1_MULTIPROCESSING": "0",
+    "NO_USAGE_STATS": "1",
+    "CONFIGURE_LOGGING": "0",
+}
+_DEFAULTS = {
+    "max_model_len": -1,  # As long as fits in memory.
+    "max_logprobs": 256,
+    "tokenizer_mode": "hf",
+    "use_tqdm_on_load": False,
+    "structured_outputs_config": {"backend": "guidance"},
+}
+# What a named option decides, and what would take away text, grammars or true log-probabilities.
+_MANAGED = {
+    *("self", "kwargs", "model", "hf_token", "chat_template", "skip_tokenizer_init"),
+    *("structured_outputs_config", "logprobs_mode"),
+}
+_SAMPLING_NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+_in_process: dict[str, str] = {}
+"""For each package, the model that its global state belongs to."""
+
+
+@cache
+def _import(package: str) -> Any:
+    """The engines read these variables as they are imported. The user's own values win."""
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(f"{package.upper()}_{name}", value)
+    if package == "aphrodite":
+        # The newer runner's sampler never reads the options that only Aphrodite has.
+        os.environ.setdefault("APHRODITE_USE_V2_MODEL_RUNNER", "0")
+    logging.getLogger(package).addHandler(logging.NullHandler())
+    return import_module(package)
+
+
+def argument_names(package: str) -> set[str]:
+    module = _import(package)
+    fields = {field.name for field in dataclasses.fields(module.EngineArgs)}
+    return (fields | set(inspect.signature(module.LLM.__init__).parameters)) - _MANAGED
+
+
+def load(package: str, name: str, arguments: Mapping[str, Any], token: str | None) -> LoadedModel:
+    module = _import(package)
+    from langchain_localllm._backends.transformers.vocabulary import TokenizerVocabulary
+    from langchain_localllm._backends.vllm.adapter import Adapter
+    from langchain_localllm._backends.vllm.grammars import EngineGrammars
+
+    _claim_process(package, name)
+    core = None
+    try:
+        # The engine's fixed default seed would give every process the same unseeded replies.
+        given = {**_DEFAULTS, "seed": secrets.randbits(31), **arguments}
+        with _keeping_random_state():
+            llm = module.LLM(model=name, hf_token=token, **given)
+        engine, config, tokenizer = llm.llm_engine, llm.model_config, llm.get_tokenizer()
+        core = engine.engine_core
+        if config.runner_type != "generate" or config.is_encoder_decoder:
+            raise ValueError("it is not a decoder-only model that generates text")
+        generation = config.try_get_generation_config()
+        ends = generation.get("eos_token_id")
+        vocabulary = TokenizerVocabulary(
+            tokenizer, config.get_vocab_size(), ends if isinstance(ends, list) else [ends]
+        )
+    except Exception as error:
+        _shut_down(package, [core])
+        raise ModelInvalidRequestError(f"{package} cannot load {name}: {error}") from error
+    templates = tokenizer.chat_template or {}
+    defaults = config.get_diff_sampling_param()
+    greedy = {"temperature": 0.0} if generation.get("do_sample") is False else {}
+    facts = ModelFacts(
+        vocabulary=vocabulary,
+        grammars=EngineGrammars(vocabulary, tokenizer),
+        context_length=config.max_model_len,
+        context_advice="raise `n_ctx` or `max_model_len`, and if need be `gpu_memory_utilization`",
+        max_running=getattr(engine, f"{package}_config").scheduler_config.max_num_seqs,
+        chat_templates={"default": templates} if isinstance(templates, str) else templates,
+        sampling_defaults={**{n: defaults[n] for n in _SAMPLING_NAMES if n in defaults}, **greedy},
+    )
+    close = partial(_shut_down, package, [core])
+    return LoadedModel(Adapter(package, engine, vocabulary, tokenizer.eos_token_id, close), facts)
+
+
+def _claim_process(package: str, name: str) -> None:
+    """Stopping an engine resets globals that a second one in the process would still need."""
+    if getattr(import_module(f"{package}.envs"), f"{package.upper()}_ENABLE_V1_MULTIPROCESSING"):
+        return
+    if package in _in_process:
+        gc.unfreeze()  # The engine hides all older objects from the collector.
+        gc.collect()
+        wait_for_closing_models()
+    if package in _in_process:
+        raise ModelInvalidRequestError(
+            f"{package} runs one model in a process, and {_in_process[package]} is still open "
+            "with other load options. Call close() on its objects first. Or set "
+            f"{package.upper()}_ENABLE_V1_MULTIPROCESSING=1 before the first, which gives each "
+            "model a process of its own and needs an `if __name__ == '__main__'` guard."
+        )
+    _in_process[package] = name
+
+
+def _shut_down(package: str, cores: list[Any]) -> None:
+    """The list is emptied, so that no reference keeps the weights."""
+    try:
+        if core := cores.pop():
+            core.shutdown()
+        del core
+    finally:
+        if _in_process.pop(package, None):
+            # It collects garbage and empties torch's cache, which only helps now.
+            import_module(f"{package}.distributed.parallel_state").cleanup_dist_env_and_memory()
+
+
+@contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    """The engine seeds the generators of the whole program. It samples only from torch's."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
