@@ -66,6 +66,13 @@ docs: .venv/dev.installed
 	$(INSTALL) --editable ".[ctransformers]" --group dev
 	touch $@
 
+# pip has the compiled llama-cpp-python in its cache by now, so all sides get the same kernels.
+.venv/bench/installed: pyproject.toml .venv/llamacpp.installed
+	$(PYTHON) -m venv $(@D)
+	$(@D)/$(INSTALL:.venv/%=%) "pip>=25.1" $(TORCH)
+	$(@D)/$(INSTALL:.venv/%=%) --editable ".[llamacpp,transformers]" --group bench
+	touch $@
+
 .venv/uv.installed: .venv/pip.installed
 	$(INSTALL) "uv>=0.11"
 	touch $@

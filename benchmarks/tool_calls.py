@@ -8,6 +8,7 @@ import json
 import os
 import re
 from pathlib import Path
+from unittest.mock import patch
 
 from huggingface_hub import hf_hub_download
 from jinja2.sandbox import SandboxedEnvironment
@@ -15,7 +16,10 @@ from langchain_core.runnables import RunnableLambda
 
 from benchmarks.bfcl import CATEGORIES, SLICES, is_right, load_cases
 from langchain_localllm import load_chat_model
+from langchain_localllm._runtime.constraint import Constraint
 from tests.support.models import LARGE, gguf
+
+AT_ONCE = 10
 
 
 def ours(chat):
@@ -47,30 +51,37 @@ def card(chat):
     return answer
 
 
-def score(name, answer, cases, log):
-    """Answers that are already in the log are not asked for again."""
+def answer_all(answerers, cases, log):
+    """A few cases at a time, so that sides with one prompt read it once. The log is not redone."""
     lines = log.read_text(encoding="utf-8").splitlines() if log and log.exists() else []
-    known = {row["id"]: row["calls"] for row in map(json.loads, lines) if row["side"] == name}
-    left = [case for case in cases if case.id not in known]
-    for index, (calls, text) in RunnableLambda(answer).batch_as_completed(
-        left, {"max_concurrency": 8}
-    ):
-        known[left[index].id] = calls
-        if log:
-            row = {"side": name, "id": left[index].id, "calls": calls, "text": text}
-            with log.open("a", encoding="utf-8") as file:
-                print(json.dumps({**row, "right": is_right(left[index], calls)}), file=file)
-    verdicts = {
-        c: [is_right(case, known[case.id]) for case in cases if case.category == c]
-        for c in CATEGORIES
-    }
-    cells = [f"{sum(own)}/{len(own)}" for own in verdicts.values()]
-    overall = sum(map(sum, verdicts.values())) / len(cases)
-    print(f"| {name} | {' | '.join(cells)} | {overall:.0%} |", flush=True)
+    known = {(row["side"], row["id"]): row["calls"] for row in map(json.loads, lines)}
+    for start in range(0, len(cases), AT_ONCE):
+        for side, answer in answerers.items():
+            left = [case for case in cases[start : start + AT_ONCE] if (side, case.id) not in known]
+            forced = (lambda _: []) if side == "unforced" else Constraint.forced
+            with patch.object(Constraint, "forced", forced):
+                replies = RunnableLambda(answer).batch(left, {"max_concurrency": AT_ONCE})
+            for case, (calls, text) in zip(left, replies, strict=True):
+                known[side, case.id] = calls
+                row = {"side": side, "id": case.id, "calls": calls, "text": text}
+                if log:
+                    with log.open("a", encoding="utf-8") as file:
+                        print(json.dumps({**row, "right": is_right(case, calls)}), file=file)
+    return known
+
+
+def table_row(side, cases, known):
+    verdicts = [
+        [is_right(case, known[side, case.id]) for case in cases if case.category == category]
+        for category in CATEGORIES
+    ]
+    cells = " | ".join(f"{sum(own)}/{len(own)}" for own in verdicts)
+    return f"| {side} | {cells} | {sum(map(sum, verdicts)) / len(cases):.0%} |"
 
 
 def main():
-    sides = {"card": card, "ours": ours}
+    # "unforced" asks the model for every token, also where the grammar leaves no choice.
+    sides = {"card": card, "ours": ours, "unforced": ours}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help=f"default: {LARGE} as Q8_0")
     parser.add_argument("--slice", choices=SLICES, default="report")
@@ -81,10 +92,11 @@ def main():
     if "BFCL_DIR" not in os.environ:
         parser.error("Set BFCL_DIR to the leaderboard's data folder.")
     cases = load_cases(Path(os.environ["BFCL_DIR"]), args.slice, args.per_category)
-    print(f"| Prompt | {' | '.join(CATEGORIES)} | All |\n{'|---' * (len(CATEGORIES) + 2)}|")
     with load_chat_model(args.model or gguf(LARGE), temperature=0, max_tokens=384) as chat:
-        for name in args.sides:
-            score(name, sides[name](chat), cases, args.log)
+        known = answer_all({side: sides[side](chat) for side in args.sides}, cases, args.log)
+    print(f"| Prompt | {' | '.join(CATEGORIES)} | All |\n{'|---' * (len(CATEGORIES) + 2)}|")
+    for side in args.sides:
+        print(table_row(side, cases, known))
 
 
 if __name__ == "__main__":

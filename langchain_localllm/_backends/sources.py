@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import importlib.util
 import re
 from collections.abc import Iterator
@@ -47,6 +48,19 @@ def magic_of(file: Path) -> bytes:
         return opened.read(4)
 
 
+def digest(text: str) -> str:
+    return "sha256:" + hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+
+
+def version_of(source: Path | HubId) -> str:
+    """A name that changes with the file, or with any file in the folder."""
+    if isinstance(source, HubId) or not (path := source.expanduser()).exists():
+        return str(source)
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    stats = [file.stat() for file in files if file.is_file()]
+    return digest(repr([str(path), *((stat.st_size, stat.st_mtime_ns) for stat in stats)]))
+
+
 def locate(model: str) -> Path | HubId:
     """An existing path wins. Otherwise only text shaped like `owner/repo:variant` is an id."""
     path = Path(model).expanduser()
@@ -90,8 +104,8 @@ def explain_hub_errors(repo: str) -> Iterator[None]:
 
     try:
         yield
-    except OSError as error:
-        cause = error.__cause__ if type(error) is OSError else error
+    except Exception as error:
+        cause = error.__cause__ if type(error) is OSError and error.__cause__ else error
         if isinstance(cause, errors.GatedRepoError):
             raise ModelPermissionDeniedError(
                 f"{repo} is gated. Ask for access at https://huggingface.co/{repo}, then run "
@@ -106,5 +120,11 @@ def explain_hub_errors(repo: str) -> Iterator[None]:
             raise ModelConnectionError(
                 f"{repo!r} is neither a path here nor in the Hugging Face cache, and the hub "
                 "cannot be reached. Check the name and the connection, and unset HF_HUB_OFFLINE."
+            ) from error
+        # The hub's HTTP library differs between its releases.
+        is_transport = any(kind.__name__ == "TransportError" for kind in type(cause).__mro__)
+        if is_transport or "Consistency check failed" in str(cause):
+            raise ModelConnectionError(
+                f"The download of {repo!r} was interrupted ({cause}). Try again."
             ) from error
         raise

@@ -12,6 +12,7 @@ from langchain_core.exceptions import ModelInvalidRequestError
 
 from langchain_localllm._chat.lark import Lark, quoted
 from langchain_localllm._chat.schema import Schema
+from langchain_localllm._chat.schema_size import check_schema_size
 from langchain_localllm._chat.tools import schema_of
 
 
@@ -27,7 +28,11 @@ class JsonAnswer:
         if kind == "text":
             return None
         if kind == "json_object":
-            return cls(Schema.of(response_format.get("schema") or {"type": "object"}))
+            return cls(
+                Schema.of(
+                    schema_of({"schema": response_format.get("schema") or {"type": "object"}})
+                )
+            )
         if kind != "json_schema":
             return cls(Schema.of(schema_of(response_format)))
         source = (response_format.get("json_schema") or {}).get("schema")
@@ -36,6 +41,7 @@ class JsonAnswer:
                 'This response_format has no schema. Write {"type": "json_schema", '
                 '"json_schema": {"name": ..., "schema": {...}}}.'
             )
+        check_schema_size(source)
         return cls(Schema.of(source), bool(response_format.get(CHECKED_BY_CALLER)))
 
     def expression(self, lark: Lark) -> str:

@@ -12,15 +12,15 @@ from langchain_core.messages import BaseMessage
 
 from langchain_localllm._chat.answers import Answer, JsonAnswer
 from langchain_localllm._chat.dialect import Dialect
-from langchain_localllm._chat.families import FAMILIES
+from langchain_localllm._chat.families import FALLBACK, FAMILIES
 from langchain_localllm._chat.guard import END, Guard, Prompt
-from langchain_localllm._chat.instructions import JSON_REMINDER, schema_instructions
+from langchain_localllm._chat.instructions import JSON_REMINDER, TOOL_REMINDER, schema_instructions
 from langchain_localllm._chat.parser import Start
 from langchain_localllm._chat.styles import STYLES, Style
 from langchain_localllm._chat.syntax import ReplySyntax
 from langchain_localllm._chat.template import Template
 from langchain_localllm._chat.tools import Toolset
-from langchain_localllm._chat.turns import Turn, to_turns, with_instructions
+from langchain_localllm._chat.turns import Turn, join, to_turns, with_instructions
 from langchain_localllm._runtime.vocabulary import Vocabulary
 
 _REASONING_SWITCHES = ("enable_thinking", "thinking")
@@ -84,6 +84,12 @@ class Conversation:
                     "continue_final_message needs the last message to be an AIMessage of text."
                 )
             turns[-1] = replace(last, text=last.text + END)
+        if tools and dialect.tool_format == FALLBACK and not ask.tools.must_call:
+            # On earlier requests too, or the cached prefix would end at the one before.
+            turns = [
+                replace(turn, text=join(turn.text, TOOL_REMINDER)) if turn.role == "user" else turn
+                for turn in turns
+            ]
         if isinstance(ask.answer, JsonAnswer) and not ask.tools.must_call:
             told = schema_instructions(protect(ask.answer.schema.source), has_tools=bool(tools))
             turns = with_instructions(turns, told)
@@ -92,7 +98,7 @@ class Conversation:
         syntax = dialect.syntax if ask.tools.schemas or uses_tools else dialect.syntax_without_tools
         syntax = syntax if ask.tools.schemas else replace(syntax, calls=())
         dialect.check_variables(ask.variables)
-        variables = {**_reasoning_variables(dialect, ask), **protect(ask.variables)}
+        variables = protect({**_reasoning_variables(dialect, ask), **ask.variables})
         prompt = self._guard.resolve(dialect.render(turns, tools, variables))
         if ask.continue_final_message:
             return Exchange(prompt, syntax, Start("over", in_text=True))

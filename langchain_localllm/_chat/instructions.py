@@ -35,6 +35,9 @@ def results_as_text(results: Sequence[Turn]) -> str:
     return "\n".join([*lines, "Use it to answer in your own words, or call the next tool."])
 
 
+TOOL_REMINDER = "If none of the tools is made for this, answer without them."
+"""After each request, where a small model heeds it more than in the system message."""
+
 JSON_REMINDER = "If you have what you need, write the answer now as a JSON object."
 """After a result. A model that means to answer in prose, and may not, would call again."""
 

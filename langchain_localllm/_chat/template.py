@@ -12,10 +12,10 @@ from typing import Any, ClassVar, NoReturn
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from langchain_core.exceptions import ModelInvalidRequestError
 
 from langchain_localllm._chat.guard import ESCAPE
+from langchain_localllm._chat.sandbox import RunawayTemplateError, Sandbox
 
 _GUARD_IN_ASCII = json.dumps(ESCAPE).strip('"')
 _JSON_ESCAPE = re.compile(r"\\(?:u....|.)")
@@ -31,7 +31,7 @@ class Template:
         self.eos_token = eos_token
         self._tokens = {"bos_token": bos_token, "eos_token": eos_token}
         try:
-            self._compiled = _environment().from_string(self.source)
+            self._compiled = _environment().compile_bounded(self.source)
         except TemplateSyntaxError as error:
             raise ModelInvalidRequestError(
                 f"Line {error.lineno} of the chat template is not valid Jinja: {error.message} "
@@ -45,8 +45,11 @@ class Template:
         )
 
     def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
+        given = {**self._tokens, **variables, "messages": messages}
         try:
-            return self._compiled.render({**self._tokens, **variables, "messages": messages})
+            return Sandbox.render_bounded(self._compiled, given)
+        except RunawayTemplateError:
+            raise
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RenderError(
                 f"The chat template cannot render these messages: {error}. "
@@ -78,11 +81,13 @@ def _raise(message: str) -> NoReturn:
 
 
 @cache
-def _environment() -> ImmutableSandboxedEnvironment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+def _environment() -> Sandbox:
+    environment = Sandbox(
+        {"tojson": _to_json},
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=[loopcontrols, _GenerationTag],
     )
-    environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from langchain_core.utils.function_calling import convert_to_json_schema, conver
 from pydantic import BaseModel, TypeAdapter
 
 from langchain_localllm._chat.schema import Schema, resolve
+from langchain_localllm._chat.schema_size import MOST_TOOLS, check_schema_size, is_recursive
 
 ToolDefinition = dict[str, Any]
 """OpenAI's shape: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
@@ -20,6 +20,11 @@ ToolDefinition = dict[str, Any]
 
 def schema_of(schema: Any) -> dict[str, Any]:
     """The JSON Schema of a class, a tool or a schema, with its references intact."""
+    check_schema_size(found := _schema_of(schema))
+    return found
+
+
+def _schema_of(schema: Any) -> dict[str, Any]:
     if isinstance(schema, type) and (
         issubclass(schema, BaseModel) or dataclasses.is_dataclass(schema)
     ):
@@ -61,20 +66,6 @@ def define_tool(tool: Any) -> ToolDefinition:
     }
 
 
-def is_recursive(schema: Mapping[str, Any]) -> bool:
-    definitions = {
-        f'"#/{section}/{name}"': json.dumps(body, default=str)
-        for section in ("$defs", "definitions")
-        for name, body in schema.get(section, {}).items()
-    }
-    while leaves := [
-        k for k, body in definitions.items() if all(r not in body for r in definitions)
-    ]:
-        for leaf in leaves:
-            del definitions[leaf]
-    return bool(definitions) or '"$ref": "#"' in json.dumps(schema, default=str)
-
-
 def with_object_at_root(schema: dict[str, Any]) -> dict[str, Any]:
     """Pydantic makes a recursive model a mere reference, and templates look for `properties`."""
     if "$ref" not in schema:
@@ -95,6 +86,10 @@ class Toolset:
 
     @classmethod
     def of(cls, tools: Sequence[Any], choice: Any = None, parallel: bool | None = None) -> Toolset:
+        if len(tools) > MOST_TOOLS:
+            raise ModelInvalidRequestError(
+                f"{len(tools):,} tools are bound, and the limit is {MOST_TOOLS:,}. Bind fewer."
+            )
         by_name: dict[str, ToolDefinition] = {}
         for tool in map(define_tool, tools):
             name = tool["function"]["name"]

@@ -10,6 +10,7 @@ from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from langchain_localllm._chat.guard import Guard
+from langchain_localllm._runtime.vocabulary import check_size
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -40,10 +41,11 @@ class Turn:
 
 
 def to_turns(messages: Iterable[BaseMessage], guard: Guard) -> list[Turn]:
-    turns = [_protected(turn, guard) for message in messages for turn in _turns_of(message)]
+    turns = [turn for message in messages for turn in _turns_of(message)]
+    check_size(sum(len(t.text) + len(t.reasoning) + len(repr(t.calls)) for t in turns))
     if not turns:
         raise ModelInvalidRequestError("There are no messages. Give at least one.")
-    return turns
+    return [_protected(turn, guard) for turn in turns]
 
 
 def join(*texts: str) -> str:

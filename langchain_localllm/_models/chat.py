@@ -20,7 +20,7 @@ from pydantic import Field, field_validator
 from langchain_localllm._chat.conversation import Conversation, check_tool_format
 from langchain_localllm._chat.format import ChatFormat
 from langchain_localllm._chat.tools import Toolset, schema_of
-from langchain_localllm._models.base import LocalModel, fingerprint
+from langchain_localllm._models.base import LocalModel
 from langchain_localllm._models.chat_run import ChatRun, ask_of
 from langchain_localllm._models.options import ChatCall, ChatOptions
 from langchain_localllm._models.runs import refuse_streaming_many
@@ -128,6 +128,7 @@ class LocalChatModel(LocalModel, ChatOptions, BaseChatModel):
         generate = super().generate
         if len(messages) < 2:
             return generate(messages, *args, run_id=run_id, **kwargs)
+        kwargs = self._queuing_anyway(kwargs)
         calls = [
             partial(generate, [one], *args, run_id=None if index else run_id, **kwargs)
             for index, one in enumerate(messages)
@@ -143,7 +144,8 @@ class LocalChatModel(LocalModel, ChatOptions, BaseChatModel):
         chat, given = self._serving(given)
         options = self._options(ChatCall, given)
         names = {"model_name": str(chat.model), "model_provider": self.provider}
-        return ChatRun(chat._lease(), chat._conversation(), messages, options, names)
+        lora = self._lora(options)
+        return ChatRun(chat._lease(), chat._conversation(), messages, options, lora, names)
 
     def _generate(
         self,
@@ -204,7 +206,7 @@ class LocalChatModel(LocalModel, ChatOptions, BaseChatModel):
 
     def _get_llm_string(self, stop: list[str] | None = None, **kwargs: Any) -> str:
         # LangChain's own would go on using the options that the object had at its first call.
-        call = {name: fingerprint(value) for name, value in kwargs.items()}
+        call = self._call_key(kwargs)
         if isinstance(call.get("response_format"), type):
             call["response_format"] = schema_of(call["response_format"])
         return repr([self._llm_type, self._identifying_params, stop, sorted(call.items())])

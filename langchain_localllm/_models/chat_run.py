@@ -21,7 +21,7 @@ from langchain_localllm._models.options import ChatCall
 from langchain_localllm._models.requests import build_request, constrained_answer
 from langchain_localllm._models.runs import Run, Tally, token_usage
 from langchain_localllm._runtime.loaded import ModelFacts
-from langchain_localllm._runtime.request import Delta, ReasoningBudget, Request
+from langchain_localllm._runtime.request import Delta, Lora, ReasoningBudget, Request
 from langchain_localllm._runtime.sharing import Lease
 
 
@@ -70,7 +70,7 @@ class _Reply:
         ):
             self._reasoning_tokens = len(self.tally.choices)
         if delta.finish:
-            parts += self._parser.finish(cut=delta.finish == "length")
+            parts += self._parser.finish(cut=delta.finish != "stop")
         chunks = self._builder.add(parts)
         if delta.finish:
             self._check_answer()
@@ -103,8 +103,10 @@ class _Reply:
             reason, normalized = "tool_calls", "tool_call"
         elif reason == "length" and usage["total_tokens"] >= self._context:
             normalized = "context_exceeded"
+        elif reason == "repetition":
+            normalized = "length"
         finish = {"finish_reason": reason, "normalized_finish_reason": normalized}
-        metadata = {**self._names, **finish, "finish_state": "complete", **self.tally.logprobs()}
+        metadata = {**self._names, **finish, "finish_state": "complete", **self.tally.report()}
         return {"usage_metadata": usage, "response_metadata": metadata}
 
 
@@ -115,6 +117,7 @@ class ChatRun(Run[ChatGenerationChunk]):
         conversation: Conversation,
         messages: Sequence[BaseMessage],
         options: ChatCall,
+        lora: Lora | None,
         names: dict[str, str],
     ) -> None:
         """`names` holds the `model_name` and `model_provider` that each reply reports."""
@@ -124,9 +127,9 @@ class ChatRun(Run[ChatGenerationChunk]):
         self._model_name = names["model_name"]
         self._replies = [
             _Reply(Tally(copy, facts.vocabulary), exchange, ask, names, facts.context_length)
-            for copy in _request(exchange, ask, options, facts).copies(self.n)
+            for copy in _request(exchange, ask, options, facts, lora).copies(self.n)
         ]
-        super().__init__(lease.worker, self._replies, options.timeout)
+        super().__init__(lease, self._replies, options)
 
     def result(self) -> ChatResult:
         usage = token_usage([reply.tally.usage() for reply in self._replies], self.n)
@@ -136,7 +139,9 @@ class ChatRun(Run[ChatGenerationChunk]):
         )
 
 
-def _request(exchange: Exchange, ask: Ask, options: ChatCall, facts: ModelFacts) -> Request:
+def _request(
+    exchange: Exchange, ask: Ask, options: ChatCall, facts: ModelFacts, lora: Lora | None
+) -> Request:
     vocabulary, syntax = facts.vocabulary, exchange.syntax
     prompt = vocabulary.encode_prompt(exchange.prompt.text, exchange.prompt.cuts)
     grammar = reply_grammar(syntax, exchange.start, ask.tools, ask.answer, facts.grammars.controls)
@@ -144,7 +149,7 @@ def _request(exchange: Exchange, ask: Ask, options: ChatCall, facts: ModelFacts)
     ends = [stop for stop in syntax.stops if ask.answer is None or stop in vocabulary.added]
     literals = syntax.literals()
     markup = frozenset(token for text, token in vocabulary.controls.items() if text in literals)
-    request = build_request(prompt, options, facts, grammar, ends, markup)
+    request = build_request(prompt, options, facts, lora, grammar, ends, markup)
     return replace(
         request, reasoning_budget=_budget(exchange, ask, options.reasoning_budget, facts)
     )

@@ -2,39 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from functools import partial
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-from pydantic import Field, PrivateAttr, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator
 from typing_extensions import Self
 
 from langchain_localllm._backends import hardware
 from langchain_localllm._backends.ctransformers.files import ModelFile, find_ggml
-from langchain_localllm._backends.sources import magic_of, require_engine
-from langchain_localllm._models.base import LocalModel, fingerprint
+from langchain_localllm._backends.sources import magic_of, require_engine, version_of
+from langchain_localllm._migration import community
+from langchain_localllm._migration.rules import accepting
+from langchain_localllm._models.base import LocalModel
 from langchain_localllm._models.chat import LocalChatModel
+from langchain_localllm._models.embeddings import LocalEmbeddings
+from langchain_localllm._models.holder import ModelHolder
 from langchain_localllm._models.llm import LocalLLM
-from langchain_localllm._models.options import refuse_unknown
 from langchain_localllm._models.runs import Tally
+from langchain_localllm._runtime.embedder import SharedEmbedder, share
 from langchain_localllm._runtime.sharing import Lease
 
+if TYPE_CHECKING:
+    from langchain_localllm._backends.ctransformers.runner import Settings
+
+_PASS_TOKENS = 8
 _MODEL_TYPES = (
     *("gpt2", "gptj", "gptneox", "dollyv2", "falcon", "llama", "mpt", "replit"),
     *("starcoder", "gptbigcode"),
 )
-_SAMPLING_KEYS = ("top_k", "top_p", "temperature", "repetition_penalty", "last_n_tokens")
-_OPTION_OF_KEY = {
-    **{key: key for key in (*_SAMPLING_KEYS, "seed", "stop", "reset")},
-    **{key: key for key in ("batch_size", "threads", "gpu_layers", "mmap", "mlock")},
-    "max_new_tokens": "max_tokens",
-    "context_length": "n_ctx",
-    "stream": "streaming",
-}
-_UNSET_AT_MINUS_ONE = ("seed", "threads", "context_length", "last_n_tokens")
 
 
-class _OnCTransformers(LocalModel):
+class _Ggml(ModelHolder):
     provider: ClassVar[str] = "ctransformers"
 
     model_type: str | None = Field(default=None, frozen=True)
@@ -43,8 +41,6 @@ class _OnCTransformers(LocalModel):
     """The file in a folder or a repository. Unset, the smallest."""
     lib: str | None = Field(default=None, frozen=True)
     """The build of the library: "avx2", "avx", "basic", or a path. Unset, it goes by the CPU."""
-    batch_size: int = Field(default=8, ge=1, le=512, frozen=True)
-    """Prompt tokens in one forward pass."""
     threads: int | None = Field(default=None, ge=1, le=512, frozen=True)
     """Threads to compute on. Unset, one for each performance core."""
     gpu_layers: int = Field(default=0, ge=0, frozen=True)
@@ -53,26 +49,6 @@ class _OnCTransformers(LocalModel):
     """For Llama and Falcon: map the file instead of reading it."""
     mlock: bool = Field(default=False, frozen=True)
     """For Llama and Falcon: keep the weights from being swapped out."""
-    config: dict[str, Any] | None = Field(default=None, frozen=True, exclude=True, repr=False)
-    """Options under ctransformers' own keys. They become the options of the same meaning."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _spread_config(cls, values: Any) -> Any:
-        if not isinstance(values, Mapping):
-            return values
-        options = dict(values)
-        for source in ("config", "model_kwargs"):
-            if not isinstance(given := options.get(source), Mapping):
-                continue
-            del options[source]
-            refuse_unknown(given, _OPTION_OF_KEY, f"ctransformers' `{source}`")
-            for key, value in given.items():
-                if value is not None and not (key in _UNSET_AT_MINUS_ONE and value == -1):
-                    _set_once(options, _OPTION_OF_KEY[key], value)
-        if "reset" not in cls.model_fields and not options.pop("reset", True):
-            raise ValueError("A chat goes on from its messages, so `reset` stays True.")
-        return options
 
     @field_validator("model_type")
     @classmethod
@@ -82,32 +58,27 @@ class _OnCTransformers(LocalModel):
         return name
 
     def _check_engine(self) -> None:
-        if (self.max_batch_size or 1) > 1:
-            raise ValueError(
-                "ctransformers runs one request at a time, so leave `max_batch_size` unset. "
-                "Every other engine batches."
-            )
         require_engine("ctransformers", "ctransformers")
 
-    def _acquire(self) -> Lease:
-        from langchain_localllm._backends.ctransformers import runner
+    def _settings(self, n_ctx: int | None, pass_tokens: int, keeps_prefix: bool) -> Settings:
+        from langchain_localllm._backends.ctransformers.runner import Settings
 
-        file = find_ggml(self._location, self.model_file, self.revision, self._secret_token())
+        file = find_ggml(self._source, self.model_file, self.revision, self._secret_token())
         defaults = file.config.get("task_specific_params", {}).get("text-generation", {})
-        settings = runner.Settings(
+        sampling = (key for key in community.CTRANSFORMERS_SAMPLING if defaults.get(key, -1) >= 0)
+        return Settings(
             path=file.path,
             model_type=self._type_of(file),
             lib=self.lib,
-            n_ctx=self.n_ctx,
+            n_ctx=n_ctx,
             gpu_layers=self.gpu_layers,
             mmap=self.mmap,
             mlock=self.mlock,
-            batch_size=self.batch_size,
+            batch_size=pass_tokens,
             threads=self.threads or hardware.performance_cores(),
-            keeps_prefix=self.prefix_cache_bytes != 0,
-            sampling_defaults={k: defaults[k] for k in _SAMPLING_KEYS if defaults.get(k, -1) >= 0},
+            keeps_prefix=keeps_prefix,
+            sampling_defaults={key: defaults[key] for key in sampling},
         )
-        return Lease((repr(settings), fingerprint(file.path)), partial(runner.load, settings))
 
     def _type_of(self, file: ModelFile) -> str:
         if magic_of(file.path) == b"GGUF":
@@ -120,11 +91,26 @@ class _OnCTransformers(LocalModel):
         )
 
 
-def _set_once(options: dict[str, Any], name: str, value: Any) -> None:
-    if options.setdefault(name, value) != value:
-        raise ValueError(f"{name} is given as both {options[name]!r} and {value!r}. Give it once.")
+class _OnCTransformers(LocalModel, _Ggml):
+    batch_size: int = Field(default=_PASS_TOKENS, ge=1, le=512, frozen=True)
+    """Prompt tokens in one forward pass."""
+
+    def _check_engine(self) -> None:
+        if (self.max_batch_size or 1) > 1:
+            raise ValueError(
+                "ctransformers runs one request at a time, so leave `max_batch_size` unset. "
+                "Every other engine batches."
+            )
+        super()._check_engine()
+
+    def _acquire(self) -> Lease:
+        from langchain_localllm._backends.ctransformers import runner
+
+        settings = self._settings(self.n_ctx, self.batch_size, self.prefix_cache_bytes != 0)
+        return Lease((repr(settings), version_of(settings.path)), partial(runner.load, settings))
 
 
+@accepting(community.CTRANSFORMERS)
 class CTransformers(_OnCTransformers, LocalLLM):
     """Text completion with an old GGML model, in this process.
 
@@ -163,6 +149,7 @@ class CTransformers(_OnCTransformers, LocalLLM):
         return super()._with_own_handle(copy)
 
 
+@accepting(community.CHAT_CTRANSFORMERS)
 class ChatCTransformers(_OnCTransformers, LocalChatModel):
     """Chat, tools and structured output with an old GGML model, which needs a `chat_template`.
 
@@ -171,3 +158,23 @@ class ChatCTransformers(_OnCTransformers, LocalChatModel):
                                  chat_template="llama2")
         chat.invoke("Hello!")
     """
+
+
+@accepting(community.CTRANSFORMERS_EMBEDDINGS)
+class CTransformersEmbeddings(LocalEmbeddings, _Ggml):
+    """The last token's hidden state in an old GGML Llama or Falcon model.
+
+    Example:
+        embeddings = CTransformersEmbeddings(model="llama-7b.ggmlv3.q4_0.bin", model_type="llama")
+        embeddings.embed_query("Where is Oslo?")
+    """
+
+    n_ctx: int | None = Field(default=None, ge=4, frozen=True)
+    """The most tokens of a text. Unset, 2,048."""
+
+    def _acquire(self) -> SharedEmbedder:
+        from langchain_localllm._backends.ctransformers.embedder import CTransformersEmbedder
+
+        settings = self._settings(self.n_ctx, _PASS_TOKENS, keeps_prefix=False)
+        key = repr(settings), version_of(settings.path)
+        return share(key, partial(CTransformersEmbedder, settings))

@@ -6,15 +6,19 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from langchain_localllm._runtime.embedder import SharedEmbedder
+from langchain_localllm._runtime.forks import refuse_if_forked
 from langchain_localllm._runtime.sharing import Lease
 from langchain_localllm._runtime.worker import closed_error
 
+Held = Lease | SharedEmbedder
+
 
 class Handle:
-    """It pickles and copies as an empty handle, which takes a lease of its own when first used."""
+    """It pickles and copies as an empty handle, which takes a hold of its own when first used."""
 
     def __init__(self) -> None:
-        self._lease: Lease | None = None
+        self._held: Held | None = None
         self._closed = False
         self._lock = threading.Lock()
         self.substitute: Any = None
@@ -22,24 +26,25 @@ class Handle:
 
     @property
     def is_held(self) -> bool:
-        return self._lease is not None
+        return self._held is not None
 
-    def lease(self, acquire: Callable[[], Lease]) -> Lease:
+    def hold(self, acquire: Callable[[], Held]) -> Held:
+        refuse_if_forked()
         with self._lock:
             if self._closed:
                 raise closed_error()
-            if self._lease is None or not self._lease.worker.is_usable:
-                self._lease = acquire()
-            return self._lease
+            if self._held is None or not self._held.is_usable:
+                self._held = acquire()
+            return self._held
 
     def close(self) -> None:
         with self._lock:
-            lease, self._lease, self._closed = self._lease, None, True
+            held, self._held, self._closed = self._held, None, True
             substitute, self.substitute = self.substitute, None
         if substitute:
             substitute.close()
-        if lease:
-            lease.release()
+        if held:
+            held.release()
 
     def __reduce__(self) -> tuple[type[Handle], tuple[()]]:
         return Handle, ()

@@ -13,24 +13,27 @@ from langchain_core.runnables import run_in_executor
 from pydantic import BaseModel, PrivateAttr
 from typing_extensions import Self
 
-from langchain_localllm._models.base import LocalModel, fingerprint
+from langchain_localllm._models.base import LocalModel
+from langchain_localllm._models.infill import infill_prompt
 from langchain_localllm._models.options import TextOptions
 from langchain_localllm._models.requests import build_request, constrained_answer
 from langchain_localllm._models.runs import Run, Tally, refuse_streaming_many, token_usage
 from langchain_localllm._runtime.request import Delta
 
+_OF_RUNS = ("callbacks", "tags", "metadata", "run_name", "run_id")
+
 
 class _Completion:
-    def __init__(self, tally: Tally, llm: LocalLLM, prompt: str, *, echo: bool) -> None:
+    def __init__(self, tally: Tally, llm: LocalLLM, prompt: str, before: str, after: str) -> None:
         self.tally = tally
         self._llm = llm
         self._prompt = prompt
-        self._unsent = prompt if echo else ""
+        self._unsent, self._after = before, after
         self._texts: list[str] = []
 
     def read(self, delta: Delta) -> list[GenerationChunk]:
         self.tally.add(delta)
-        texts = [text for text in (self._unsent, delta.text) if text]
+        texts = [text for text in (self._unsent, delta.text, delta.finish and self._after) if text]
         self._unsent = ""
         self._texts += texts
         chunks = [GenerationChunk(text=text) for text in texts]
@@ -48,7 +51,7 @@ class _Completion:
             "finish_reason": self.tally.last.finish,
             "model_name": str(self._llm.model),
             "usage_metadata": self.tally.usage(),
-            **self.tally.logprobs(),
+            **self.tally.report(),
         }
 
 
@@ -60,14 +63,17 @@ class _TextRun(Run[GenerationChunk]):
         vocabulary, grammar = lease.facts.vocabulary, answer.source if answer else None
         self.n = options.n or 1
         self._model_name = str(holder.model)
-        self._completions = [
-            _Completion(Tally(copy, vocabulary), holder, prompt, echo=bool(options.echo))
-            for prompt in prompts
-            for ids in [holder._prompt_ids(prompt)]
-            for request in [build_request(ids, options, lease.facts, grammar)]
-            for copy in request.copies(self.n)
-        ]
-        super().__init__(lease.worker, self._completions, options.timeout)
+        self._completions: list[_Completion] = []
+        lora, suffix = llm._lora(options), options.suffix or ""
+        for prompt in prompts:
+            infill = infill_prompt(vocabulary, prompt, suffix) if suffix else None
+            ids = holder._prompt_ids(infill or prompt)
+            around = prompt if options.echo else "", "" if infill else suffix
+            self._completions += [
+                _Completion(Tally(copy, vocabulary), holder, prompt, *around)
+                for copy in build_request(ids, options, lease.facts, lora, grammar).copies(self.n)
+            ]
+        super().__init__(lease, self._completions, options)
 
     def listener(self, index: int, managers: Sequence[Any]) -> Any:
         """Callbacks hear the first generation of each prompt."""
@@ -117,8 +123,7 @@ class LocalLLM(LocalModel, TextOptions, BaseLLM):
     def _keyed_by(self, stop: list[str] | None, kwargs: Mapping[str, Any]) -> Self:
         """BaseLLM's cache key leaves out a call's options, and overwrites the object's `stop`."""
         view = BaseModel.__copy__(self)  # Not our own __copy__: it shares this object's handle.
-        names = sorted(kwargs.keys() & {"model", *TextOptions.model_fields})
-        view._call_options = {name: fingerprint(kwargs[name]) for name in names}
+        view._call_options = self._call_key({n: v for n, v in kwargs.items() if n not in _OF_RUNS})
         if self.stop and stop is None:
             view._call_options["default_stop"] = self.stop
         return view

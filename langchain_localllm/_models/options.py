@@ -2,22 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+import reprlib
+from collections.abc import Callable, Collection, Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from langchain_core.exceptions import ModelInvalidRequestError
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from typing_extensions import Self
+
+from langchain_localllm._runtime.repetition import RepetitionLimits
 
 _CONSTRAINTS = ("regex", "choices", "grammar")
 _MOST_LOGPROBS = 100
 _WIDEST_SEARCH = 64
+_MOST_GENERATIONS = 1024
+_MOST_STOPS, _LONGEST_STOP = 256, 1024
+_MOST_CHOICES = 100_000
 
 NonEmpty = Annotated[str, Field(min_length=1)]
 TokenId = Annotated[int, Field(ge=0)]
-Strings = Annotated[list[NonEmpty], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+Stops = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=_LONGEST_STOP)]],
+    Field(max_length=_MOST_STOPS),
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
+]
+Hooks = Annotated[
+    list[Callable[..., Any]],
+    BeforeValidator(lambda hook: hook if isinstance(hook, list | tuple) else [hook]),
+]
 
 
 def refuse_unknown(given: Iterable[str], known: Collection[str], where: str) -> None:
@@ -38,7 +51,7 @@ def read_text(path: Path) -> str:
 class GenerationOptions(BaseModel):
     """An unset option takes the model's own default, or else the one named here."""
 
-    model_config = ConfigDict(allow_inf_nan=False, hide_input_in_errors=True)
+    model_config = ConfigDict(allow_inf_nan=False, hide_input_in_errors=True, defer_build=True)
 
     max_tokens: int | None = Field(default=None, ge=1)
     """The most tokens in a reply. Unset, it runs until the model stops or the context ends."""
@@ -102,7 +115,7 @@ class GenerationOptions(BaseModel):
     """OpenAI's name for the number of alternatives."""
     prompt_logprobs: int | None = Field(default=None, ge=0, le=_MOST_LOGPROBS)
     """Report the log-probability of each prompt token, with this many alternatives."""
-    n: int | None = Field(default=None, ge=1)
+    n: int | None = Field(default=None, ge=1, le=_MOST_GENERATIONS)
     """How many generations `generate` returns for each prompt. Default 1."""
     best_of: int | None = Field(default=None, ge=1, le=_WIDEST_SEARCH)
     """Sample this many replies and return the `n` likeliest. In beam search, the width."""
@@ -112,10 +125,12 @@ class GenerationOptions(BaseModel):
     """A beam scores its log-probability over its length, with the prompt, to this. Default 1."""
     early_stopping: bool | None = None
     """End beam search once `best_of` beams have finished, not when no better one is likely."""
-    stop: Strings | None = None
+    stop: Stops | None = None
     """Strings that end the reply, and are left out of it."""
     stop_token_ids: list[TokenId] | None = None
     """Tokens that end the reply, beside the model's own."""
+    stop_on_repetition: RepetitionLimits | bool | None = None
+    """End a reply that has begun to loop: True, or a `RepetitionLimits` or its dict."""
     ignore_eos: bool | None = None
     """Write on past the model's end tokens."""
     skip_special_tokens: bool | None = None
@@ -124,10 +139,20 @@ class GenerationOptions(BaseModel):
     """True puts a space between two of those that follow each other."""
     regex: NonEmpty | None = None
     """A regular expression that the whole answer must match."""
-    choices: list[NonEmpty] | None = Field(default=None, min_length=1)
+    choices: list[NonEmpty] | None = Field(default=None, min_length=1, max_length=_MOST_CHOICES)
     """The answer is exactly one of these."""
     grammar: NonEmpty | Path | None = None
     """A Lark or GBNF grammar for the answer: its text, or the `Path` of its file."""
+    logits_processor: Hooks | None = Field(default=None, exclude=True)
+    """transformers' processors, or any `(input_ids, scores) -> scores`."""
+    stopping_criteria: Hooks | None = Field(default=None, exclude=True)
+    """transformers' criteria, or any `(input_ids, scores) -> bool`."""
+    lora: Literal[False] | NonEmpty | Path | None = None
+    """The path or the id of an adapter: a GGUF on llama.cpp, else PEFT. False uses none."""
+    speculate: bool | None = None
+    """False turns off drafts, which are guessed from earlier text and checked in one pass."""
+    max_queue: int | None = Field(default=None, ge=0)
+    """If this many requests are waiting, raise `ModelRateLimitError`. Unset, any number wait."""
     timeout: float | None = Field(default=None, gt=0)
     """Seconds for waiting and generating, after which `ModelTimeoutError` is raised."""
 
@@ -155,6 +180,8 @@ class GenerationOptions(BaseModel):
 class TextOptions(GenerationOptions):
     echo: bool | None = None
     """Begin the result with the prompt."""
+    suffix: str | None = None
+    """The text after the gap to fill. A model without tokens for that gets it appended instead."""
 
 
 class ChatOptions(GenerationOptions):
@@ -202,12 +229,10 @@ def options_for_call(kind: type[Options], owner: BaseModel, given: Mapping[str, 
         return kind.model_validate({**standing, **call})
     except ValidationError as error:
         problems = (_describe(problem) for problem in error.errors())
-        raise ModelInvalidRequestError(" ".join(problems)) from None
-    except ValueError as error:
-        raise ModelInvalidRequestError(str(error)) from None
+        raise ValueError(" ".join(problems)) from None
 
 
 def _describe(problem: Mapping[str, Any]) -> str:
     if not problem["loc"]:
         return str(problem["msg"]).removeprefix("Value error, ")
-    return f"{problem['loc'][0]}={problem['input']!r:.80} is not valid: {problem['msg']}."
+    return f"{problem['loc'][0]}={reprlib.repr(problem['input'])} is not valid: {problem['msg']}."

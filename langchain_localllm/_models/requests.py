@@ -12,7 +12,8 @@ from langchain_localllm._chat.answers import LarkAnswer
 from langchain_localllm._models.options import GenerationOptions, read_text
 from langchain_localllm._models.support import check_combinations
 from langchain_localllm._runtime.loaded import ModelFacts
-from langchain_localllm._runtime.request import Request, Sampling, Search, Stopping
+from langchain_localllm._runtime.repetition import RepetitionLimits
+from langchain_localllm._runtime.request import Lora, Request, Sampling, Search, Stopping
 from langchain_localllm._runtime.vocabulary import Vocabulary
 
 _CUTOFF_UNIT = 1e-4
@@ -38,6 +39,7 @@ def build_request(
     prompt: Sequence[int],
     options: GenerationOptions,
     facts: ModelFacts,
+    lora: Lora | None,
     grammar: str | None,
     turn_ends: Collection[str] = (),
     markup: frozenset[int] = frozenset(),
@@ -58,6 +60,8 @@ def build_request(
         spelled_controls=markup | shown,
         spaced_controls=shown - markup if options.spaces_between_special_tokens else frozenset(),
         search=_search(options),
+        lora=lora,
+        speculate=options.speculate,
     )
 
 
@@ -126,9 +130,12 @@ def _stopping(
             vocabulary.added[e] for e in turn_ends if e in vocabulary.added
         }
         strings += [end for end in turn_ends if end not in vocabulary.added]
+    loops = options.stop_on_repetition
     return Stopping(
         max_tokens=min(options.max_tokens or room, room),
         min_tokens=options.min_tokens or 0,
         tokens=frozenset(tokens),
         strings=tuple(strings),
+        repetition=RepetitionLimits() if loops is True else loops or None,
+        criteria=options.stopping_criteria or (),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import AsyncGenerator, Generator, Sequence
 from contextlib import aclosing, closing
 from typing import Any, Generic, Protocol, TypeVar
@@ -9,10 +10,11 @@ from typing import Any, Generic, Protocol, TypeVar
 from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.messages.ai import UsageMetadata
 
+from langchain_localllm._models.options import GenerationOptions
 from langchain_localllm._runtime import streams
 from langchain_localllm._runtime.request import Choice, Delta, Request
+from langchain_localllm._runtime.sharing import Lease
 from langchain_localllm._runtime.vocabulary import Vocabulary
-from langchain_localllm._runtime.worker import Worker
 
 Chunk_co = TypeVar("Chunk_co", covariant=True)
 
@@ -25,8 +27,11 @@ class Tally:
         self.choices: list[Choice] = []
         self.last = Delta()
         self._vocabulary = vocabulary
+        self._started = self._first_token_at = time.perf_counter()
 
     def add(self, delta: Delta) -> None:
+        if not self.choices:
+            self._first_token_at = delta.made_at
         self.choices += delta.choices
         self.last = delta
 
@@ -39,9 +44,9 @@ class Tally:
             input_token_details={"cache_read": self.last.cached_tokens},
         )
 
-    def logprobs(self) -> dict[str, Any]:
-        """In OpenAI's shape, under the keys `logprobs` and `prompt_logprobs`, if asked for."""
-        request, found = self.request, {}
+    def report(self) -> dict[str, Any]:
+        """`timings`, and if asked for, `logprobs` and `prompt_logprobs` in OpenAI's shape."""
+        request, found = self.request, {"timings": self._timings()}
         if request.sampling.logprobs is not None:
             shown = [c for c in self.choices if c.token not in request.stopping.tokens]
             found["logprobs"] = self._entries(shown)
@@ -50,6 +55,13 @@ class Tally:
             first = Choice(request.prompt[0])
             found["prompt_logprobs"] = self._entries([first, *self.last.prompt_choices])
         return found
+
+    def _timings(self) -> dict[str, Any]:
+        writing = self.last.made_at - self._first_token_at
+        return {
+            "time_to_first_token": self._first_token_at - self._started,
+            "tokens_per_second": (len(self.choices) - 1) / writing if writing > 0 else None,
+        }
 
     def _entries(self, choices: Sequence[Choice]) -> dict[str, Any]:
         content = [
@@ -88,10 +100,12 @@ class Run(Generic[Chunk_co]):
     """Every way of calling a model reads these chunks, so they cannot disagree."""
 
     def __init__(
-        self, worker: Worker, readers: Sequence[Reader[Chunk_co]], timeout: float | None
+        self, lease: Lease, readers: Sequence[Reader[Chunk_co]], options: GenerationOptions
     ) -> None:
         self._readers = readers
-        self._arguments = worker, [reader.tally.request for reader in readers], timeout
+        patience = streams.Patience(options.timeout, options.max_queue)
+        self._arguments = lease.worker, [reader.tally.request for reader in readers], patience
+        self._lease = lease  # A stream may outlive the object that began it.
 
     def chunks(self) -> Generator[tuple[int, Chunk_co], None, None]:
         with closing(streams.read(*self._arguments)) as deltas:

@@ -18,13 +18,14 @@ from pydantic import BaseModel, TypeAdapter
 
 from langchain_localllm._chat.answers import CHECKED_BY_CALLER, JsonAnswer
 from langchain_localllm._chat.schema import Schema
-from langchain_localllm._chat.tools import define_tool, is_recursive, schema_of, with_object_at_root
+from langchain_localllm._chat.schema_size import is_recursive
+from langchain_localllm._chat.tools import define_tool, schema_of, with_object_at_root
 
 _METHODS = ("json_schema", "function_calling", "json_mode")
 
 
 class OutputLengthError(OutputParserException):
-    """A structured reply was cut short by `max_tokens` or by the end of the context."""
+    """A structured reply was cut short by `max_tokens`, the context or `stop_on_repetition`."""
 
 
 def structured_output(
@@ -117,6 +118,12 @@ class _Parser(Runnable[AIMessage, Any]):
             raise OutputLengthError(
                 "The reply reached its length limit before it was complete. Raise `max_tokens` "
                 "(or `n_ctx`, if the context is full), or bound the schema's strings and lists.",
+                llm_output=text,
+            )
+        if message.response_metadata.get("finish_reason") == "repetition":
+            raise OutputLengthError(
+                "`stop_on_repetition` ended the reply before it was complete. Bound the schema's "
+                "strings and lists, or raise the thresholds.",
                 llm_output=text,
             )
         if self._answer and message.tool_calls:

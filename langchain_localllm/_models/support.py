@@ -36,14 +36,25 @@ LACKED_BY = {
     **dict.fromkeys(_NOT_IN_VLLM + _NOT_IN_VLLM_WITH_TUNING, ("vllm",)),
     "last_n_tokens": ("vllm", "aphrodite"),
     "prompt_logprobs": ("llamacpp", "transformers", "ctransformers"),
+    **dict.fromkeys(
+        ("logits_processor", "stopping_criteria"),
+        ("llamacpp", "vllm", "aphrodite", "ctransformers"),
+    ),
+    "lora": ("ctransformers",),
+    "speculate": ("vllm", "aphrodite", "ctransformers"),
 }
 
 # Beams are chosen from the model's own log-probabilities, which none of these would change.
 _NOT_WITH_BEAMS = (
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "dry_multiplier"),
     *("logit_bias", "custom_token_bans", "prompt_logprobs", "reasoning_budget"),
+    *("logits_processor", "stopping_criteria"),
 )
-_DEFAULTS = {**vars(Sampling()), "length_penalty": 1, "early_stopping": False}
+_DEFAULTS = {
+    **vars(Sampling()),
+    **dict.fromkeys(("early_stopping", "lora", "speculate"), False),
+    "length_penalty": 1,
+}
 
 
 def check_engine_has(options: GenerationOptions, engine: str) -> None:

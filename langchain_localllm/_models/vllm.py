@@ -10,18 +10,27 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from langchain_localllm._backends.sources import check_on_hub, checkpoint_name, require_engine
+from langchain_localllm._backends.adapters import rank_of
+from langchain_localllm._backends.sources import (
+    check_on_hub,
+    checkpoint_name,
+    require_engine,
+    version_of,
+)
 from langchain_localllm._backends.vllm import loading
-from langchain_localllm._models.base import LocalModel, fingerprint
+from langchain_localllm._migration import community
+from langchain_localllm._migration.rules import accepting, set_once
+from langchain_localllm._models.base import LocalModel
 from langchain_localllm._models.chat import LocalChatModel
 from langchain_localllm._models.llm import LocalLLM
-from langchain_localllm._models.options import refuse_unknown
+from langchain_localllm._models.options import GenerationOptions, refuse_unknown
 from langchain_localllm._runtime.sharing import Lease
 
 Dtype = Annotated[
     Literal["auto", "half", "float16", "bfloat16", "float", "float32"],
     BeforeValidator(lambda dtype: str(dtype).removeprefix("torch.")),
 ]
+_LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)
 
 
 class _OnEitherEngine(LocalModel):
@@ -50,12 +59,27 @@ class _OnEitherEngine(LocalModel):
     def _check_engine(self) -> None:
         require_engine(self.provider, self.provider)
 
+    def _check_call(self, options: GenerationOptions) -> None:
+        given = {**self._engine_kwargs(), **self.model_kwargs}
+        if options.speculate is False and given.get("speculative_config"):
+            raise ValueError(
+                f"With `speculative_config`, {self.provider} drafts for every request. Take out "
+                "either that or speculate=False."
+            )
+        if options.lora and not (self.lora or given.get("enable_lora")):
+            raise ValueError(
+                f"{self.provider} must be loaded for LoRAs. Give `lora` to the constructor, or "
+                f'{self.provider}_kwargs={{"enable_lora": True}}.'
+            )
+
     def _acquire(self) -> Lease:
-        name, token = checkpoint_name(self._location, self.provider), self._secret_token()
+        name, token = checkpoint_name(self._source, self.provider), self._secret_token()
         arguments = self._arguments()
-        check_on_hub(self._location, self.revision, token)
-        key = repr([self.provider, fingerprint(self._location), sorted(arguments.items())])
-        lease = Lease(key, partial(loading.load, self.provider, name, arguments, token))
+        check_on_hub(self._source, self.revision, token)
+        key = repr([self.provider, version_of(self._source), sorted(arguments.items())])
+        lease = Lease(
+            key, partial(loading.load, self.provider, name, arguments, token, self.progress)
+        )
         if self.n_ctx and self.n_ctx < lease.facts.context_length:
             lease.facts = replace(lease.facts, context_length=self.n_ctx)
         return lease
@@ -79,10 +103,11 @@ class _OnEitherEngine(LocalModel):
         for more in (self._engine_kwargs(), self.model_kwargs):
             refuse_unknown(more, loading.argument_names(self.provider), f"{self.provider}_kwargs")
             for name, value in more.items():
-                if arguments.setdefault(name, value) != value:
-                    raise ValueError(
-                        f"{name} is given as both {arguments[name]!r} and {value!r}. Give it once."
-                    )
+                set_once(arguments, name, value)
+        if lora := self._lora(self):
+            set_once(arguments, "enable_lora", True)
+            rank = rank_of(lora)
+            arguments.setdefault("max_lora_rank", next((r for r in _LORA_RANKS if r >= rank), rank))
         if self.n_ctx and 0 < arguments.setdefault("max_model_len", self.n_ctx) < self.n_ctx:
             raise ValueError(f"n_ctx={self.n_ctx} is above `max_model_len`. Give only one.")
         return arguments
@@ -108,6 +133,7 @@ class _OnAphrodite(_OnEitherEngine):
         return self.aphrodite_kwargs
 
 
+@accepting(community.VLLM)
 class VLLM(_OnVllm, LocalLLM):
     """Text completion on vLLM, in this process.
 
@@ -117,6 +143,7 @@ class VLLM(_OnVllm, LocalLLM):
     """
 
 
+@accepting(community.VLLM)
 class ChatVLLM(_OnVllm, LocalChatModel):
     """Chat, tools and structured output on vLLM, in this process.
 
@@ -126,6 +153,7 @@ class ChatVLLM(_OnVllm, LocalChatModel):
     """
 
 
+@accepting(community.VLLM)
 class Aphrodite(_OnAphrodite, LocalLLM):
     """Text completion on Aphrodite, in this process.
 
@@ -135,6 +163,7 @@ class Aphrodite(_OnAphrodite, LocalLLM):
     """
 
 
+@accepting(community.VLLM)
 class ChatAphrodite(_OnAphrodite, LocalChatModel):
     """Chat, tools and structured output on Aphrodite, in this process.
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from langchain_core.exceptions import ModelInvalidRequestError
 
-from langchain_localllm._runtime.vocabulary import Vocabulary
+from langchain_localllm._runtime.vocabulary import Vocabulary, check_text
 
 if TYPE_CHECKING:
     import numpy as np
@@ -40,6 +40,10 @@ class Constraint:
         if self._matcher.is_accepting():
             mask[self._stop_tokens] = True
         return mask
+
+    def forced(self) -> list[int]:
+        """The tokens that must come next, as the tokenizer would split their text."""
+        return [] if self._matcher.is_accepting() else self._matcher.compute_ff_tokens()
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -80,6 +84,7 @@ class GrammarCompiler:
     def _compile(self, source: str) -> Grammar:
         from llguidance import LLMatcher, LLParserLimits
 
+        check_text(source)
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
         if matcher.is_error():

@@ -20,7 +20,9 @@ def raise_if_cancelled() -> None:
         raise CancelledError
 
 
-def fan_out(calls: Sequence[Callable[[], T]], width: int) -> list[T]:
+def fan_out(
+    calls: Sequence[Callable[[], T]], width: int, on_done: Callable[[], object] = object
+) -> list[T]:
     """Return the results in order. An exception, here or in a call, ends the other calls."""
     if len(calls) == 1:
         return [calls[0]()]
@@ -28,7 +30,9 @@ def fan_out(calls: Sequence[Callable[[], T]], width: int) -> list[T]:
 
     def run(call: Callable[[], T]) -> T:
         _cancellations.set((*_cancellations.get(), cancelled))
-        return call()
+        result = call()
+        on_done()
+        return result
 
     pool = ThreadPoolExecutor(width)
     try:

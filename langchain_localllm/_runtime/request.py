@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
+
+from langchain_core.exceptions import ModelError
 
 from langchain_localllm._runtime.constraint import Grammar
+from langchain_localllm._runtime.repetition import RepetitionLimits
 
-FinishReason = Literal["stop", "length", "abort"]
+FinishReason = Literal["stop", "length", "repetition", "abort"]
+Hooks = Sequence[Callable[..., Any]]
+"""Users' own code, in the form that transformers calls."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,7 @@ class Sampling:
     logprobs: int | None = None
     """How many alternatives to report beside each token. None reports nothing."""
     prompt_logprobs: int | None = None
+    logits_processor: Hooks = ()
 
     @property
     def has_rare_filters(self) -> bool:
@@ -63,6 +70,15 @@ class Stopping:
     min_tokens: int = 0
     tokens: frozenset[int] = frozenset()
     strings: tuple[str, ...] = ()
+    repetition: RepetitionLimits | None = None
+    criteria: Hooks = ()
+
+
+@dataclass(frozen=True)
+class Lora:
+    path: str
+    version: str
+    """Changes with the files, so that a retrained adapter is another one."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +119,10 @@ class Request:
     spaced_controls: frozenset[int] = frozenset()
     """Where two of these follow each other, a space is put between them."""
     search: Search | None = None
+    lora: Lora | None = None
+    speculate: bool | None = None
+    given_reply: int = 0
+    """How many of the prompt's last tokens belong to the reply, which an encoder must not see."""
 
     def copies(self, count: int) -> list[Request]:
         """Requests that sample differently, also under one seed."""
@@ -132,6 +152,7 @@ class Delta:
     """How many prompt tokens came from the prefix cache. Set with `finish`."""
     prompt_choices: tuple[Choice, ...] = ()
     """When asked for, the prompt's tokens from the second on. Set with `finish`."""
+    made_at: float = field(default_factory=time.perf_counter, compare=False)
 
     @property
     def is_final(self) -> bool:
@@ -139,6 +160,13 @@ class Delta:
 
 
 Event = tuple[Request, Delta]
+
+
+def nan_error() -> ModelError:
+    return ModelError(
+        "The model produced NaN or infinite logits. This is usually overflow in half "
+        'precision: load it with dtype="bfloat16" or "float32", or try another file.'
+    )
 
 
 class Engine(Protocol):

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from langchain_localllm._runtime.request import Request
+from langchain_localllm._runtime.request import Lora, Request
 from langchain_localllm._runtime.sampler import Sampler
 
 Logits = Any
 """One position's logits, in the engine's own array type and on its device."""
+Rows = Sequence[Logits]
+
+LONGEST_DRAFT = 32
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,12 @@ class Limits:
     shared_step_tokens: int
     """The same, while other sequences are writing and so wait for each step."""
     idle_bytes: int
+    drafting: int = 0
+    """Drafts are tried while no more sequences than this are running."""
+    needs_snapshots: bool = False
+    """Whether a cache that has moved on may be unable to go back."""
+    mixes_lengths: bool = True
+    """Whether feeds of different lengths can share a forward pass."""
 
 
 @dataclass(frozen=True)
@@ -32,13 +41,15 @@ class Feed:
     slot: int
     position: int
     tokens: Sequence[int]
-    wants_logits: bool
+    rows: int
+    """After how many of its last tokens logits are wanted."""
+    request: Request
 
 
 class CacheFullError(Exception):
     """Feeds were refused for want of cache memory, and their slots are unchanged."""
 
-    def __init__(self, logits: Sequence[Logits | None] = ()) -> None:
+    def __init__(self, logits: Sequence[Rows] = ()) -> None:
         self.logits = logits
         """The results of the feeds before them, which did run."""
 
@@ -48,22 +59,27 @@ class Runner(Protocol):
 
     limits: Limits
 
-    def forward(self, feeds: Sequence[Feed]) -> list[Logits | None]:
-        """Run the feeds together. The logits, after each feed's last token, last one step."""
+    def forward(self, feeds: Sequence[Feed]) -> list[Rows]:
+        """Run the feeds together. The logits last one step."""
 
-    def fork(self, source: int, target: int, length: int) -> int:
-        """Give the empty `target` up to `length` tokens of `source`, and return how many.
+    def can_resume(self, slot: int, length: int) -> bool:
+        """Whether a slot can be forked or rewound at `length` tokens.
 
-        Sliding-window and recurrent caches cannot go back, and then give none.
+        Sliding-window and recurrent caches cannot go back far, if at all.
         """
 
-    def rewind(self, slot: int, length: int) -> bool:
-        """Cut a slot down to `length` tokens, if its cache can go back that far."""
+    def fork(self, source: int, target: int, length: int) -> None:
+        """Give the empty `target` the first `length` tokens of `source`."""
+
+    def rewind(self, slot: int, length: int) -> None: ...
 
     def release(self, slot: int) -> None: ...
 
     def size_of(self, slot: int) -> int:
         """The bytes that the slot holds, counting any that it shares."""
+
+    def load_lora(self, lora: Lora) -> None:
+        """Make it ready for the feeds whose request names it."""
 
     def sampler(self, request: Request) -> Sampler: ...
 

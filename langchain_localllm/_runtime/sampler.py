@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from langchain_core.exceptions import ModelError
+from langchain_core.exceptions import ModelInvalidRequestError
 
 from langchain_localllm._runtime.dry import Dry
 from langchain_localllm._runtime.filters import Filters
-from langchain_localllm._runtime.request import Choice, Request
+from langchain_localllm._runtime.request import Choice, Request, nan_error
 
 if TYPE_CHECKING:
     from langchain_localllm._runtime.constraint import Mask
@@ -50,29 +50,42 @@ class Sampler(ABC):
 
     def choose(self, logits: Any, allowed: Mask | None, banned: Collection[int]) -> Choice:
         """Choose the next token, changing `logits` in place."""
-        if not math.isfinite(logits.max()):
-            raise ModelError(
-                "The model produced NaN or infinite logits. This is usually overflow in half "
-                'precision: load it with dtype="bfloat16" or "float32", or try another file.'
-            )
-        alternatives = self.sampling.logprobs
-        logprobs = None if alternatives is None else self._log_softmax(logits)
+        logprobs = self._checked_logprobs(logits)
         self._adjust(logits)
         if allowed is not None:
             logits[self._place(~allowed, logits)] = -math.inf
         if banned:
             logits[list(banned)] = -math.inf
-        token = self._pick(logits)
-        if logprobs is None or alternatives is None:
-            return Choice(token)
-        best = self._top(logprobs, alternatives)
-        return Choice(token, float(logprobs[token]), tuple((t, float(logprobs[t])) for t in best))
+        if not math.isfinite(logits.max()):
+            raise ModelInvalidRequestError(
+                "No token can be chosen: a bias, penalty or logits processor has made the scores "
+                "infinite or NaN, or `min_tokens` and the grammar exclude them all. Soften them."
+            )
+        return self._choice(self._pick(logits), logprobs)
+
+    def score(self, logits: Any, token: int) -> Choice:
+        """For a token that is already decided. It draws no random number."""
+        return self._choice(token, self._checked_logprobs(logits))
+
+    def meets_stopping_criteria(self) -> bool:
+        return False
 
     def accept(self, token: int) -> None:
         self._seen.append(token)
         self._written.append(token)
         if self._dry:
             self._dry.append(token)
+
+    def _checked_logprobs(self, logits: Any) -> Any:
+        if not math.isfinite(logits.max()):
+            raise nan_error()
+        return None if self.sampling.logprobs is None else self._log_softmax(logits)
+
+    def _choice(self, token: int, logprobs: Any) -> Choice:
+        if logprobs is None:
+            return Choice(token)
+        best = self._top(logprobs, self.sampling.logprobs or 0)
+        return Choice(token, float(logprobs[token]), tuple((t, float(logprobs[t])) for t in best))
 
     def _pick(self, logits: Any) -> int:
         if self.sampling.temperature == 0:

@@ -71,7 +71,13 @@ class _BeamSearch:
         needed = max(2 * self._search.width, self._search.width + len(request.stopping.tokens))
         sampling = Sampling(temperature=0, logprobs=max(needed, request.sampling.logprobs or 0))
         return [
-            Request([*request.prompt, *beam.transcript.tokens], sampling, Stopping(max_tokens=1))
+            Request(
+                [*request.prompt, *beam.transcript.tokens],
+                sampling,
+                Stopping(max_tokens=1),
+                lora=request.lora,
+                given_reply=len(beam.transcript.tokens),
+            )
             for beam in self._running
         ]
 

@@ -40,6 +40,10 @@ class Lease:
             self._end()
             raise
 
+    @property
+    def is_usable(self) -> bool:
+        return self.worker.is_usable
+
     def release(self) -> None:
         """If this was the last claim, wait until the model's memory is free."""
         if self._end():

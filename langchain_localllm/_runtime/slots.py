@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from langchain_localllm._runtime.request import Lora
 from langchain_localllm._runtime.runner import Runner
 
 _COMPARED_AT_ONCE = 64
@@ -27,43 +28,59 @@ class Slots:
         self._runner = runner
         self._free = list(reversed(range(runner.limits.slots)))
         self._idle_sizes: dict[int, int] = {}  # least recently used first
+        self._loras: dict[int, Lora | None] = {}
+        self._common: set[int] = set()  # Snapshots that several conversations go on from.
         self.tokens: dict[int, list[int]] = {}
 
-    def acquire(self, wanted: list[int]) -> int:
-        """Take a slot that already holds as much of `wanted` as any cache can give."""
-        shared = {slot: common_length(held, wanted) for slot, held in self.tokens.items()}
-        sources = sorted(filter(shared.__getitem__, shared), key=shared.__getitem__, reverse=True)
-        best = sources[0] if sources else None
-        if best is not None and best in self._idle_sizes:
-            if self._take_over(best, shared[best]):
-                return best
-            self._idle_sizes[best] = self._idle_sizes.pop(best)
-        if not self._free:
-            self.evict()
-        slot = self._free.pop()
-        self.tokens[slot] = []
-        for source in sources:
-            if source != slot and source in self.tokens:
-                reused = self._runner.fork(source, slot, shared[source])
-                self.tokens[slot] = wanted[:reused]
-                if reused:
-                    break
-        return slot
+    def overlaps(self, wanted: list[int], lora: Lora | None) -> dict[int, int]:
+        """How many tokens each slot shares with `wanted`, whether or not it can give them."""
+        alike = (slot for slot in self.tokens if self._loras[slot] == lora)
+        return {slot: common_length(self.tokens[slot], wanted) for slot in alike}
 
-    def _take_over(self, idle: int, length: int) -> bool:
-        """Go on in an idle slot itself, if that loses nothing or it would be evicted anyway."""
-        is_last = not self._free and len(self._idle_sizes) == 1
-        if length < len(self.tokens[idle]) and not (is_last and self._runner.rewind(idle, length)):
-            return False
-        del self._idle_sizes[idle], self.tokens[idle][length:]
-        return True
+    def acquire(self, overlaps: dict[int, int], lora: Lora | None) -> int:
+        """Take a slot that holds the longest of these prefixes that a cache can give."""
+        # Among equals, an idle slot that loses nothing by going on.
+        order = sorted(overlaps, key=lambda slot: (-overlaps[slot], len(self.tokens[slot])))
+        usable = (s for s in order if overlaps[s] and self._runner.can_resume(s, overlaps[s]))
+        source = next(usable, None)
+        if source is None:
+            return self._new(lora)
+        length = overlaps[source]
+        if source in self._idle_sizes:
+            is_last = not self._free and len(self._idle_sizes) == 1
+            if is_last or (length == len(self.tokens[source]) and source not in self._common):
+                del self._idle_sizes[source]
+                self._common.discard(source)
+                self.rewind(source, length)
+                return source
+            self._idle_sizes[source] = self._idle_sizes.pop(source)
+        return self._copy(source, length)
+
+    def rewind(self, slot: int, length: int) -> None:
+        """If its cache cannot go back that far, the slot is emptied."""
+        if length == len(self.tokens[slot]):
+            return
+        if self._runner.can_resume(slot, length):
+            self._runner.rewind(slot, length)
+            del self.tokens[slot][length:]
+        else:
+            self._runner.release(slot)
+            self.tokens[slot] = []
+
+    def snapshot(self, slot: int, *, is_common: bool) -> None:
+        """Keep what a running slot holds now."""
+        if self._runner.limits.idle_bytes and (self._free or self._idle_sizes):
+            copy = self._copy(slot, len(self.tokens[slot]))
+            if is_common:
+                self._common.add(copy)
+            self.keep(copy)
 
     def keep(self, slot: int) -> None:
         """Make a slot idle, within the budget."""
-        held = self.tokens[slot]
-        size = self._runner.size_of(slot) if held else 0
+        held, lora = self.tokens[slot], self._loras[slot]
+        is_known = any(self.tokens[s] == held and self._loras[s] == lora for s in self._idle_sizes)
         budget = self._runner.limits.idle_bytes
-        if not held or size > budget or any(self.tokens[s] == held for s in self._idle_sizes):
+        if not held or is_known or not budget or (size := self._runner.size_of(slot)) > budget:
             self.release(slot)
             return
         self._idle_sizes[slot] = size
@@ -79,6 +96,24 @@ class Slots:
 
     def release(self, slot: int) -> None:
         self._idle_sizes.pop(slot, None)
-        del self.tokens[slot]
+        self._common.discard(slot)
+        del self.tokens[slot], self._loras[slot]
         self._free.append(slot)
         self._runner.release(slot)
+
+    def _new(self, lora: Lora | None) -> int:
+        if not self._free:
+            self.evict()
+        slot = self._free.pop()
+        self.tokens[slot], self._loras[slot] = [], lora
+        return slot
+
+    def _copy(self, source: int, length: int) -> int:
+        slot = self._new(self._loras[source])
+        try:
+            self._runner.fork(source, slot, length)
+        except Exception:  # Out of memory, most likely. The tokens can still be read again.
+            self._runner.release(slot)
+        else:
+            self.tokens[slot] = self.tokens[source][:length]
+        return slot

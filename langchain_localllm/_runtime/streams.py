@@ -9,25 +9,33 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncGenerator, Generator, Sequence
+from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
 from langchain_core.exceptions import ModelError, ModelTimeoutError
 
 from langchain_localllm._runtime.fan_out import raise_if_cancelled
+from langchain_localllm._runtime.forks import refuse_if_forked
 from langchain_localllm._runtime.request import Delta, Event, Request
 from langchain_localllm._runtime.worker import POLL_SECONDS, Worker
 
 _AN_HOUR = 3600
 
 
+@dataclass(frozen=True)
+class Patience:
+    timeout: float | None = None
+    max_queue: int | None = None
+
+
 class _Progress:
     def __init__(self, requests: Sequence[Request], timeout: float | None) -> None:
         self.unfinished = {request: index for index, request in enumerate(requests)}
         self._timeout = timeout
-        self._deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        self._deadline = time.perf_counter() + (math.inf if timeout is None else timeout)
 
-    def time_left(self) -> float:
-        left = self._deadline - time.monotonic()
+    def time_left(self, at: float | None = None) -> float:
+        left = self._deadline - (at or time.perf_counter())
         if left <= 0:
             raise ModelTimeoutError(
                 f"The reply was not finished after {self._timeout:g} seconds. "
@@ -36,6 +44,7 @@ class _Progress:
         return left
 
     def record(self, request: Request, delta: Delta) -> tuple[int, Delta]:
+        self.time_left(delta.made_at)  # A slow reader may take what was made in time.
         if delta.error:
             raise delta.error
         if delta.finish == "abort":
@@ -44,17 +53,21 @@ class _Progress:
 
 
 def read(
-    worker: Worker, requests: Sequence[Request], timeout: float | None = None
+    worker: Worker, requests: Sequence[Request], patience: Patience
 ) -> Generator[tuple[int, Delta], None, None]:
     """Yield each delta with the index of its request."""
-    progress = _Progress(requests, timeout)
+    progress = _Progress(requests, patience.timeout)
     events: SimpleQueue[Event] = SimpleQueue()
     try:
-        worker.submit(requests, lambda request, delta: events.put((request, delta)))
+        worker.submit(
+            requests, lambda request, delta: events.put((request, delta)), patience.max_queue
+        )
         while progress.unfinished:
             raise_if_cancelled()
+            refuse_if_forked()
             try:
-                event = events.get(timeout=min(progress.time_left(), POLL_SECONDS))
+                wait = min(progress.time_left(), POLL_SECONDS) if events.empty() else 0
+                event = events.get(timeout=wait)
             except Empty:
                 continue
             yield progress.record(*event)
@@ -64,10 +77,10 @@ def read(
 
 
 async def aread(
-    worker: Worker, requests: Sequence[Request], timeout: float | None = None
+    worker: Worker, requests: Sequence[Request], patience: Patience
 ) -> AsyncGenerator[tuple[int, Delta], None]:
     """The same as `read`, without taking a thread."""
-    progress = _Progress(requests, timeout)
+    progress = _Progress(requests, patience.timeout)
     events: asyncio.Queue[Event | None] = asyncio.Queue()
     loop = asyncio.get_running_loop()
 
@@ -78,11 +91,15 @@ async def aread(
             worker.abort(requests)
 
     try:
-        worker.submit(requests, sink)
+        worker.submit(requests, sink, patience.max_queue)
         while progress.unfinished:
-            alarm = loop.call_later(min(progress.time_left(), _AN_HOUR), events.put_nowait, None)
-            event = await events.get()
-            alarm.cancel()
+            refuse_if_forked()
+            wait = min(progress.time_left(), _AN_HOUR) if events.empty() else _AN_HOUR
+            alarm = loop.call_later(wait, events.put_nowait, None)
+            try:
+                event = await events.get()
+            finally:
+                alarm.cancel()
             if event:
                 yield progress.record(*event)
     finally:

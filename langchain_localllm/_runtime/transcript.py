@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 from copy import copy
 
+from langchain_localllm._runtime.repetition import LoopDetector
 from langchain_localllm._runtime.request import Choice, Delta, FinishReason, Request
 from langchain_localllm._runtime.stop_strings import StopStrings
 from langchain_localllm._runtime.vocabulary import Vocabulary
@@ -26,6 +27,8 @@ class Transcript:
         self._decoder = _Decoder(errors="replace")
         self._stop_strings = StopStrings(request.stopping.strings)
         self._budget = request.reasoning_budget
+        limits = request.stopping.repetition
+        self._loops = LoopDetector(limits, vocabulary.pieces) if limits else None
 
     @property
     def may_stop(self) -> bool:
@@ -33,7 +36,7 @@ class Transcript:
         exhausted = self.constraint is not None and self.constraint.is_exhausted
         return exhausted or len(self.tokens) >= self.request.stopping.min_tokens
 
-    def append(self, choice: Choice) -> Delta:
+    def append(self, choice: Choice, *, is_last: bool = False) -> Delta:
         token, stopping = choice.token, self.request.stopping
         spaced = self.request.spaced_controls
         gap = b" " if token in spaced and self.tokens and self.tokens[-1] in spaced else b""
@@ -43,10 +46,15 @@ class Transcript:
         if self.constraint:
             self.constraint.accept(token)
         text = self._decoder.decode(gap + self._piece(token))
+        if len(self.tokens) == 1 and self._vocabulary.closing_ids:
+            text = text.removeprefix(" ")  # An encoder's prompt is not continued.
         if len(self.tokens) > stopping.min_tokens:
             text = self._stop_strings.feed(text)
-        if self._stop_strings.found or (self.constraint and self.constraint.is_exhausted):
+        is_complete = self.constraint and self.constraint.is_exhausted
+        if is_last or is_complete or self._stop_strings.found:
             return self._finish("stop", text, choice)
+        if self._loops and self._loops.loops_with(token):
+            return self._finish("repetition", text, choice)
         if len(self.tokens) >= stopping.max_tokens:
             return self._finish("length", text, choice)
         return Delta(text, (choice,))
@@ -70,6 +78,7 @@ class Transcript:
         other.tokens = list(self.tokens)
         other._decoder = copy(self._decoder)
         other._stop_strings = copy(self._stop_strings)
+        other._loops = copy(self._loops)
         return other
 
     def _piece(self, token: int) -> bytes:

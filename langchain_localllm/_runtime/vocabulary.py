@@ -8,11 +8,30 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 
-from langchain_core.exceptions import ModelInvalidRequestError
+from langchain_core.exceptions import ContextOverflowError, ModelInvalidRequestError
 
 # No vocabulary merges this character with what follows it.
 _NEUTRAL_START = "\x02"
 _SURROGATE = re.compile("[\ud800-\udfff]")
+MOST_CHARACTERS = 10_000_000
+
+
+def check_size(characters: int) -> None:
+    """Before any work that grows with the text."""
+    if characters > MOST_CHARACTERS:
+        raise ContextOverflowError(
+            f"The input has {characters:,} characters, and the limit is {MOST_CHARACTERS:,}. "
+            "Shorten it, or split it over several calls."
+        )
+
+
+def check_text(text: str) -> None:
+    check_size(len(text))
+    if broken := _SURROGATE.search(text):
+        raise ModelInvalidRequestError(
+            f"The text holds a lone surrogate, {broken[0]!r}, which is not a character. "
+            "It was probably decoded with the wrong encoding, or cut inside an emoji."
+        )
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -32,19 +51,20 @@ class Vocabulary(ABC):
     end_ids: frozenset[int]
     start_ids: Sequence[int]
     """What the tokenizer puts before a text: a BOS, or nothing."""
+    closing_ids: Sequence[int] = ()
+    """What ends a prompt that goes to an encoder."""
     bos_token: str
     eos_token: str
 
     @abstractmethod
     def _tokenize(self, text: str) -> list[int]: ...
 
+    def close(self) -> None:  # noqa: B027
+        """For those that hold on to the model."""
+
     def encode(self, text: str) -> list[int]:
         """Tokenize, reading control tokens as such and adding none."""
-        if broken := _SURROGATE.search(text):
-            raise ModelInvalidRequestError(
-                f"The text holds a lone surrogate, {broken[0]!r}, which is not a character. "
-                "It was probably decoded with the wrong encoding, or cut inside an emoji."
-            )
+        check_text(text)
         return self._tokenize(text)
 
     def encode_prompt(self, text: str, cuts: Sequence[int] = ()) -> list[int]:
@@ -53,6 +73,7 @@ class Vocabulary(ABC):
         ids = self.encode(first)
         for part in rest:
             ids += self.encode_inside(part)
+        ids += self.closing_ids
         start = list(self.start_ids)
         return ids if ids[: len(start)] == start else start + ids
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,8 +10,9 @@ from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
 
-from langchain_core.exceptions import ModelError, ModelInvalidRequestError
+from langchain_core.exceptions import ModelError, ModelInvalidRequestError, ModelRateLimitError
 
+from langchain_localllm._runtime import forks
 from langchain_localllm._runtime.loaded import LoadedModel, ModelFacts
 from langchain_localllm._runtime.request import Delta, Engine, Request
 from langchain_localllm._runtime.searches import Searches
@@ -45,15 +45,16 @@ class Worker:
         self._submitting = threading.Lock()
         self._accepting = True
         self.is_stopping = False
-        self._process = os.getpid()
+        self._submitted = self._ended = 0
         self._thread = threading.Thread(
             target=self._run, args=[load], name=THREAD_NAME, daemon=True
         )
+        forks.watch(self._thread)
         self._thread.start()
 
     @property
     def is_usable(self) -> bool:
-        return self._accepting and self._process == os.getpid()
+        return self._accepting
 
     @property
     def has_loaded(self) -> bool:
@@ -65,11 +66,23 @@ class Worker:
             pass
         return self._facts.result()
 
-    def submit(self, requests: Sequence[Request], sink: Sink) -> None:
-        """Start requests in the same step."""
+    def submit(self, requests: Sequence[Request], sink: Sink, max_queue: int | None = None) -> None:
+        """Start requests in the same step, unless `max_queue` are already waiting."""
+        if threading.current_thread() is self._thread:
+            raise ModelInvalidRequestError(
+                "A logits processor or stopping criterion has called its own model, which is "
+                "waiting for it. Call the model from a callback instead."
+            )
         with self._submitting:
             if not self._accepting:
                 raise closed_error()
+            waiting = self._submitted - self._ended - self._facts.result().max_running
+            if max_queue is not None and waiting >= max_queue:
+                raise ModelRateLimitError(
+                    f"The model is busy, and {waiting} requests are waiting. Try again later, or "
+                    f"raise `max_queue` from {max_queue}."
+                )
+            self._submitted += len(requests)
             self._commands.put(partial(self._add, requests, sink))
 
     def abort(self, requests: Sequence[Request]) -> None:
@@ -80,7 +93,7 @@ class Worker:
         self._commands.put(None)
 
     def join(self) -> None:
-        while self._thread.is_alive():
+        while self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join(POLL_SECONDS)
 
     def _run(self, load: Callable[[], LoadedModel]) -> None:
@@ -140,6 +153,7 @@ class Worker:
 
     def _deliver(self, request: Request, delta: Delta) -> None:
         sink = self._sinks.pop(request) if delta.is_final else self._sinks[request]
+        self._ended += delta.is_final
         sink(request, delta)
 
     def _shut_down(self, engine: Engine, make_error: Callable[[], Exception]) -> None:

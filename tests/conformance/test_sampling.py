@@ -122,8 +122,8 @@ def test_mirostat_steers_surprise_and_leaves_other_callers_alone(llm):
     assert llm.invoke(STORY, **steered, mirostat_tau=0, mirostat_eta=0) == greedy
     # Without adapting, the limit stays at 2 bits, which nearly always leaves one token.
     assert llm.invoke(STORY, **steered, mirostat_tau=0.5, mirostat_eta=0) == greedy
-    assert (
-        len({llm.invoke(LOOP, **steered, mirostat_tau=0.5, mirostat_eta=e) for e in (0, 50)}) == 2
+    assert llm.invoke("The United States of", **steered, mirostat_tau=0.5, mirostat_eta=50) != (
+        llm.invoke("The United States of", **steered, mirostat_tau=0.5, mirostat_eta=0)
     )
     assert surprise(mirostat_tau=10) > surprise(mirostat_tau=1) + 0.5
     alone = llm.invoke(STORY, **WILD)

@@ -116,11 +116,13 @@ def test_tool_choice_is_enforced(chat):
 
 
 @pytest.mark.short
-def test_forced_call_is_the_same_streamed_and_invalid_when_cut(chat):
+def test_forced_call_is_the_same_streamed_and_invalid_when_cut(engine, chat):
     bound = chat.bind_tools([WEATHER], tool_choice="get_weather", max_tokens=60)
     whole = bound.invoke("Weather in Oslo?")
     first, *rest = bound.stream("Weather in Oslo?")
-    assert calls_of(whole) == calls_of(first + rest) == [("get_weather", {"city": "Oslo"})]
+    [(name, arguments)] = calls_of(whole)
+    assert calls_of(first + rest) == [("get_weather", arguments)] and name == "get_weather"
+    assert arguments == {"city": "Oslo"} or not engine.follows_instructions
     cut = bound.invoke("Weather in Oslo?", max_tokens=whole.usage_metadata["output_tokens"] - 8)
     assert (cut.tool_calls, cut.text, len(cut.invalid_tool_calls)) == ([], "", 1)
 

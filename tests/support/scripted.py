@@ -61,6 +61,7 @@ class ChecksumRunner:
         self.can_rewind = can_rewind
         self.vocabulary_size = vocabulary_size
         self.slots = {}
+        self.loras = {}
         self.steps = []
         self.failures = deque()
         self.closed = False
@@ -79,23 +80,33 @@ class ChecksumRunner:
         for feed in feeds:
             held = self.slots.setdefault(feed.slot, [])
             assert len(held) == feed.position and 0 <= feed.slot < self.limits.slots
+            lora = feed.request.lora
+            assert not held or self.loras[feed.slot] == lora
             held += feed.tokens
-            row = np.zeros(self.vocabulary_size, np.float32)
-            row[self.next_token(held)] = 1
-            rows.append(row if feed.wants_logits else None)
+            self.loras[feed.slot] = lora
+            ends = range(len(held) - feed.rows + 1, len(held) + 1)
+            rows.append([self.logits(held[:end]) for end in ends])
         return rows
 
+    def logits(self, tokens):
+        row = np.zeros(self.vocabulary_size, np.float32)
+        row[self.next_token(tokens)] = 1
+        return row
+
+    def can_resume(self, slot, length):
+        return self.can_rewind or length == len(self.slots[slot])
+
     def fork(self, source, target, length):
-        assert target not in self.slots
-        if not self.can_rewind and length < len(self.slots[source]):
-            return 0
+        assert target not in self.slots and self.can_resume(source, length)
         self.slots[target] = self.slots[source][:length]
-        return length
+        self.loras[target] = self.loras[source]
 
     def rewind(self, slot, length):
-        if self.can_rewind:
-            del self.slots[slot][length:]
-        return self.can_rewind
+        assert self.can_resume(slot, length)
+        del self.slots[slot][length:]
+
+    def load_lora(self, lora):
+        pass
 
     def release(self, slot):
         self.slots.pop(slot, None)

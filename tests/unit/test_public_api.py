@@ -8,7 +8,11 @@ from pydantic import BaseModel
 
 import langchain_localllm
 
-OWN_METHODS = ("bind_tools", "with_structured_output", "get_num_tokens_from_messages", "close")
+OWN_METHODS = (
+    *("bind_tools", "with_structured_output", "get_num_tokens_from_messages", "close"),
+    *("tokenize", "detokenize", "from_model_id", "embed_documents", "embed_query"),
+)
+BASES = ("BaseLLM", "BaseChatModel", "BaseModel")
 
 
 def parameters(function):
@@ -17,14 +21,20 @@ def parameters(function):
     return str(inspect.Signature(bare))
 
 
+def old_names(cls):
+    aliases = getattr(cls, "_aliases", None)
+    return {*aliases.rules, *aliases.bundles} if aliases else set()
+
+
 def describe(item):
     if inspect.isfunction(item):
         return parameters(item)
     if issubclass(item, BaseModel):
-        inherited = next(c for c in item.__mro__ if c.__name__ in ("BaseLLM", "BaseChatModel"))
+        inherited = next(c for c in item.__mro__ if c.__name__ in BASES)
         methods = [getattr(item, name) for name in OWN_METHODS if hasattr(item, name)]
         return {
             "options": " ".join(sorted(item.model_fields.keys() - inherited.model_fields.keys())),
+            "old arguments": " ".join(sorted(old_names(item) - item.model_fields.keys())),
             **{m.__name__: parameters(m) for m in methods if "localllm" in m.__module__},
         }
     members = {name: getattr(item, name) for name in vars(item) if not name.startswith("_")}
@@ -37,7 +47,7 @@ def test_snapshot(snapshot):
 
 
 def test_import_loads_no_engine():
-    code = "import sys, langchain_localllm; print(*sys.modules)"
+    code = "import sys; from langchain_localllm import *; print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )

@@ -65,6 +65,10 @@ class Model:
         rows = np.ctypeslib.as_array(llm.ctransformers_llm_logits_data(), shape)
         return np.asarray(rows[-self.size :], np.float32)
 
+    def last_hidden_state(self) -> list[float]:
+        """Empty, except on Llama and Falcon."""
+        return list(self._llm.embeddings)
+
 
 def _open_library(lib: str | None, *, on_gpu: bool) -> str:
     path = str(find_library(lib, gpu=on_gpu))

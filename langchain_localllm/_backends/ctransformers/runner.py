@@ -11,8 +11,8 @@ from langchain_localllm._backends.ctransformers.native import Model
 from langchain_localllm._backends.ctransformers.vocabulary import GgmlVocabulary
 from langchain_localllm._runtime.constraint import GrammarCompiler
 from langchain_localllm._runtime.loaded import LoadedModel, ModelFacts
-from langchain_localllm._runtime.request import Request
-from langchain_localllm._runtime.runner import Feed, Limits, Logits
+from langchain_localllm._runtime.request import Lora, Request
+from langchain_localllm._runtime.runner import Feed, Limits, Rows
 from langchain_localllm._runtime.sampler import NumpySampler, Sampler
 from langchain_localllm._runtime.scheduler import Scheduler
 
@@ -44,18 +44,24 @@ class CTransformersRunner:
         self._model = model
         self._settings = settings
 
-    def forward(self, feeds: Sequence[Feed]) -> list[Logits | None]:
+    def forward(self, feeds: Sequence[Feed]) -> list[Rows]:
         [feed], settings = feeds, self._settings
         row = self._model.evaluate(
             feed.tokens, feed.position, settings.batch_size, settings.threads
         )
-        return [row if feed.wants_logits else None]
+        return [[row] * feed.rows]
 
-    def fork(self, source: int, target: int, length: int) -> int:
-        return 0
-
-    def rewind(self, slot: int, length: int) -> bool:
+    def can_resume(self, slot: int, length: int) -> bool:
         return True
+
+    def fork(self, source: int, target: int, length: int) -> None:
+        raise NotImplementedError("There is only one slot.")
+
+    def rewind(self, slot: int, length: int) -> None:
+        """The next feed writes over the rest."""
+
+    def load_lora(self, lora: Lora) -> None:
+        raise NotImplementedError("ctransformers has no LoRA.")
 
     def release(self, slot: int) -> None:
         """The next feed writes over it."""
@@ -68,11 +74,10 @@ class CTransformersRunner:
         return NumpySampler(request)
 
     def close(self) -> None:
-        self.vocabulary.close()
         del self._model
 
 
-def load(settings: Settings) -> LoadedModel:
+def open_model(settings: Settings) -> Model:
     config = {
         "context_length": settings.n_ctx or _DEFAULT_CONTEXT,
         "gpu_layers": settings.gpu_layers,
@@ -85,6 +90,11 @@ def load(settings: Settings) -> LoadedModel:
             f"A context of {settings.n_ctx} is more than the {model.context_length} positions "
             f"that {settings.path.name} has. Lower `n_ctx` (`context_length`), or leave it unset."
         )
+    return model
+
+
+def load(settings: Settings) -> LoadedModel:
+    model = open_model(settings)
     runner = CTransformersRunner(model, settings)
     facts = ModelFacts(
         vocabulary=runner.vocabulary,

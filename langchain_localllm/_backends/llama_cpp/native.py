@@ -1,4 +1,4 @@
-"""Every call into the llama library, whose C interface changes between releases."""
+"""Weights and contexts in the llama library, whose C interface changes between releases."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import logging
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,10 @@ import numpy as np
 from langchain_core.exceptions import ModelInvalidRequestError
 from numpy.typing import NDArray
 
-from langchain_localllm._backends.llama_cpp import ggml
-from langchain_localllm._runtime.request import Sampling
+from langchain_localllm._runtime import progress
 from langchain_localllm._runtime.runner import CacheFullError, Feed
+
+Row = NDArray[np.float32]
 
 _logger = logging.getLogger("langchain_localllm.llama_cpp")
 _LOG_LEVEL_ERROR = 4
@@ -41,6 +43,29 @@ _log_callback = lib.llama_log_callback(_log)
 def initialize() -> None:
     lib.llama_log_set(_log_callback, None)
     lib.llama_backend_init()
+
+
+@contextmanager
+def log_on_stderr() -> Iterator[None]:
+    handler, level = logging.StreamHandler(), _logger.level
+    _logger.addHandler(handler)
+    _logger.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        _logger.removeHandler(handler)
+        _logger.setLevel(level)
+
+
+def load_mode(*, use_mmap: bool | None, use_mlock: bool) -> dict[str, Any]:
+    if use_mmap is None and not use_mlock:
+        return {}
+    name = "_".join(["MMAP"] * (use_mmap is not False) + ["MLOCK"] * use_mlock) or "NONE"
+    return {"load_mode": getattr(lib, f"LLAMA_LOAD_MODE_{name}")}
+
+
+def pooling_type(name: str) -> int:
+    return int(getattr(lib, f"LLAMA_POOLING_TYPE_{name.upper()}"))
 
 
 def supports_gpu() -> bool:
@@ -74,7 +99,7 @@ def _with_fields(structure: Any, fields: Mapping[str, Any]) -> Any:
     return structure
 
 
-def _free_with(owner: object, free: Callable[[Any], None], handle: Any) -> Callable[[], Any]:
+def free_with(owner: object, free: Callable[[Any], None], handle: Any) -> Callable[[], Any]:
     finalizer = weakref.finalize(owner, free, handle)
     # At exit the workers free these, in order and once they have stopped using them.
     finalizer.atexit = False
@@ -84,19 +109,41 @@ def _free_with(owner: object, free: Callable[[Any], None], handle: Any) -> Calla
 class Weights:
     """A model's weights and vocabulary, freed with the last reference."""
 
-    def __init__(self, path: Path, parameters: Mapping[str, Any]) -> None:
+    def __init__(
+        self, path: Path, parameters: Mapping[str, Any], shown: bool | None = False
+    ) -> None:
         fields = dict(parameters)
         if shares := fields.get("tensor_split"):
             fields["tensor_split"] = (ctypes.c_float * lib.llama_max_devices())(*shares)
         self._parameters = _with_fields(lib.llama_model_default_params(), fields)
         take_errors()
-        self.handle = lib.llama_model_load_from_file(os.fsencode(path), self._parameters)
+        with progress.bar(f"Loading {path.name}", 100, shown) as bar:
+
+            def report(done: float, _user_data: Any) -> bool:
+                bar.update(int(100 * done) - bar.n)
+                return True
+
+            self._parameters.progress_callback = lib.llama_progress_callback(report)
+            self.handle = lib.llama_model_load_from_file(os.fsencode(path), self._parameters)
         if not self.handle:
             raise _load_failure(path, take_errors())
-        _free_with(self, lib.llama_model_free, self.handle)
+        free_with(self, lib.llama_model_free, self.handle)
         self.n_gpu_layers = int(self._parameters.n_gpu_layers)
         self.vocab = lib.llama_model_get_vocab(self.handle)
         self.n_vocab = int(lib.llama_vocab_n_tokens(self.vocab))
+        self._loras: dict[object, Any] = {}
+
+    def lora(self, key: object, path: str) -> Any:
+        """An adapter, which is loaded once and freed with the weights."""
+        if key not in self._loras:
+            take_errors()
+            if not (adapter := lib.llama_adapter_lora_init(self.handle, os.fsencode(path))):
+                raise ModelInvalidRequestError(
+                    f"llama.cpp cannot use {path} as a LoRA of this model ({take_errors()}). "
+                    "Give an adapter for it that convert_lora_to_gguf.py has written."
+                )
+            self._loras[key] = adapter
+        return self._loras[key]
 
     @property
     def has_recurrent_state(self) -> bool:
@@ -124,13 +171,15 @@ class Weights:
     def adds_bos(self) -> bool:
         return bool(lib.llama_vocab_get_add_bos(self.vocab))
 
-    def tokenize(self, text: bytes) -> list[int]:
+    def tokenize(self, text: bytes, *, as_document: bool = False) -> list[int]:
+        """A document gets the model's opening and closing tokens, and no other control."""
+        kinds = as_document, not as_document
         # At worst a token for each byte, and a space before each part.
         ids = (lib.llama_token * (2 * len(text) + 8))()
-        count = lib.llama_tokenize(self.vocab, text, len(text), ids, len(ids), False, True)
+        count = lib.llama_tokenize(self.vocab, text, len(text), ids, len(ids), *kinds)
         if count < 0:
             ids = (lib.llama_token * -count)()
-            count = lib.llama_tokenize(self.vocab, text, len(text), ids, len(ids), False, True)
+            count = lib.llama_tokenize(self.vocab, text, len(text), ids, len(ids), *kinds)
         return list(ids[:count])
 
     def pieces(self) -> list[bytes]:
@@ -176,34 +225,53 @@ class Context:
             )
         self._weights: Weights | None = weights
         self._n_vocab = weights.n_vocab
+        self._width = int(lib.llama_model_n_embd_out(weights.handle))
+        self._lora: Any = None
         self._memory = lib.llama_get_memory(self.handle)
         self._batch = lib.llama_batch_ext_init(self.handle)
         self.n_batch = int(lib.llama_n_batch(self.handle))
 
-    def decode(self, feeds: Sequence[Feed]) -> list[NDArray[np.float32] | None]:
+    def decode(self, feeds: Sequence[Feed], lora: Any = None) -> list[list[Row]]:
         """The logits are views of llama.cpp's own buffer."""
+        if lora != self._lora:
+            adapters, scales = (ctypes.c_void_p * 1)(lora), (ctypes.c_float * 1)(1)
+            lib.llama_set_adapters_lora(self.handle, adapters, int(bool(lora)), scales)
+            self._lora = lora
+        lib.llama_batch_ext_clear(self._batch)
+        rows = [self._append(f.slot, f.position, f.tokens, f.rows) for f in feeds]
+        self._process()
+        logits = lib.llama_get_logits_ith
+        return [[_view(logits(self.handle, row), self._n_vocab) for row in own] for own in rows]
+
+    def embed(self, documents: Sequence[Sequence[int]]) -> list[Row]:
+        lib.llama_memory_clear(self._memory, False)
+        lib.llama_batch_ext_clear(self._batch)
+        for slot, tokens in enumerate(documents):
+            for row in self._append(slot, 0, tokens, len(tokens)):
+                lib.llama_batch_ext_set_output_embd(self._batch, row, True)
+        self._process()
+        pooled = (lib.llama_get_embeddings_seq(self.handle, s) for s in range(len(documents)))
+        return [_view(vector, self._width).copy() for vector in pooled]
+
+    def _append(self, slot: int, start: int, tokens: Sequence[int], outputs: int) -> range:
+        """Return the batch's rows of the last `outputs` tokens."""
         batch, position = self._batch, lib.llama_pos()
-        lib.llama_batch_ext_clear(batch)
-        rows = []
-        for feed in feeds:
-            for position.value, token in enumerate(feed.tokens, feed.position):
-                row = lib.llama_batch_ext_add_token(batch, feed.slot, token)
-                if row < 0:
-                    raise RuntimeError(f"llama.cpp refused token {token} with code {row}")
-                lib.llama_batch_ext_set_pos(batch, row, position)
-            lib.llama_batch_ext_set_output_logits(batch, row, feed.wants_logits)
-            rows.append(row if feed.wants_logits else None)
-        status = lib.llama_process(self.handle, lib.LLAMA_PROCESS_TYPE_DECODE, batch)
+        for position.value, token in enumerate(tokens, start):
+            row = lib.llama_batch_ext_add_token(batch, slot, token)
+            if row < 0:
+                raise RuntimeError(f"llama.cpp refused token {token} with code {row}")
+            lib.llama_batch_ext_set_pos(batch, row, position)
+        rows = range(row + 1 - outputs, row + 1)
+        for row in rows:
+            lib.llama_batch_ext_set_output_logits(batch, row, True)
+        return rows
+
+    def _process(self) -> None:
+        status = lib.llama_process(self.handle, lib.LLAMA_PROCESS_TYPE_DECODE, self._batch)
         if status == _NO_FREE_CELLS:
             raise CacheFullError
         if status:
             raise RuntimeError(f"llama.cpp's decode failed with code {status}: {take_errors()}")
-        return [None if row is None else self._logits(row) for row in rows]
-
-    def _logits(self, row: int) -> NDArray[np.float32]:
-        address = ctypes.addressof(lib.llama_get_logits_ith(self.handle, row).contents)
-        values = (ctypes.c_float * self._n_vocab).from_address(address)
-        return np.frombuffer(memoryview(values), np.float32)
 
     def share(self, source: int, target: int, length: int) -> None:
         lib.llama_memory_seq_cp(self._memory, source, target, 0, length)
@@ -222,34 +290,6 @@ class Context:
         self._weights = None
 
 
-class SamplerChain:
-    _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
-
-    def __init__(self, sampling: Sampling) -> None:
-        self._handle = lib.llama_sampler_chain_init(lib.llama_sampler_chain_default_params())
-        _free_with(self, lib.llama_sampler_free, self._handle)
-        random = lib.LLAMA_DEFAULT_SEED
-        for stage in (
-            # top_k keeps the same tokens at any temperature, and makes the rest cheap.
-            lib.llama_sampler_init_top_k(min(sampling.top_k, ggml.INT32_MAX)),
-            lib.llama_sampler_init_temp(sampling.temperature),
-            lib.llama_sampler_init_top_p(sampling.top_p, 1),
-            lib.llama_sampler_init_min_p(sampling.min_p, 1),
-            lib.llama_sampler_init_typical(sampling.typical_p, 1),
-            lib.llama_sampler_init_dist(
-                random if sampling.seed is None else sampling.seed % random
-            ),
-        ):
-            lib.llama_sampler_chain_add(self._handle, stage)
-
-    def draw(self, logits: NDArray[np.float32]) -> int:
-        # llama.cpp's typical sampler turns a masked token's -inf into NaN.
-        ids = np.flatnonzero(logits > -np.inf)
-        candidates = np.zeros(len(ids), self._CANDIDATE)
-        candidates["id"], candidates["logit"] = ids, logits[ids]
-        data = candidates.ctypes.data_as(lib.llama_token_data_p)
-        array = lib.llama_token_data_array(data, len(ids), -1, False)
-        lib.llama_sampler_apply(self._handle, ctypes.byref(array))
-        token = int(array.data[array.selected].id)
-        lib.llama_sampler_accept(self._handle, token)
-        return token
+def _view(pointer: Any, length: int) -> Row:
+    values = (ctypes.c_float * length).from_address(ctypes.addressof(pointer.contents))
+    return np.frombuffer(memoryview(values), np.float32)

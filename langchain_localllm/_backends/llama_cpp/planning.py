@@ -144,6 +144,12 @@ def plan_for(shape: Shape, memory: Memory, wishes: Wishes) -> Plan:
     return replace(plan, n_gpu_layers=_layers_that_fit(plan, shape, gpu))
 
 
+def shortfall(plan: Plan, shape: Shape, memory: Memory, *, is_mapped: bool) -> int:
+    """The bytes that are missing. Mapped weights can be read from disk as they are needed."""
+    free = max(memory.host, memory.gpu) if memory.unified else memory.host + memory.gpu
+    return max(0, plan.cache_bytes(shape) + shape.weight_bytes * (not is_mapped) - free)
+
+
 def _layout(shape: Shape, wishes: Wishes, n_ctx: int, running: int) -> Plan:
     running = wishes.max_batch_size or running
     kept = (wishes.prefix_cache_bytes or 0) // max(1, shape.token_bytes + shape.window_token_bytes)

@@ -11,7 +11,32 @@ from transformers import cache_utils
 
 Cache = Any
 
-_ATTENTION = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
+_SPARE_TOKENS = 128
+
+
+class _GrowingLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
+    """Appends into spare room, where its base copies all keys and values at every step."""
+
+    buffers: Sequence[torch.Tensor] = ()
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
+        if not self.is_initialized:
+            self.lazy_initialization(keys, values)
+        start = self.get_seq_length()
+        end = start + keys.shape[-2]
+        if not self.buffers or self.buffers[0].shape[-2] < end:
+            room = end + max(_SPARE_TOKENS, end // 8)
+            self.buffers = [t.new_empty(*t.shape[:-2], room, t.shape[-1]) for t in (keys, values)]
+            if start:
+                self.buffers[0][..., :start, :] = self.keys
+                self.buffers[1][..., :start, :] = self.values
+        self.buffers[0][..., start:end, :] = keys
+        self.buffers[1][..., start:end, :] = values
+        self.keys, self.values = (buffer[..., :end, :] for buffer in self.buffers)
+        return self.keys, self.values
+
+
+_ATTENTION = (_GrowingLayer, cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 _UNDERSTOOD = (
     *_ATTENTION,
     cache_utils.LinearAttentionLayer,
@@ -21,6 +46,17 @@ _UNDERSTOOD = (
 )
 _PER_TOKEN = ("keys", "values")
 _PER_SEQUENCE = ("conv_states", "recurrent_states")
+
+
+def new(config: Any) -> Cache:
+    cache = cache_utils.DynamicCache(config=config)
+    plain = cache_utils.DynamicLayer
+    cache.layers = [_GrowingLayer() if type(layer) is plain else layer for layer in cache.layers]
+    return cache
+
+
+def always_rewinds(cache: Cache) -> bool:
+    return all(type(layer) in (_GrowingLayer, cache_utils.DummyLayer) for layer in cache.layers)
 
 
 def can_stack(cache: Cache) -> bool:
@@ -37,7 +73,9 @@ def recurrent_states(cache: Cache) -> list[torch.Tensor]:
 
 
 def size_of(cache: Cache) -> int:
-    return sum(tensor.nbytes for layer in cache.layers for tensor in _tensors(layer))
+    """With the spare room."""
+    storages = (t.untyped_storage() for layer in cache.layers for t in _tensors(layer))
+    return sum(storage.nbytes() for storage in storages)
 
 
 def stack(caches: Sequence[Cache], lengths: Sequence[int]) -> Cache:
@@ -61,22 +99,29 @@ def take_row(stacked: Cache, row: int, length: int) -> Cache:
     )
 
 
-def prefix(cache: Cache, held: int, length: int) -> Cache | None:
-    """A cache of the first `length` of its `held` tokens, or None if it cannot go back."""
+def can_rewind(cache: Cache, held: int) -> bool:
+    return all(_holds_every_token(layer, held) for layer in cache.layers)
+
+
+def prefix(cache: Cache, length: int) -> Cache:
+    """A copy of the first `length` tokens."""
     if not can_stack(cache):
-        return deepcopy(cache) if length == held else None
-    if length < held and not all(_holds_every_token(layer, held) for layer in cache.layers):
-        return None
-    # Keys and values are never written in place, so views are safe. States are.
-    return _rebuild(
-        [cache], length, lambda tensors: tensors[0][:, :, :length], lambda t: t[0].clone()
-    )
+        return deepcopy(cache)
+    return _rebuild([cache], length, lambda t: t[0][:, :, :length].clone(), lambda t: t[0].clone())
+
+
+def rewind(cache: Cache, length: int) -> None:
+    for layer in cache.layers:
+        if getattr(layer, "keys", None) is not None:
+            layer.keys, layer.values = layer.keys[:, :, :length], layer.values[:, :, :length]
+        if hasattr(layer, "cumulative_length"):
+            layer.cumulative_length = length
 
 
 def _holds_every_token(layer: Any, held: int) -> bool:
     if type(layer) is cache_utils.DummyLayer:
         return True
-    return type(layer) in _ATTENTION and (layer.keys is None or layer.keys.shape[-2] == held)
+    return type(layer) in _ATTENTION and (layer.keys is None or layer.keys.shape[-2] >= held)
 
 
 def _tensors(layer: Any) -> Iterator[torch.Tensor]:
@@ -96,6 +141,7 @@ def _rebuild(caches: Sequence[Cache], length: int, tokens: Combine, states: Comb
     for layers in zip(*(cache.layers for cache in caches), strict=True):
         layer = copy(layers[0])
         fields = vars(layer)
+        fields.pop("buffers", None)
         fields.update({name: dict(v) for name, v in fields.items() if isinstance(v, dict)})
         for name in _PER_TOKEN:
             if fields.get(name) is not None:

@@ -14,12 +14,14 @@ from typing import Any
 import transformers
 
 from langchain_localllm._backends.sources import explain_hub_errors
-from langchain_localllm._backends.transformers import placement
+from langchain_localllm._backends.transformers import caches, placement
+from langchain_localllm._backends.transformers.generate_runner import GenerateRunner
 from langchain_localllm._backends.transformers.runner import TransformersRunner
-from langchain_localllm._backends.transformers.weights import Checkpoint, Weights
+from langchain_localllm._backends.transformers.weights import Weights
+from langchain_localllm._runtime import progress
 from langchain_localllm._runtime.constraint import GrammarCompiler
 from langchain_localllm._runtime.loaded import LoadedModel, ModelFacts
-from langchain_localllm._runtime.runner import Limits
+from langchain_localllm._runtime.runner import Limits, Runner
 from langchain_localllm._runtime.scheduler import Scheduler
 from langchain_localllm._runtime.worker import THREAD_NAME
 
@@ -33,30 +35,26 @@ _MOST_IDLE_BYTES = 2 << 30
 
 @dataclass(frozen=True)
 class Settings:
-    checkpoint: Checkpoint
+    open_weights: Callable[[], tuple[Any, Any]]
+    """Gives the model and its tokenizer."""
     weights_key: Hashable
     n_ctx: int | None
     max_batch_size: int | None
     prefix_cache_bytes: int | None
 
 
-def load(settings: Settings) -> LoadedModel:
+def load(name: str, settings: Settings, shown: bool | None) -> LoadedModel:
     weights = _weights.get(settings.weights_key)
     if weights is None:
-        with _quiet(), explain_hub_errors(settings.checkpoint.name):
-            weights = _weights[settings.weights_key] = Weights(settings.checkpoint)
-    free = placement.free_memory({parameter.device for parameter in weights.model.parameters()})
-    limits = _limits(settings, free, on_gpu=weights.device.type != "cpu")
-    if not weights.resumes_in_chunks:
-        limits = replace(limits, step_tokens=sys.maxsize, shared_step_tokens=sys.maxsize)
-    # A step holds the old and the new copy of a cache for a moment.
-    runner = TransformersRunner(weights, limits, running_bytes=free // 3)
+        with quiet(shown), explain_hub_errors(name):
+            weights = _weights[settings.weights_key] = Weights(*settings.open_weights())
     trained = getattr(weights.text_config, "max_position_embeddings", None)
     if trained and settings.n_ctx and settings.n_ctx > trained:
         raise ValueError(
-            f"n_ctx={settings.n_ctx} is more than the {trained} positions that "
-            f"{settings.checkpoint.name} has. Lower it, or leave it unset."
+            f"n_ctx={settings.n_ctx} is more than the {trained} positions that {name} has. "
+            "Lower it, or leave it unset."
         )
+    runner = _runner(settings, weights)
     n_ctx = settings.n_ctx or trained or _UNSTATED_CONTEXT
     templates = weights.tokenizer.chat_template or {}
     facts = ModelFacts(
@@ -66,23 +64,33 @@ def load(settings: Settings) -> LoadedModel:
         context_advice="raise `n_ctx`"
         if n_ctx != trained
         else "choose a model with a longer context, since `n_ctx` is at this one's limit",
-        max_running=limits.max_running,
+        max_running=runner.limits.max_running,
         chat_templates={"default": templates} if isinstance(templates, str) else templates,
         sampling_defaults=_sampling_defaults(weights.model.generation_config),
     )
     return LoadedModel(Scheduler(runner, weights.vocabulary), facts)
 
 
-def _limits(settings: Settings, free: int, *, on_gpu: bool) -> Limits:
-    running = settings.max_batch_size or 32
-    budget = settings.prefix_cache_bytes
-    return Limits(
+def _runner(settings: Settings, weights: Weights) -> Runner:
+    if not weights.can_step:
+        return GenerateRunner(weights, settings.max_batch_size or 4)
+    free = placement.free_memory({parameter.device for parameter in weights.model.parameters()})
+    running, budget = settings.max_batch_size or 32, settings.prefix_cache_bytes
+    on_gpu, rewinds = weights.device.type != "cpu", caches.always_rewinds(weights.new_cache())
+    limits = Limits(
         max_running=running,
         slots=running + 32,
-        step_tokens=2048 if on_gpu else 512,
+        step_tokens=2048 if on_gpu else 1024,
         shared_step_tokens=512 if on_gpu else 128,
         idle_bytes=min(free // 8, _MOST_IDLE_BYTES) if budget is None else budget,
+        drafting=int(rewinds),
+        needs_snapshots=not rewinds,
+        mixes_lengths=False,
     )
+    if not weights.resumes_in_chunks:
+        limits = replace(limits, step_tokens=sys.maxsize, shared_step_tokens=sys.maxsize)
+    # Restacking holds the old and the new copy of a cache for a moment.
+    return TransformersRunner(weights, limits, running_bytes=free // 3)
 
 
 def _sampling_defaults(config: Any) -> dict[str, Any]:
@@ -101,9 +109,11 @@ def _divert_our_records(record: logging.LogRecord) -> bool:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet(shown: bool | None) -> Iterator[None]:
+    loader = threading.current_thread()
+
     def hide_our_bars(factory: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        if threading.current_thread().name == THREAD_NAME:
+        if threading.current_thread() is loader and not progress.is_shown(shown):
             return factory(*args, **{**kwargs, "disable": True})
         return previous(factory, args, kwargs) if previous else factory(*args, **kwargs)
 

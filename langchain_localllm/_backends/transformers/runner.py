@@ -11,8 +11,8 @@ from langchain_localllm._backends.transformers import caches, placement
 from langchain_localllm._backends.transformers.caches import Cache
 from langchain_localllm._backends.transformers.sampler import TorchSampler
 from langchain_localllm._backends.transformers.weights import Weights
-from langchain_localllm._runtime.request import Request
-from langchain_localllm._runtime.runner import CacheFullError, Feed, Limits
+from langchain_localllm._runtime.request import Lora, Request
+from langchain_localllm._runtime.runner import CacheFullError, Feed, Limits, Rows
 from langchain_localllm._runtime.sampler import Sampler
 
 
@@ -31,8 +31,9 @@ class TransformersRunner:
         self._can_stack = caches.can_stack(empty)
         self._needs_mask = caches.has_attention(empty) or not empty.layers
 
-    def forward(self, feeds: Sequence[Feed]) -> list[torch.Tensor | None]:
+    def forward(self, feeds: Sequence[Feed]) -> list[Rows]:
         together = [f for f in feeds if len(f.tokens) == 1 and f.position and self._can_stack]
+        together = [f for f in together if f.request.lora == together[0].request.lora]
         if len(together) < 2:
             together = []
         self._check_memory(feeds)
@@ -41,18 +42,19 @@ class TransformersRunner:
             if feed.slot not in logits:
                 logits[feed.slot] = self._run_alone(feed)
             self._lengths[feed.slot] = feed.position + len(feed.tokens)
-        return [logits[feed.slot] if feed.wants_logits else None for feed in feeds]
+        return [list(logits[feed.slot])[: feed.rows] for feed in feeds]
 
-    def fork(self, source: int, target: int, length: int) -> int:
-        cache = caches.prefix(self._cache_of(source), self._lengths[source], length)
-        if cache is None:
-            return 0
-        self._alone[target], self._lengths[target] = cache, length
-        return length
+    def can_resume(self, slot: int, length: int) -> bool:
+        cache, held = self._stack if slot in self._rows else self._alone[slot], self._lengths[slot]
+        return length == held or caches.can_rewind(cache, held)
 
-    def rewind(self, slot: int, length: int) -> bool:
-        self._unstacked(slot)
-        return bool(self.fork(slot, slot, length))
+    def fork(self, source: int, target: int, length: int) -> None:
+        self._alone[target] = caches.prefix(self._cache_of(source), length)
+        self._lengths[target] = length
+
+    def rewind(self, slot: int, length: int) -> None:
+        caches.rewind(self._unstacked(slot), length)
+        self._lengths[slot] = length
 
     def release(self, slot: int) -> None:
         self._lengths.pop(slot, None)
@@ -62,6 +64,9 @@ class TransformersRunner:
     def size_of(self, slot: int) -> int:
         # Asked of a slot that falls idle, which must not hold on to the whole stack.
         return caches.size_of(self._unstacked(slot))
+
+    def load_lora(self, lora: Lora) -> None:
+        self._weights.load_lora(lora)
 
     def sampler(self, request: Request) -> Sampler:
         return TorchSampler(request)
@@ -94,7 +99,9 @@ class TransformersRunner:
         cache = self._unstacked(feed.slot)
         size = len(feed.tokens) if self._weights.resumes_in_chunks or not feed.position else 1
         for part, places in zip(ids.split(size, 1), positions[None].split(size, 1), strict=True):
-            logits = self._weights.forward(part, places, None, cache)
+            logits = self._weights.forward(
+                part, places, None, cache, max(1, feed.rows), feed.request.lora
+            )
         return logits[0]
 
     def _run_stacked(self, feeds: Sequence[Feed]) -> list[tuple[int, torch.Tensor]]:
@@ -107,7 +114,12 @@ class TransformersRunner:
         width = max(feed.position for feed in feeds)
         mask = (torch.arange(width + 1, device=device) >= width - positions).long()
         logits = self._weights.forward(
-            ids, positions, mask if self._needs_mask else None, self._stack
+            ids,
+            positions,
+            mask if self._needs_mask else None,
+            self._stack,
+            1,
+            feeds[0].request.lora,
         )
         return list(zip(slots, logits, strict=True))
 

@@ -26,6 +26,26 @@ class TorchSampler(Sampler):
             if value != off
         ]
         self._random = np.random.default_rng(sampling.seed)
+        self._criteria = request.stopping.criteria
+        has_hooks = self._criteria or sampling.logits_processor
+        self._ids = torch.tensor([request.prompt]) if has_hooks else None
+        self._scores: torch.Tensor | None = None
+
+    def accept(self, token: int) -> None:
+        super().accept(token)
+        if self._ids is not None:
+            self._ids = torch.cat([self._ids, self._ids.new_tensor([[token]])], dim=1)
+
+    def meets_stopping_criteria(self) -> bool:
+        return any(criterion(self._ids, self._scores) for criterion in self._criteria)
+
+    def _adjust(self, logits: torch.Tensor) -> None:
+        super()._adjust(logits)
+        if self._ids is not None:
+            self._ids, self._scores = self._ids.to(logits.device), logits[None].clone()
+            for processor in self.sampling.logits_processor:
+                self._scores = processor(self._ids, self._scores)
+            logits[:] = self._scores[0]
 
     def _place(self, array: np.ndarray[Any, Any], beside: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(array).to(beside.device)

@@ -14,7 +14,7 @@ from langchain_core.exceptions import ModelError, ModelInvalidRequestError
 from langchain_localllm._backends.vllm import parameters
 from langchain_localllm._backends.vllm.grammars import ending_in
 from langchain_localllm._runtime.constraint import Grammar
-from langchain_localllm._runtime.request import Choice, Delta, Event, Request
+from langchain_localllm._runtime.request import Choice, Delta, Event, Lora, Request, nan_error
 from langchain_localllm._runtime.transcript import Transcript
 from langchain_localllm._runtime.vocabulary import Vocabulary
 
@@ -25,6 +25,8 @@ class _Job:
     params: Any
     id: str = ""
     """The engine's request, while there is one."""
+    core_id: str = ""
+    """The name that the engine gives it inside."""
 
     @property
     def uses_mirostat(self) -> bool:
@@ -45,8 +47,12 @@ class Adapter:
         self._jobs: dict[Request, _Job] = {}
         self._waiting: deque[_Job] = deque()
         self._running: dict[str, _Job] = {}
+        self._loras: dict[Lora | None, Any] = {None: None}
+        self._with_nans = _watch_for_nans(engine.engine_core)
 
     def add(self, request: Request) -> None:
+        if request.lora and request.lora not in self._loras:
+            self._load_lora(request.lora)
         reply = Transcript(request, self._vocabulary)
         self._jobs[request] = job = _Job(reply, self._params(reply, request.grammar))
         self._waiting.append(job)
@@ -66,8 +72,22 @@ class Adapter:
         return events
 
     def close(self) -> None:
-        del self._engine
+        del self._engine.engine_core.get_output, self._engine
         self._close()
+
+    def _load_lora(self, lora: Lora) -> None:
+        """Now, since a failure in mid-step would end every request."""
+        number = int(next(self._ids)) + 1
+        kind = import_module(f"{self._package}.lora.request").LoRARequest
+        request = kind(lora.version, number, lora.path)
+        try:
+            self._engine.add_lora(request)
+        except Exception as error:
+            raise ModelInvalidRequestError(
+                f"{lora.path} cannot be used as a LoRA of this model ({error}). Give a PEFT "
+                "adapter that was trained on it, with a rank within `max_lora_rank`."
+            ) from error
+        self._loras[lora] = request
 
     def _admit(self) -> list[Event]:
         """One Mirostat request would switch off Aphrodite's other samplers for the whole batch."""
@@ -108,7 +128,8 @@ class Adapter:
         name = next(self._ids)
         try:
             prompt = {"type": "token", "prompt_token_ids": tokens}
-            self._engine.add_request(name, prompt, job.params)
+            lora = self._loras[job.reply.request.lora]
+            job.core_id = self._engine.add_request(name, prompt, job.params, lora_request=lora)
         except Exception as error:
             raise self._refusal(error) from error
         job.id, self._running[name] = name, job
@@ -120,6 +141,8 @@ class Adapter:
         job.id = ""
 
     def _read(self, job: _Job, output: Any) -> list[Delta]:
+        if job.core_id in self._with_nans:
+            raise nan_error()
         reply, [completion] = job.reply, output.outputs
         sampling = reply.request.sampling
         if not reply.tokens:
@@ -156,6 +179,20 @@ class Adapter:
 
     def _refusal(self, error: Exception) -> ModelInvalidRequestError:
         return ModelInvalidRequestError(f"{self._package} refuses this request: {error}")
+
+
+def _watch_for_nans(core: Any) -> set[str]:
+    """The requests of the latest step that had NaN logits. `LLMEngine` does not pass this on."""
+    get_output, found = core.get_output, set[str]()
+
+    def watched() -> Any:
+        step = get_output()
+        found.clear()
+        found.update(output.request_id for output in step.outputs if output.num_nans_in_logits)
+        return step
+
+    core.get_output = watched
+    return found
 
 
 def _choice(token: int, scores: Mapping[int, Any] | None, alternatives: int) -> Choice:

@@ -15,9 +15,9 @@ from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
-import numpy as np
 from langchain_core.exceptions import ModelInvalidRequestError
 
+from langchain_localllm._runtime import progress
 from langchain_localllm._runtime.loaded import LoadedModel, ModelFacts
 from langchain_localllm._runtime.worker import wait_for_closing_models
 
@@ -26,12 +26,12 @@ _ENVIRONMENT = {
     "ENABLE_V1_MULTIPROCESSING": "0",
     "NO_USAGE_STATS": "1",
     "CONFIGURE_LOGGING": "0",
+    "COMPUTE_NANS_IN_LOGITS": "1",
 }
 _DEFAULTS = {
     "max_model_len": -1,  # As long as fits in memory.
     "max_logprobs": 256,
     "tokenizer_mode": "hf",
-    "use_tqdm_on_load": False,
     "structured_outputs_config": {"backend": "guidance"},
 }
 # What a named option decides, and what would take away text, grammars or true log-probabilities.
@@ -53,6 +53,7 @@ def _import(package: str) -> Any:
     if package == "aphrodite":
         # The newer runner's sampler never reads the options that only Aphrodite has.
         os.environ.setdefault("APHRODITE_USE_V2_MODEL_RUNNER", "0")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     logging.getLogger(package).addHandler(logging.NullHandler())
     return import_module(package)
 
@@ -63,7 +64,9 @@ def argument_names(package: str) -> set[str]:
     return (fields | set(inspect.signature(module.LLM.__init__).parameters)) - _MANAGED
 
 
-def load(package: str, name: str, arguments: Mapping[str, Any], token: str | None) -> LoadedModel:
+def load(
+    package: str, name: str, arguments: Mapping[str, Any], token: str | None, shown: bool | None
+) -> LoadedModel:
     module = _import(package)
     from langchain_localllm._backends.transformers.vocabulary import TokenizerVocabulary
     from langchain_localllm._backends.vllm.adapter import Adapter
@@ -73,7 +76,12 @@ def load(package: str, name: str, arguments: Mapping[str, Any], token: str | Non
     core = None
     try:
         # The engine's fixed default seed would give every process the same unseeded replies.
-        given = {**_DEFAULTS, "seed": secrets.randbits(31), **arguments}
+        given = {
+            **_DEFAULTS,
+            "seed": secrets.randbits(31),
+            "use_tqdm_on_load": progress.is_shown(shown),
+            **arguments,
+        }
         with _keeping_random_state():
             llm = module.LLM(model=name, hf_token=token, **given)
         engine, config, tokenizer = llm.llm_engine, llm.model_config, llm.get_tokenizer()
@@ -137,6 +145,8 @@ def _shut_down(package: str, cores: list[Any]) -> None:
 @contextmanager
 def _keeping_random_state() -> Iterator[None]:
     """The engine seeds the generators of the whole program. It samples only from torch's."""
+    import numpy as np
+
     python, numpy = random.getstate(), np.random.get_state()
     try:
         yield

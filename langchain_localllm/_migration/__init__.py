@@ -1,0 +1,1 @@
+"""The arguments of langchain-community's and langchain-huggingface's classes, as our options."""

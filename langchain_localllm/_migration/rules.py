@@ -1,0 +1,106 @@
+"""How a table of old arguments is applied."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+Rule = Callable[[Any], Mapping[str, Any]]
+"""From an old argument's value to our options. Applied to its own result, it changes nothing."""
+Class = TypeVar("Class", bound=type)
+
+
+@dataclass(frozen=True)
+class Renamed:
+    name: str
+    unset_at: Any = None
+
+    def __call__(self, value: Any) -> dict[str, Any]:
+        return {self.name: None if value == self.unset_at else value}
+
+
+@dataclass(frozen=True)
+class Refused:
+    advice: str
+    but_for: tuple[Any, ...] = ()
+    """The values that ask for what happens anyway."""
+
+    def __call__(self, value: Any) -> dict[str, Any]:
+        if value is not None and value not in self.but_for:
+            raise ValueError(self.advice)
+        return {}
+
+
+def in_model_kwargs(name: str) -> Rule:
+    return lambda value: {} if value is None else {"model_kwargs": {name: value}}
+
+
+@dataclass(frozen=True)
+class Aliases:
+    rules: Mapping[str, Rule]
+    bundles: Mapping[str, Callable[[Any, dict[str, Any]], Mapping[str, Any]]] = field(
+        default_factory=dict
+    )
+    """Arguments that hold several options. Each may take from the options given by name.
+    Those that are left win over it, as does a later bundle."""
+    lifts_model_kwargs: bool = False
+    """Whether the old class took named options inside `model_kwargs` too."""
+
+    def translate(self, values: Mapping[str, Any], fields: Collection[str]) -> dict[str, Any]:
+        named: dict[str, Any] = {}
+        for name, value in self._spread(values, fields):
+            if name not in self.bundles:
+                for option in self._apply(name, value).items():
+                    set_once(named, *option)
+        defaults: dict[str, Any] = {}
+        for name, unpack in self.bundles.items():
+            if values.get(name) is not None:
+                defaults |= unpack(values[name], named)
+        return {**defaults, **named}
+
+    def _spread(self, values: Mapping[str, Any], fields: Collection[str]) -> list[tuple[str, Any]]:
+        inner = values.get("model_kwargs")
+        if not self.lifts_model_kwargs or not isinstance(inner, Mapping):
+            return list(values.items())
+        lifted = {n: inner[n] for n in inner if n in self.rules or n in fields}
+        lifted.pop("model_kwargs", None)  # sentence-transformers has one of its own.
+        rest = {name: value for name, value in inner.items() if name not in lifted}
+        return [*{**values, "model_kwargs": rest}.items(), *lifted.items()]
+
+    def _apply(self, name: str, value: Any) -> Mapping[str, Any]:
+        if name == "model_kwargs" and value is None:
+            return {}
+        try:
+            return self.rules[name](value) if name in self.rules else {name: value}
+        except (ValueError, TypeError, AttributeError) as error:
+            raise ValueError(f"`{name}` cannot be used here. {error}") from None
+
+
+def set_once(options: dict[str, Any], name: str, value: Any) -> None:
+    earlier = options.get(name)
+    if earlier is None:
+        options[name] = value
+    elif name == "model_kwargs":
+        options[name] = {**earlier, **value}
+    elif name == "logits_processor":
+        options[name] = [*earlier, *(value or ())]
+    elif value is not None and value != earlier:
+        shown = "twice" if name == "token" else f"as both {earlier!r} and {value!r}"
+        raise ValueError(f"{name} is given {shown}. Give it once.")
+
+
+def accepting(aliases: Aliases) -> Callable[[Class], Class]:
+    """Make a class take these old arguments. Those that were only renamed stay attributes too."""
+
+    def forward_to(name: str) -> property:
+        return property(lambda self: getattr(self, name), lambda self, v: setattr(self, name, v))
+
+    def decorate(cls: Any) -> Any:
+        cls._aliases = aliases
+        for old, rule in aliases.rules.items():
+            if isinstance(rule, Renamed) and old not in cls.model_fields:
+                setattr(cls, old, forward_to(rule.name))
+        return cls
+
+    return decorate

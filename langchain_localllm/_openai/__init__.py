@@ -1,0 +1,1 @@
+"""OpenAI's request fields and response shapes, over the LangChain classes."""
