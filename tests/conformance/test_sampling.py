@@ -104,7 +104,7 @@ def test_xtc_drops_the_likeliest_tokens(llm):
         for kept in (1, 3):
             threshold = (chances[kept] + chances[kept + 1]) / 2
             options = {"xtc_probability": 1, "xtc_threshold": threshold}
-            drawn, _ = first_tokens(llm, 60, **options, top_k=5)
+            drawn, _ = first_tokens(llm, 80, **options)
             assert set(drawn).isdisjoint(names[:kept]) and names[kept] in drawn
 
 

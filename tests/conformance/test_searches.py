@@ -49,11 +49,12 @@ def test_beams_are_those_of_a_search_by_hand(engine):
 
 
 def test_length_penalty_and_early_stopping(engine):
-    options = {"use_beam_search": True, "best_of": 3, "max_tokens": 10, "stop": [".", ","]}
+    options = {"use_beam_search": True, "best_of": 3, "max_tokens": 8, "stop": [".", ","]}
     with engine.llm(**engine.exact(), **options) as llm:
 
         def length(**more):
-            return info(llm, "My favourite colour is", **more)["usage_metadata"]["output_tokens"]
+            prompts = ["My favourite colour is", "The answer is", "He said no"]
+            return llm.generate(prompts, **more).llm_output["token_usage"]["completion_tokens"]
 
         patient = length(length_penalty=20)
         assert length(length_penalty=0) < patient

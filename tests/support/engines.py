@@ -1,12 +1,17 @@
 """The real engines, behind one interface."""
 
 from importlib.util import find_spec
+from pathlib import Path
 
 from langchain_core.callbacks import AsyncCallbackHandler, BaseCallbackHandler
 
 import langchain_localllm as local
 from tests.support.ggml import gpt2_ggml
 from tests.support.models import LARGE, SMALL, checkpoint, gguf
+
+# In float32 the large model takes 7 GB, but a CPU that emulates bfloat16 is far slower in that.
+_CPU = Path("/proc/cpuinfo")
+LARGE_DTYPE = "float32" if _CPU.exists() and "bf16" not in _CPU.read_text() else "bfloat16"
 
 
 class Engine:
@@ -64,8 +69,7 @@ class Transformers(Engine):
     name, llm_class, chat_class = "transformers", local.HuggingFacePipeline, local.ChatHuggingFace
 
     def load_options(self, repo=SMALL):
-        # In float32 the large model takes 7 GB, and twice the time.
-        return {"model": self.model(repo), **({"dtype": "bfloat16"} if repo == LARGE else {})}
+        return {"model": self.model(repo), **({"dtype": LARGE_DTYPE} if repo == LARGE else {})}
 
 
 class Vllm(Engine):
@@ -81,7 +85,7 @@ class Vllm(Engine):
     def load_options(self, repo=SMALL):
         return {
             "model": self.model(repo),
-            "dtype": "bfloat16" if repo == LARGE else "float32",
+            "dtype": LARGE_DTYPE if repo == LARGE else "float32",
             "max_model_len": self.trained_context,
             f"{self.name}_kwargs": self.engine_kwargs(repo),
         }
