@@ -61,3 +61,11 @@ def batches(monkeypatch):
 
     monkeypatch.setattr(Searches, "step", recording)
     return recorded
+
+
+@pytest.fixture
+def requests(monkeypatch):
+    """On any engine: the requests that it is given from now on."""
+    added, add = [], Searches.add
+    monkeypatch.setattr(Searches, "add", lambda self, one: added.append(one) or add(self, one))
+    return added

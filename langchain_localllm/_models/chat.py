@@ -140,6 +140,12 @@ class LocalChatModel(LocalModel, ChatOptions, BaseChatModel):
             run=[run for result in results for run in result.run or ()],
         )
 
+    async def agenerate(
+        self, messages: list[list[BaseMessage]], *args: Any, **kwargs: Any
+    ) -> LLMResult:
+        options = self._queuing_anyway(kwargs) if len(messages) > 1 else kwargs
+        return await super().agenerate(messages, *args, **options)
+
     def _start(self, messages: list[BaseMessage], given: Mapping[str, Any]) -> ChatRun:
         chat, given = self._serving(given)
         options = self._options(ChatCall, given)

@@ -199,5 +199,6 @@ def scripted_chat(template, *replies, vocabulary=None, are_controls=True, **opti
     return ScriptedChat(script=Script(replies, vocabulary), **options)
 
 
-def scripted_llm(*replies, **options):
-    return ScriptedLLM(model="scripted", script=Script(replies, ByteVocabulary()), **options)
+def scripted_llm(*replies, vocabulary=None, **options):
+    script = Script(replies, vocabulary or ByteVocabulary())
+    return ScriptedLLM(model="scripted", script=script, **options)

@@ -1,0 +1,147 @@
+"""Every response and chunk is valid for the `openai` package's own types."""
+
+import json
+
+import pytest
+from langchain_core.exceptions import ContextOverflowError, ModelInvalidRequestError
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types import Completion
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from langchain_localllm import create_chat_completion, create_completion
+from tests.support.calls import WEATHER
+from tests.support.scripted import ByteVocabulary, scripted_chat, scripted_llm
+from tests.support.templates import THINKER
+
+HI = [{"role": "user", "content": "Hi"}]
+USAGE = {"stream": True, "stream_options": {"include_usage": True}}
+CALL = '<call>{"name": "get_weather", "arguments": {"city": "Oslo"}}</call>'
+
+
+def streamed(chat, **request):
+    state = ChatCompletionStreamState()
+    chunks = list(
+        map(ChatCompletionChunk.model_validate, create_chat_completion(chat, **request, **USAGE))
+    )
+    for chunk in chunks:
+        state.handle_chunk(chunk)
+    assert chunks[0].choices[0].delta.role == "assistant" and chunks[-1].choices == []
+    assert len({chunk.id for chunk in chunks}) == 1
+    return state.current_completion_snapshot
+
+
+def whole(chat, **request):
+    return ChatCompletion.model_validate(create_chat_completion(chat, **request))
+
+
+@pytest.fixture(params=[whole, streamed])
+def ask(request):
+    return lambda text, **fields: request.param(
+        scripted_chat(THINKER, text), **{"messages": HI, **fields}
+    )
+
+
+def test_text_with_n_logprobs_and_usage(ask):
+    result = ask("Hello", n=2, logprobs=True, top_logprobs=2, model="mine", user="ann", stop=None)
+    assert [(c.index, c.message.content, c.finish_reason) for c in result.choices] == [
+        (0, "Hello", "stop"),
+        (1, "Hello", "stop"),
+    ]
+    entries = result.choices[1].logprobs.content
+    assert [e.token for e in entries] == list("Hello") and len(entries[0].top_logprobs) == 2
+    assert (result.model, result.usage.completion_tokens) == ("mine", 12)
+    assert result.usage.total_tokens == result.usage.prompt_tokens + 12
+
+
+def test_parallel_calls_and_reasoning(ask):
+    [choice] = ask("<ponder>Hm.</ponder>" + CALL * 2, tools=[WEATHER]).choices
+    calls = choice.message.tool_calls
+    assert [json.loads(call.function.arguments) for call in calls] == [{"city": "Oslo"}] * 2
+    assert calls[0].id != calls[1].id and choice.finish_reason == "tool_calls"
+    assert choice.message.reasoning_content == "Hm." and not choice.message.content
+
+
+def test_cut_call_is_length_and_not_json(ask):
+    [choice] = ask(CALL, tools=[WEATHER], max_completion_tokens=50).choices
+    assert choice.finish_reason == "length"
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(choice.message.tool_calls[0].function.arguments)
+
+
+def test_older_functions(ask):
+    request = {"functions": [WEATHER["function"]], "function_call": {"name": "get_weather"}}
+    [choice] = ask(CALL, **request).choices
+    assert (choice.finish_reason, choice.message.function_call.name) == (
+        "function_call",
+        "get_weather",
+    )
+    chat = scripted_chat(THINKER, "Mild.")
+    asked = {
+        "role": "assistant",
+        "content": None,
+        "function_call": choice.message.function_call.model_dump(),
+    }
+    whole(
+        chat, messages=[*HI, asked, {"role": "function", "name": "get_weather", "content": "7 C"}]
+    )
+    assert CALL in chat.script.last_prompt and "7 C" in chat.script.last_prompt
+
+
+def test_response_format_and_stopped_loop(ask):
+    schema = {"name": "a", "schema": {"enum": ["only"]}}
+    forced = ask("Prose", response_format={"type": "json_schema", "json_schema": schema})
+    assert forced.choices[0].message.content == '"only"'
+    assert ask("a" * 200, stop_on_repetition=True).choices[0].finish_reason == "length"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "error", "match"),
+    [
+        ({"messages": []}, ModelInvalidRequestError, "no messages"),
+        ({"messages": [{"content": "Hi"}]}, ModelInvalidRequestError, "role"),
+        ({"messages": [{"role": "user", "content": "x" * 40000}]}, ContextOverflowError, "n_ctx"),
+        ({"temprature": 0}, ModelInvalidRequestError, "Did you mean 'temperature'"),
+        ({"n": 0}, ModelInvalidRequestError, "n=0"),
+        ({"lora": "/etc"}, ModelInvalidRequestError, "no option 'lora'"),
+    ],
+)
+def test_bad_request_raises_before_any_chunk(stream, fields, error, match):
+    with pytest.raises(error, match=match):
+        create_chat_completion(
+            scripted_chat("chatml", "ok"), **{"messages": HI, **fields}, stream=stream
+        )
+
+
+def test_text_completion():
+    llm = scripted_llm("one")
+    request = {"prompt": ["Hi", llm.tokenize("Ho!")], "n": 2, "logprobs": 1, "max_tokens": 2}
+    result = Completion.model_validate(create_completion(llm, **request))
+    assert [(c.index, c.text, c.finish_reason) for c in result.choices] == [
+        (n, "on", "length") for n in range(4)
+    ]
+    assert result.choices[3].logprobs.text_offset == [3, 4]
+    assert (result.usage.prompt_tokens, result.usage.completion_tokens) == (7, 8)
+
+    *chunks, last = create_completion(llm, **request, **USAGE)
+    texts, reasons = [""] * 4, [None] * 4
+    for chunk in chunks:
+        [choice] = chunk["choices"]
+        texts[choice["index"]] += choice["text"]
+        reasons[choice["index"]] = choice["finish_reason"]
+        # Its type wrongly forbids the null that OpenAI itself sends inside a stream.
+        Completion.model_validate(
+            {**chunk, "choices": [{**choice, "finish_reason": choice["finish_reason"] or "stop"}]}
+        )
+    assert (texts, reasons) == (["on"] * 4, ["length"] * 4)
+    assert Completion.model_validate(last).usage.total_tokens == 15
+
+
+def test_suffix_fills_a_gap_where_the_model_can():
+    llm = scripted_llm(
+        "b", vocabulary=ByteVocabulary(["<fim_prefix>", "<fim_suffix>", "<fim_middle>"])
+    )
+    assert create_completion(llm, prompt="a", suffix="c")["choices"][0]["text"] == "b"
+    assert llm.script.last_prompt == "<s><fim_prefix>a<fim_suffix>c<fim_middle>"
+    with pytest.raises(ModelInvalidRequestError, match="suffix"):
+        create_completion(scripted_llm("b"), prompt="a", suffix="c")
