@@ -15,7 +15,8 @@ UV := $(BIN)/uv --quiet --system-certs
 FIND_LINKS := $(addprefix --find-links ,$(PIP_FIND_LINKS))
 SERVING_TESTS := tests/conformance tests/serving
 
-.PHONY: demo test test-slow test-engines test-engines-short lint bench-speed bench-tools docs
+.PHONY: demo test test-slow test-engines test-engines-short soak fuzz lint docs
+.PHONY: bench bench-costs bench-tools
 
 demo: .venv/$(DEMO_ENGINE).installed
 	$(BIN)/python cookbook/agent.py $(if $(MODEL),"$(MODEL)")
@@ -27,20 +28,35 @@ test-slow: .venv/dev.installed
 	$(BIN)/pytest -m slow
 
 test-engines: .venv/dev.installed $(SERVING:%=.venv/%/installed)
-	$(BIN)/pytest -m "" tests/conformance
-	for name in $(SERVING); do .venv/$$name/bin/pytest -m "" $(SERVING_TESTS) || exit; done
+	$(BIN)/pytest -m "not soak" tests/conformance
+	for name in $(SERVING); do .venv/$$name/bin/pytest -m "not soak" $(SERVING_TESTS) || exit; done
 
 test-engines-short: $(SERVING:%=.venv/%/installed)
 	for name in $(SERVING); do .venv/$$name/bin/pytest -m short $(SERVING_TESTS) || exit; done
+
+soak: .venv/dev.installed .venv/vllm/installed
+	$(BIN)/pytest -s -m soak tests/conformance
+	.venv/vllm/bin/pytest -s -m soak tests/conformance
+
+fuzz: .venv/dev.installed
+	$(INSTALL) --group fuzz
+	$(BIN)/python -m tests.fuzz_parsers -max_total_time=600 -max_len=200 -artifact_prefix=.venv/
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	for platform in linux darwin win32; do $(BIN)/mypy --platform $$platform || exit; done
 
-bench-speed: .venv/dev.installed
+# Such as: make bench ARGS="--gguf my.gguf --checkpoint owner/repo --out results"
+bench: .venv/bench/installed .venv/vllm/installed
+	.venv/bench/bin/python -m benchmarks.compare $(ARGS)
+	.venv/vllm/bin/python -m benchmarks.vllm_batch
+
+bench-costs: .venv/dev.installed
 	$(BIN)/python -m benchmarks.batching
 	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.costs
+	$(BIN)/python -m benchmarks.scaling
 
 bench-tools: .venv/dev.installed
 	$(BIN)/python -m benchmarks.tool_calls

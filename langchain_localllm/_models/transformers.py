@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
+from langchain_core.exceptions import ModelInvalidRequestError
 from pydantic import BeforeValidator, Field, field_validator
 from typing_extensions import Self
 
@@ -65,7 +66,7 @@ class _OnTransformers(LocalModel):
 
     def _find_lora(self, name: str) -> Lora:
         if self.pipeline is not None:
-            raise ValueError(
+            raise ModelInvalidRequestError(
                 "`lora` would change the model that you have loaded. Call its `load_adapter` "
                 "yourself, or give `model` as a path or an id."
             )

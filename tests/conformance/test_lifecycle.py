@@ -2,9 +2,6 @@
 
 import copy
 import pickle
-import subprocess
-import sys
-import textwrap
 
 import pytest
 from langchain.agents import create_agent
@@ -14,13 +11,13 @@ from langchain_core.messages import AIMessage, HumanMessage
 
 from langchain_localllm import load_chat_model
 from tests.support.calls import WEATHER
+from tests.support.processes import run_python
 
 
 def run_script(engine, body):
     head = f"from langchain_localllm import {engine.chat_class.__name__} as Chat\n"
     head += f"OPTIONS = { {**engine.load_options(), **engine.chat_options}!r}\n"
-    command = [sys.executable, "-c", head + textwrap.dedent(body)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+    return run_python(head, body, timeout=600)
 
 
 def test_objects_share_a_model_and_keep_their_own_options(llm, chat):

@@ -273,3 +273,33 @@ def test_prompt_is_echoed_only_when_asked(llm):
     assert llm.invoke(LOOP, max_tokens=2) == " Sam,"
     echoing = llm.bind(max_tokens=2, echo=True)
     assert echoing.invoke(LOOP) == "".join(echoing.stream(LOOP)) == LOOP + " Sam,"
+
+
+def test_loop_is_stopped(llm):
+    result = info(llm, LOOP, max_tokens=40, stop_on_repetition={"repeats": 2, "min_tokens": 8})
+    assert (result["text"], result["finish_reason"]) == (" Sam, Tom," * 2, "repetition")
+
+
+def test_hooks_run_on_transformers_and_are_refused_elsewhere(llm):
+    def only_cats(input_ids, scores):
+        return scores.index_fill(1, input_ids.new_tensor(llm.tokenize(" cat")), 1e4)
+
+    def after_two(input_ids, scores):
+        return input_ids.shape[1] == llm.get_num_tokens(STORY) + 2
+
+    if not is_refused(llm, logits_processor=[only_cats], stopping_criteria=[after_two]):
+        hooks = {"logits_processor": [only_cats], "stopping_criteria": [after_two]}
+        assert llm.invoke(STORY, **hooks) == " cat cat"
+
+
+@pytest.mark.parametrize("text", ["\ud800", "a\udc80b"])
+def test_lone_surrogate_never_reaches_the_engine(llm, chat, text):
+    for attempt in (llm.invoke, chat.invoke, llm.tokenize, lambda t: llm.invoke("Hi", choices=[t])):
+        with pytest.raises(ModelInvalidRequestError, match=r"surrogate|unicode"):
+            attempt(text)
+
+
+def test_empty_text(llm, chat):
+    assert chat.invoke("", min_tokens=1, max_tokens=1).usage_metadata["output_tokens"] == 1
+    with pytest.raises(ModelInvalidRequestError, match="empty"):
+        llm.invoke("")

@@ -5,8 +5,7 @@ import torch
 import transformers
 
 from tests.support.engines import LLAMA_CPP, TRANSFORMERS, assert_same_but_for_a_tie, info
-from tests.support.models import convert, made_once
-from tests.support.tiny import tiny_checkpoint
+from tests.support.tiny import tiny_checkpoint, tiny_gguf
 
 PROMPTS = ["One two", "The quick brown fox jumps over the lazy dog. " * 3, "A b c d e f g"]
 OPTIONS = {"max_tokens": 12, "ignore_eos": True, "logprobs": 2}
@@ -30,13 +29,9 @@ def test_step_loop_matches_generate(name):
 
 
 def load_options(engine, name):
-    folder = tiny_checkpoint(name)
     if engine is TRANSFORMERS:
-        return {"model": folder}
-    return {
-        **engine.exact(),
-        "model": made_once(f"tiny-{name}.gguf", lambda path: convert(folder, path)),
-    }
+        return {"model": tiny_checkpoint(name)}
+    return {**engine.exact(), "model": tiny_gguf(name)}
 
 
 CACHES = [

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import gguf as gguf_format
 import huggingface_hub
@@ -104,3 +106,10 @@ def test_repo_and_quantisation_from_the_hub_cache(tmp_path, monkeypatch):
     for cls, model in ((LlamaCpp, "owner/tiny-GGUF:Q2_K"), (HuggingFacePipeline, "owner/absent")):
         with pytest.raises(ModelConnectionError, match="cache"):
             cls(model=model)
+
+
+def test_report_for_a_bug():
+    command = [sys.executable, "-m", "langchain_localllm", gguf(SMALL), "n_ctx=300"]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    for fact in ("llama-cpp-python", "cores", "ChatLlamaCpp", "300 tokens", "generic", "Reasoning"):
+        assert fact in report

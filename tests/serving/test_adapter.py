@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import math
 import random
 import subprocess
 import sys
@@ -10,12 +11,13 @@ import weakref
 from types import SimpleNamespace
 
 import pytest
-from langchain_core.exceptions import ModelInvalidRequestError
+from langchain_core.exceptions import ModelError, ModelInvalidRequestError
 from pydantic import ValidationError
 
 from tests.conformance.test_equivalence import PROMPTS
 from tests.conformance.test_sampling import LOOP
 from tests.support.models import SMALL, checkpoint
+from tests.support.processes import assert_runs
 
 
 @pytest.fixture
@@ -134,3 +136,35 @@ def test_engine_in_processes_of_its_own_leaves_none_behind(engine, tmp_path):
     )
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr[-3000:]
+
+
+def test_nan_logits_fail_their_request_and_a_dead_engine_is_replaced(engine, spy):
+    with engine.llm_class(**engine.load_options(), temperature=0, max_tokens=6) as llm:
+
+        def break_logits(model):
+            return model.logits_processor.register_forward_hook(lambda _m, _i, out: out * math.nan)
+
+        [hook] = spy.llm.apply_model(break_logits)
+        with pytest.raises(ModelError, match=r"NaN.*dtype"):
+            llm.invoke("Hi")
+        hook.remove()
+        assert llm.invoke(LOOP) == " Sam, Tom, Sam,"
+
+        spy.llm.apply_model(lambda model: model.model.norm.register_forward_hook(lambda *_: 1 / 0))
+        del spy.llm
+        with pytest.raises(ModelError, match="stopped working"):
+            llm.generate(["Hi", "Ho"])
+        assert llm.invoke(LOOP) == " Sam, Tom, Sam,"
+
+
+@pytest.mark.short
+def test_usage_statistics_are_off_unless_the_user_says(engine):
+    name = f"{engine.name.upper()}_NO_USAGE_STATS"
+    assert_runs(f"""
+        import os
+        from langchain_localllm._backends.vllm import loading
+        loading.import_module = lambda package: None
+        del os.environ[{name!r}]
+        loading._import({engine.name!r})
+        assert os.environ[{name!r}] == "1"
+    """)

@@ -3,6 +3,7 @@
 import json
 import struct
 
+import numpy as np
 from safetensors.numpy import load_file
 
 from tests.support.models import NO_TEMPLATE, checkpoint, made_once
@@ -50,3 +51,30 @@ def _ggml_name(name):
 
 def _integers(*values):
     return struct.pack(f"<{len(values)}i", *values)
+
+
+def llama_of_2023():
+    """A random-weight Llama in the last GGML format, which is a kind that ctransformers embeds."""
+    return made_once("tiny-llama-ggjt.bin", _write_llama)
+
+
+def _write_llama(path):
+    width, hidden, layers = 64, 192, 26  # The engine knows a model's size by its layers.
+    pieces = [b"<unk>", b"", b"", *(bytes([byte]) for byte in range(256))]
+    shapes = {"tok_embeddings": (len(pieces), width), "norm": (width,)}
+    shapes["output"] = len(pieces), width
+    for n in range(layers):
+        shapes |= {f"layers.{n}.attention.w{kind}": (width, width) for kind in "qkvo"}
+        shapes |= {f"layers.{n}.{kind}_norm": (width,) for kind in ("attention", "ffn")}
+        shapes |= {f"layers.{n}.feed_forward.w{kind}": (hidden, width) for kind in "13"}
+        shapes[f"layers.{n}.feed_forward.w2"] = width, hidden
+    random = np.random.default_rng(0)
+    with path.open("wb") as file:
+        file.write(_integers(0x67676A74, 3, len(pieces), width, 32, 2, layers, 32, _FLOAT32))
+        for piece in pieces:
+            file.write(_integers(len(piece)) + piece + struct.pack("<f", 0))
+        for stem, shape in shapes.items():
+            name = f"{stem}.weight".encode()
+            file.write(_integers(len(shape), len(name), _FLOAT32, *reversed(shape)) + name)
+            file.write(bytes(-file.tell() % 32))
+            file.write(random.normal(len(shape) == 1, 0.1, shape).astype(np.float32).tobytes())

@@ -15,6 +15,8 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 NO_TEMPLATE = "distilbert/distilgpt2"
+ENCODER_DECODER = "google/flan-t5-small"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 CACHE = Path(
     os.environ.get("LOCALLLM_TEST_CACHE", "~/.cache/langchain-localllm-tests")
@@ -24,7 +26,7 @@ CACHE = Path(
 @cache
 def checkpoint(repo):
     wanted = ["*.json", "*.txt", "model.safetensors"]
-    return Path(snapshot_download(repo, allow_patterns=wanted, ignore_patterns=["*/*"]))
+    return Path(snapshot_download(repo, allow_patterns=wanted, ignore_patterns=["o*/*", "runs/*"]))
 
 
 def made_once(name, make):

@@ -3,7 +3,7 @@
 import torch
 import transformers as hf
 
-from tests.support.models import SMALL, checkpoint, made_once
+from tests.support.models import SMALL, checkpoint, convert, made_once
 
 _TEXT = {
     "vocab_size": 49152,
@@ -90,3 +90,7 @@ def tiny_checkpoint(name):
         hf.AutoTokenizer.from_pretrained(checkpoint(SMALL)).save_pretrained(path)
 
     return made_once(f"tiny-{name}", make)
+
+
+def tiny_gguf(name):
+    return made_once(f"tiny-{name}.gguf", lambda path: convert(tiny_checkpoint(name), path))

@@ -233,8 +233,8 @@ class Context:
 
     def decode(self, feeds: Sequence[Feed], lora: Any = None) -> list[list[Row]]:
         """The logits are views of llama.cpp's own buffer."""
-        if lora != self._lora:
-            adapters, scales = (ctypes.c_void_p * 1)(lora), (ctypes.c_float * 1)(1)
+        if lora is not self._lora:
+            adapters, scales = (lib.llama_adapter_lora_p_ctypes * 1)(lora), (ctypes.c_float * 1)(1)
             lib.llama_set_adapters_lora(self.handle, adapters, int(bool(lora)), scales)
             self._lora = lora
         lib.llama_batch_ext_clear(self._batch)

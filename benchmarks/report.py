@@ -1,0 +1,92 @@
+"""The comparison's table and chart."""
+
+import json
+import platform
+import re
+import statistics
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks.workloads import WORKLOADS
+from langchain_localllm._backends import hardware
+
+DOCS = Path(__file__).parents[1] / "docs"
+_VERSIONS = {
+    "langchain-community": ("langchain-community", "llama-cpp-python"),
+    "llama-server": ("langchain-openai", "llama-cpp-python"),
+    "langchain-huggingface": ("langchain-huggingface", "transformers", "torch"),
+}
+
+
+def load(folder):
+    """Earlier results, which stay for the engine that is not run again."""
+    file = folder / "speed.json"
+    return json.loads(file.read_bytes()) if file.exists() else {}
+
+
+def add(results, model, found):
+    for peer, workloads in found.items():
+        versions = ", ".join(f"{name} {version(name)}" for name in _VERSIONS[peer])
+        results[peer] = {
+            "model": model,
+            "versions": versions,
+            "machine": machine(),
+            "workloads": workloads,
+        }
+
+
+def machine():
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    cpu = named[1] if named else platform.processor()
+    return f"{hardware.performance_cores()} cores of {cpu}, {hardware.find_gpu() or 'no'} GPU"
+
+
+def table(results):
+    lines = [f"| Peer | {' | '.join(WORKLOADS)} |", "|---" * (len(WORKLOADS) + 1) + "|"]
+    for peer, result in results.items():
+        rows = [result["workloads"].get(name) for name in WORKLOADS]
+        lines.append(
+            f"| {peer} | {' | '.join(_ratio(row) if row else 'it cannot' for row in rows)} |"
+        )
+        seconds = (f"{row['peer']:.1f} / {row['ours']:.1f}" if row else "" for row in rows)
+        lines.append(f"| seconds, theirs / ours | {' | '.join(seconds)} |")
+    lines.append("")
+    for peer, result in results.items():
+        rounds = len(result["workloads"]["single"]["ratios"])
+        facts = "; ".join(result[key] for key in ("model", "versions", "machine"))
+        lines.append(f"- {peer}: {facts}; {rounds} rounds.")
+    return "\n".join(lines)
+
+
+def _ratio(row):
+    ratios = row["ratios"]
+    return f"**{statistics.median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def chart(results, path):
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 2.8), layout="constrained")
+    panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
+    for panel, (peer, result) in zip(panels, results.items(), strict=True):
+        rows = [result["workloads"].get(name) for name in WORKLOADS]
+        medians = [statistics.median(row["ratios"]) if row else 0 for row in rows]
+        bars = panel.barh(list(WORKLOADS), medians, color="#3b78a8")
+        panel.bar_label(bars, [f"{m:.2f}" if m else "it cannot" for m in medians], padding=3)
+        panel.axvline(1, color="#555555", linewidth=0.8)
+        panel.set(title=peer, xlim=(0, max(medians) * 1.25), xlabel="their time / ours")
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].invert_yaxis()
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def write(results, folder):
+    print(table(results))
+    chart(results, folder / "speed.svg")
+    if (page := folder / "speed.md").exists():
+        between = r"(?s)(?<=<!-- generated: comparison -->\n).*?(?=<!-- end -->)"
+        text = re.sub(between, lambda _: table(results) + "\n", page.read_text("utf-8"))
+        page.write_text(text, "utf-8")

@@ -1,0 +1,124 @@
+"""Every cookbook script runs on a real model."""
+
+import os
+import socket
+import threading
+
+import openai
+import pytest
+import uvicorn
+
+from cookbook import agent, approval, chain, extraction, handler, rag, server, summary
+from tests.support.calls import WEATHER
+from tests.support.engines import LLAMA_CPP
+from tests.support.models import CACHE, EMBEDDER, LARGE, NO_TEMPLATE, SMALL, checkpoint, gguf
+from tests.support.processes import assert_runs
+
+
+@pytest.fixture
+def output_of(capsys):
+    def run(script, *models):
+        script.main(*map(str, models or [gguf(SMALL)]))
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_chain(output_of):
+    assert "ice" in output_of(chain)
+
+
+def test_extraction(output_of):
+    lines = output_of(extraction).splitlines()
+    assert [line[:6] for line in lines] == ["Order("] * 3 and "Bergen" in lines[0]
+
+
+def test_rag(output_of):
+    assert "flowerpot" in output_of(rag, gguf(SMALL), checkpoint(EMBEDDER))
+
+
+def test_summary(output_of):
+    kept = [int(line.split()[0]) for line in output_of(summary).splitlines()]
+    assert kept[:2] == [2, 4] and len(kept) == 5 and kept != sorted(kept)
+
+
+def test_handler_stops_a_loop(output_of):
+    assert 10 < output_of(handler, checkpoint(NO_TEMPLATE)).count("Row the boat") < 20
+
+
+@pytest.mark.slow
+def test_agent(output_of):
+    tool, answer = output_of(agent, gguf(LARGE)).split("Agent:")
+    assert tool.split()[-2] in answer
+
+
+@pytest.mark.slow
+def test_approval(output_of, monkeypatch):
+    answers = iter("yn")
+    monkeypatch.setattr("builtins.input", lambda question: print(question) or next(answers))
+    output = output_of(approval, gguf(LARGE))
+    assert output.index("Allow book_table") < output.index("Booked a table for 4.")
+    assert "5172" in output.split("Remind me")[1]
+
+
+def test_openai_client_completes_a_streamed_tool_call():
+    with LLAMA_CPP.chat(max_tokens=60) as chat, socket.create_server(("127.0.0.1", 0)) as listener:
+        service = uvicorn.Server(uvicorn.Config(server.create_app(chat), log_level="error"))
+        thread = threading.Thread(target=service.run, args=[[listener]])
+        thread.start()
+        client = openai.OpenAI(
+            base_url=f"http://127.0.0.1:{listener.getsockname()[1]}/v1",
+            api_key="none",
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+        request = {"model": "local", "messages": [{"role": "user", "content": "Weather in Oslo?"}]}
+        try:
+            with client.chat.completions.stream(
+                **request, tools=[WEATHER], tool_choice="required", parallel_tool_calls=False
+            ) as stream:
+                [choice] = stream.get_final_completion().choices
+            [call] = choice.message.tool_calls
+            assert (choice.finish_reason, call.function.arguments) == (
+                "tool_calls",
+                '{"city": "Oslo"}',
+            )
+            request["messages"] += [
+                choice.message.to_dict(),
+                {"role": "tool", "tool_call_id": call.id, "content": "Rain"},
+            ]
+            assert (
+                client.chat.completions.create(**request, max_tokens=5).choices[0].message.content
+            )
+            with pytest.raises(openai.BadRequestError, match="temperature"):
+                client.chat.completions.create(**request, temperature=-1, stream=True)
+        finally:
+            service.should_exit = True
+            thread.join()
+
+
+@pytest.mark.slow
+def test_ray_answers_each_row_from_two_processes(tmp_path, monkeypatch):
+    from huggingface_hub.constants import HF_HOME
+
+    model = gguf(SMALL)
+    # Without this file Ray asks the clouds' metadata addresses, even with its statistics off.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    moved_home = {"HOME": tmp_path, "HF_HOME": HF_HOME, "LOCALLLM_TEST_CACHE": CACHE}
+    on_loopback = {"RAY_USAGE_STATS_ENABLED": 0, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0}
+    for name, value in {**moved_home, **on_loopback, "RAY_ADDRESS": "local"}.items():
+        monkeypatch.setenv(name, str(value))
+    script = f"""
+        import ray
+        from cookbook import ray_replicas
+        ray.init(num_cpus=4, include_dashboard=False, _node_ip_address="127.0.0.1")
+        ray.data.DataContext.get_current().wait_for_min_actors_s = 300
+        ray_replicas.main({str(model)!r})
+        ray.shutdown()
+    """
+    lines = assert_runs(script, timeout=900).stdout.splitlines()
+    rows = [line.split("\t") for line in lines if line.count("\t") == 2]
+    capitals = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Egypt": "Cairo"}
+    capitals |= {"Spain": "Madrid", "Germany": "Berlin", "Russia": "Moscow", "Greece": "Athens"}
+    assert sorted(country for _, country, _ in rows) == sorted(capitals)
+    assert all(capitals[country] in answer for _, country, answer in rows)
+    assert len({int(worker) for worker, _, _ in rows} - {os.getpid()}) == 2

@@ -1,0 +1,33 @@
+"""The examples of each page run, in order. Small models stand in for the ones that they name."""
+
+import re
+
+import pytest
+
+from langchain_localllm._models.holder import ModelHolder
+from tests.support.models import EMBEDDER, LARGE, SMALL, checkpoint, gguf
+from tests.support.processes import ROOT
+
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name
+)
+def test_examples(page, capsys):
+    stand_ins = {
+        f'load_chat_model("{LARGE}"': f"load_chat_model({str(gguf(SMALL))!r}",
+        f'"{LARGE}"': repr(str(checkpoint(SMALL))),
+        f'"{EMBEDDER}"': repr(str(checkpoint(EMBEDDER))),
+        '"model.gguf"': repr(str(gguf(SMALL))),
+    }
+    names = {"__name__": "example"}
+    for code in BLOCK.findall(page.read_text("utf-8")):
+        for named, stand_in in stand_ins.items():
+            code = code.replace(named, stand_in)
+        exec(code, names)
+        assert capsys.readouterr().out.strip()
+    for value in names.values():
+        if isinstance(value, ModelHolder):
+            value.close()

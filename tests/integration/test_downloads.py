@@ -1,0 +1,119 @@
+"""GGUF repositories, from a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import threading
+import traceback
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+import pytest
+from gguf import GGUFReader, GGUFValueType, GGUFWriter
+from langchain_core.exceptions import (
+    ModelConnectionError,
+    ModelNotFoundError,
+    ModelPermissionDeniedError,
+)
+
+from langchain_localllm import LlamaCpp
+from tests.support.tiny import tiny_gguf
+
+COMMIT = "0" * 40
+OPTIONS = {"temperature": 0, "max_tokens": 4, "n_ctx": 64}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.answer()
+
+    def do_GET(self):
+        body = self.answer()
+        is_cut = self.server.cuts and "/resolve/" in self.path
+        self.wfile.write(b"" if is_cut else body)
+
+    def answer(self):
+        files, status, headers = self.server.files, 200, {"X-Repo-Commit": COMMIT}
+        self.server.asked.append(self.path)
+        if "gated" in self.path:
+            status, headers, body = 403, {"X-Error-Code": "GatedRepo"}, b""
+        elif "/tree/" in self.path:
+            listing = [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in files]
+            body = json.dumps(listing).encode()
+        else:
+            body = files[self.path.split("/")[-1]]
+            headers["ETag"] = hashlib.sha1(body).hexdigest()
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        return body
+
+    def log_message(self, *_):
+        pass
+
+
+def split_in_parts(folder):
+    reader = GGUFReader(tiny_gguf("llama"))
+    writer = GGUFWriter(folder / "m-Q4_K_M.gguf", "llama", split_max_tensors=12)
+    for name, field in reader.fields.items():
+        if not name.startswith("GGUF.") and name != "general.architecture":
+            inner = field.types[-1] if field.types[0] == GGUFValueType.ARRAY else None
+            writer.add_key_value(name, field.contents(), field.types[0], inner)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
+    writer.close()
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture(scope="module")
+def parts(tmp_path_factory):
+    return split_in_parts(tmp_path_factory.mktemp("parts"))
+
+
+@pytest.fixture
+def hub(parts, tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.files = {**parts, "mmproj-Q4_K_M.gguf": b"", "m-Q8_0.gguf": b""}
+    server.cuts, server.asked = False, []
+    address, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
+    url = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr("huggingface_hub.file_download.time.sleep", lambda _: None)
+    threading.Thread(target=server.serve_forever).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_split_file_is_downloaded_after_an_interruption_and_then_loads_offline(hub, parts, capfd):
+    hub.cuts = True
+    with pytest.raises(ModelConnectionError, match="interrupted"):
+        LlamaCpp(model="owner/m-GGUF", **OPTIONS)
+    hub.cuts = False
+    capfd.readouterr()
+    with (
+        LlamaCpp(model="owner/m-GGUF", **OPTIONS) as llm,
+        LlamaCpp(model=tiny_gguf("llama"), **OPTIONS) as whole,
+    ):
+        assert llm.invoke("Hi") == whole.invoke("Hi") and len(parts) == 2
+    assert capfd.readouterr().err == "" and not any("mmproj" in path for path in hub.asked)
+    hub.asked.clear()
+    LlamaCpp(model="owner/m-GGUF:q4_k_m", **OPTIONS).close()
+    assert hub.asked == []
+
+
+def test_no_match_lists_the_choices(hub):
+    with pytest.raises(ModelNotFoundError, match=r"m-Q8_0\.gguf"):
+        LlamaCpp(model="owner/m-GGUF:Q2_K")
+
+
+def test_gated_model_says_how_to_get_access_and_shows_no_token(hub):
+    token = "hf_secret"
+    with pytest.raises(ModelPermissionDeniedError, match="Ask for access") as refusal:
+        LlamaCpp(model="owner/gated-GGUF", token=token)
+    assert token not in "".join(traceback.format_exception(refusal.value))

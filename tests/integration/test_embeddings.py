@@ -1,0 +1,126 @@
+"""all-MiniLM-L6-v2 on llama.cpp and sentence-transformers, and random weights on ctransformers."""
+
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+from langchain_core.exceptions import ContextOverflowError, ModelInvalidRequestError
+from langchain_tests.integration_tests import EmbeddingsIntegrationTests
+from langchain_tests.unit_tests import EmbeddingsUnitTests
+
+from langchain_localllm import CTransformersEmbeddings, HuggingFaceEmbeddings, LlamaCppEmbeddings
+from tests.support.ggml import gpt2_ggml, llama_of_2023
+from tests.support.models import EMBEDDER, SMALL, checkpoint, gguf
+
+TEXTS = ["The cat sat on the mat.", "Two\nlines, with Ünïcode 雪", "", "A longer text. " * 5, "Hi"]
+OPTIONS = {
+    LlamaCppEmbeddings: lambda: {"model": gguf(EMBEDDER, "f32")},
+    HuggingFaceEmbeddings: lambda: {"model": checkpoint(EMBEDDER)},
+    CTransformersEmbeddings: lambda: {
+        "model": llama_of_2023(),
+        "model_type": "llama",
+        "n_ctx": 256,
+    },
+}
+
+
+@pytest.fixture(scope="module", params=OPTIONS, ids=lambda cls: cls.provider)
+def embeddings(request):
+    with request.param(**OPTIONS[request.param]()) as model:
+        yield model
+
+
+class Standard:
+    @property
+    def embeddings_class(self):
+        return self.tested
+
+    @property
+    def embedding_model_params(self):
+        return OPTIONS[self.tested]()
+
+    @property
+    def init_from_env_params(self):
+        return {"HF_TOKEN": "from-env"}, self.embedding_model_params, {"token": "from-env"}
+
+
+for cls in OPTIONS:
+    for suite in (EmbeddingsUnitTests, EmbeddingsIntegrationTests):
+        name = f"Test{cls.__name__}{suite.__name__.removeprefix('Embeddings')}"
+        globals()[name] = type(name, (Standard, suite), {"tested": cls})
+
+
+def test_vectors_are_those_of_sentence_transformers():
+    from sentence_transformers import SentenceTransformer
+
+    texts = [*TEXTS, "Some words. " * 60]
+    own = SentenceTransformer(str(checkpoint(EMBEDDER))).encode(texts)
+    with HuggingFaceEmbeddings(model=checkpoint(EMBEDDER)) as embeddings:
+        difference = np.abs(embeddings.embed_documents(texts) - own).max()
+    with LlamaCppEmbeddings(model=gguf(EMBEDDER, "f32"), normalize=True) as embeddings:
+        cosine = (embeddings.embed_documents(texts) * own).sum(axis=1).min()
+    print(f"largest difference {difference:.1e}, lowest cosine of the GGUF {cosine:.6f}")
+    assert difference < 1e-3 and cosine > 0.999
+
+
+def test_batches_and_threads_match_one_at_a_time(embeddings):
+    alone = np.array([embeddings.embed_query(text) for text in TEXTS])
+    assert alone.ndim == 2 and len({tuple(row) for row in alone}) == len(TEXTS)
+    with ThreadPoolExecutor(4) as pool:
+        for together in pool.map(embeddings.embed_documents, [TEXTS * 8, *[TEXTS] * 3]):
+            assert np.allclose(together[-len(TEXTS) :], alone, atol=5e-3)
+    assert embeddings.embed_documents([]) == []
+
+
+def test_prefixes_normalisation_and_pickling(embeddings):
+    options = {"query_prefix": "q: ", "document_prefix": "d: ", "normalize": True}
+    with pickle.loads(pickle.dumps(embeddings.model_copy(update=options))) as other:
+        assert other._held() is embeddings._held()
+        for got, text in (
+            (other.embed_query("Hi"), "q: Hi"),
+            (other.embed_documents(["Hi"])[0], "d: Hi"),
+        ):
+            plain = np.array(embeddings.embed_query(text))
+            assert np.allclose(got, plain / np.linalg.norm(plain), atol=1e-5)
+
+
+def test_long_text_is_cut_with_a_warning_or_refused(embeddings):
+    long = "word " * 600
+    with pytest.warns(UserWarning, match=r"1 of 2 texts.*index 1"):
+        _, cut = embeddings.embed_documents(["Hi", long])
+    with pytest.warns(UserWarning):
+        assert np.allclose(cut, embeddings.embed_query(long + "and more"), atol=5e-3)
+    with pytest.raises(ContextOverflowError, match="truncate=True"):
+        embeddings.model_copy(update={"truncate": False}).embed_query(long)
+
+
+def test_bad_input(embeddings):
+    for texts, match in (("Hi", "embed_query"), ([None], "NoneType"), (["\ud800"], "surrogate")):
+        with pytest.raises(ModelInvalidRequestError, match=match):
+            embeddings.embed_documents(texts)
+    assert len(embeddings.embed_query("a\0b")) == len(embeddings.embed_query("a"))
+
+
+def test_decoder_is_pooled_on_llama_cpp():
+    vectors = []
+    for pooling in (None, "last"):
+        with LlamaCppEmbeddings(model=gguf(SMALL), n_ctx=64, pooling=pooling) as embeddings:
+            vectors.append(embeddings.embed_documents(TEXTS))
+    assert np.shape(vectors) == (2, len(TEXTS), 576) and vectors[0][0] != vectors[1][0]
+
+
+def test_ctransformers_says_which_models_it_embeds():
+    with pytest.raises(ModelInvalidRequestError, match="Llama and Falcon"):
+        CTransformersEmbeddings(model=gpt2_ggml(), model_type="gpt2")
+
+
+@pytest.mark.slow
+def test_several_processes_end_with_the_model():
+    def workers():
+        return [c for c in psutil.Process().children() if "spawn_main" in str(c.cmdline())]
+
+    with HuggingFaceEmbeddings(model=checkpoint(EMBEDDER), multi_process=True) as embeddings:
+        assert np.shape(embeddings.embed_documents(TEXTS)) == (len(TEXTS), 384) and workers()
+    assert not workers()

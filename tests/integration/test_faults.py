@@ -1,0 +1,130 @@
+"""Faults on the real engines: each caller gets an answer or a named error, and the next works."""
+
+import math
+import shutil
+import sys
+
+import pytest
+from langchain_core.exceptions import ModelError, ModelInvalidRequestError
+
+from langchain_localllm import HuggingFacePipeline, LlamaCpp
+from langchain_localllm._backends import hardware
+from langchain_localllm._backends.ctransformers.runner import CTransformersRunner
+from langchain_localllm._backends.llama_cpp import native
+from langchain_localllm._backends.llama_cpp.runner import LlamaRunner
+from langchain_localllm._backends.transformers.runner import TransformersRunner
+from tests.conformance.test_concurrency import ENDLESS, OWN, PROMPTS
+from tests.support.engines import LLAMA_CPP, TRANSFORMERS
+from tests.support.processes import assert_runs
+from tests.support.tiny import tiny_checkpoint, tiny_gguf
+
+RUNNERS = LlamaRunner, TransformersRunner, CTransformersRunner
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_broken_logits_fail_only_their_request(llm, monkeypatch, value):
+    def breaking(forward):
+        def broken(self, feeds):
+            results = forward(self, feeds)
+            for feed, rows in zip(feeds, results, strict=True):
+                if rows and len(feed.request.prompt) == 1 and feed.position:
+                    rows[0][100] = value
+            return results
+
+        return broken
+
+    for runner in RUNNERS:
+        monkeypatch.setattr(runner, "forward", breaking(runner.forward))
+    failed, fine = llm.batch(["Hi", PROMPTS[0]], max_tokens=6, min_tokens=6, return_exceptions=True)
+    assert isinstance(failed, ModelError) and "dtype" in str(failed) and fine == OWN[0]
+
+
+def test_failed_decode_in_mid_batch_on_llama_cpp(monkeypatch):
+    process, calls = native.lib.llama_process, []
+
+    def failing_once(*arguments):
+        status = process(*arguments)
+        calls.append(status)
+        return -2 if len(calls) == 3 else status
+
+    monkeypatch.setattr(native.lib, "llama_process", failing_once)
+    with LLAMA_CPP.llm(max_tokens=6, speculate=False) as llm:
+        with pytest.raises(ModelError, match="code -2"):
+            llm.generate(PROMPTS[:2])
+        assert llm.batch(PROMPTS[:2]) == OWN[:2]
+
+
+def test_out_of_memory_in_mid_pass_on_transformers(monkeypatch):
+    import torch
+
+    forward, calls = torch.nn.Linear.forward, []
+
+    def failing_once(self, inputs):
+        calls.append(len(inputs))
+        if calls.count(2) == 300 and len(inputs) == 2:  # Some layers of the stack have grown.
+            raise torch.OutOfMemoryError("out of memory")
+        return forward(self, inputs)
+
+    with TRANSFORMERS.llm(max_tokens=6, speculate=False) as llm:
+        monkeypatch.setattr(torch.nn.Linear, "forward", failing_once)
+        with pytest.raises(ModelError, match="out of memory"):
+            llm.generate(PROMPTS[:2])
+        assert llm.batch(PROMPTS[:2]) == OWN[:2]
+
+
+@pytest.mark.parametrize("hook", ["logits_processor", "stopping_criteria"])
+def test_hook_that_raises_or_calls_its_model_fails_only_its_request(hook):
+    with TRANSFORMERS.llm(max_tokens=6) as llm:
+        other = llm.stream(PROMPTS[0])
+        first = next(other)
+        with pytest.raises(ZeroDivisionError):
+            llm.invoke("Hi", **{hook: lambda *_: 1 / 0})
+        with pytest.raises(ModelInvalidRequestError, match="its own model"):
+            llm.invoke("Hi", **{hook: lambda *_: llm.invoke("Hi")})
+        assert first + "".join(other) == OWN[0]
+
+
+def test_close_during_streams(engine):
+    llm = engine.llm(n_ctx=700, **ENDLESS)
+    streams = [llm.stream("Hi") for _ in range(3 if engine.batches else 1)]
+    for stream in streams:
+        next(stream)
+    llm.close()
+    for stream in streams:
+        with pytest.raises(ModelInvalidRequestError, match="closed"):
+            list(stream)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It has no fork.")
+def test_use_after_fork_says_what_to_do_and_leaves_the_parent_alone():
+    assert_runs(f"""
+        import os, sys, pytest
+        from langchain_localllm import LlamaCpp
+        llm = LlamaCpp(model={str(tiny_gguf("llama"))!r}, max_tokens=4, temperature=0)
+        text, stream = llm.invoke("Hi"), llm.stream("Hi", max_tokens=2000, ignore_eos=True)
+        next(stream)
+        if not (child := os.fork()):
+            for attempt in (lambda: llm.invoke("Hi"), lambda: list(stream)):
+                with pytest.raises(Exception, match="spawn"):
+                    attempt()
+            llm.close()
+            sys.exit(7)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+        assert llm.invoke("Hi") == text
+    """)
+
+
+@pytest.mark.parametrize("content", [b"version https://git-lfs.github.com/spec/v1\n", None])
+def test_pointer_or_cut_weights_on_transformers(tmp_path, content):
+    weights = shutil.copytree(tiny_checkpoint("llama"), tmp_path / "m") / "model.safetensors"
+    weights.write_bytes(content or weights.read_bytes()[:100_000])
+    with pytest.raises(ModelInvalidRequestError, match="git lfs pull"):
+        HuggingFacePipeline(model=weights.parent)
+
+
+def test_model_too_large_for_memory(monkeypatch):
+    monkeypatch.setattr(hardware, "free_memory", lambda: 2_000_000)
+    with pytest.raises(ModelInvalidRequestError, match="more memory than is free"):
+        LlamaCpp(model=tiny_gguf("llama"))
+    with pytest.raises(ModelInvalidRequestError, match="GB are free"):
+        HuggingFacePipeline(model=tiny_checkpoint("llama"))

@@ -1,0 +1,86 @@
+"""Drafts, snapshots and shared prefixes save work, and change no reply."""
+
+import pytest
+from langchain_core.exceptions import ModelInvalidRequestError
+
+from tests.integration.test_architectures import CACHES, load_options
+from tests.support.engines import LLAMA_CPP, TRANSFORMERS, assert_same_but_for_a_tie, info
+from tests.support.models import EMBEDDER, SMALL, gguf
+from tests.support.tiny import tiny_gguf
+
+SENTENCE = "The old lighthouse keeper rowed across the bay to fetch bread, oil and letters.\n"
+COPY = SENTENCE * 2 + "The old"
+
+
+@pytest.fixture(params=[LLAMA_CPP, TRANSFORMERS], ids=lambda engine: engine.name)
+def engine(request):
+    return request.param
+
+
+def tokens_run(steps):
+    return sum(len(feed.tokens) for step in steps for feed in step)
+
+
+def test_drafts_save_passes_and_change_neither_greedy_nor_seeded_text(engine, steps):
+    with engine.llm(**engine.exact(), max_tokens=24, logprobs=2) as llm:
+        plain = info(llm, COPY, speculate=False)
+        assert len(steps) == 24
+        assert_same_but_for_a_tie(plain, info(llm, COPY))
+        assert len(steps) < 24 + 10
+        steps.clear()
+        for seed in range(3):
+            hot = llm.bind(temperature=1.5, seed=seed, repetition_penalty=1.05, max_tokens=12)
+            assert hot.invoke(COPY) == hot.invoke(COPY, speculate=False)
+    assert any(feed.rows > 1 for step in steps for feed in step)
+
+
+def test_drafts_on_a_sliding_window(steps):
+    options = {**load_options(LLAMA_CPP, "exaone4"), "max_tokens": 40, "logprobs": 2}
+    with LLAMA_CPP.llm(**options, ignore_eos=True) as llm:
+        # Random weights copy nothing by themselves, so they choose between two words.
+        bias = dict.fromkeys(llm.tokenize(" cat dog"), 50)
+        runs = [info(llm, " cat dog dog" * 8, logit_bias=bias, speculate=s) for s in (False, True)]
+    assert_same_but_for_a_tie(*runs, 0.01)
+    assert any(feed.rows > 1 for step in steps for feed in step)
+
+
+def test_draft_model(steps):
+    options = {**LLAMA_CPP.exact(), "max_tokens": 16, "logprobs": 2}
+    with LLAMA_CPP.llm(**options, draft_model=gguf(SMALL)) as llm:
+        drafted = info(llm, "1, 2, 3, 4,")
+        assert len(steps) < 8
+        assert_same_but_for_a_tie(info(llm, "1, 2, 3, 4,", speculate=False), drafted)
+    for wrong, match in ((tiny_gguf("mamba"), "recurrent"), (gguf(EMBEDDER, "f32"), "embedding")):
+        with pytest.raises(ModelInvalidRequestError, match=match):
+            LLAMA_CPP.llm(**options, draft_model=wrong)
+
+
+def test_forced_tokens_take_no_pass_of_their_own(llm, steps):
+    keys = '{"name_of_the_capital_city": "(Paris|Lyon)", "is_on_the_river_seine": (true|false)}'
+    result = info(llm, "France:", regex=keys.replace("{", r"\{").replace("}", r"\}"), max_tokens=60)
+    assert "Paris" in result["text"] and result["usage_metadata"]["output_tokens"] > 3 * len(steps)
+
+
+@pytest.mark.parametrize(
+    ("runs_on", "name"), [*CACHES, (LLAMA_CPP, "llama"), (TRANSFORMERS, "llama")]
+)
+def test_prefixes_are_read_once(runs_on, name, steps):
+    options = {**load_options(runs_on, name), "max_tokens": 4, "ignore_eos": True, "logprobs": 2}
+    with runs_on.llm(**options, prefix_cache_bytes=0) as cold, runs_on.llm(**options) as warm:
+        shared = SENTENCE * 10
+        length = warm.get_num_tokens(shared)
+        prompts = [shared + ending * 20 for ending in (" one", " two", " three")]
+        results = warm.generate(prompts, n=2).generations
+        assert tokens_run(steps) < length + 6 * 25
+        for prompt, generations in zip(prompts, results, strict=True):
+            assert_same_but_for_a_tie(info(cold, prompt), generations[1].generation_info, 0.01)
+
+        # As when a template writes the last turn anew, without its reasoning.
+        talk = "Quite another talk. " * 20
+        warm.invoke(talk + "<think>")
+        rewritten = info(warm, talk + "The answer. And a new question?")
+        cached = rewritten["usage_metadata"]["input_token_details"]["cache_read"]
+        assert cached >= warm.get_num_tokens(talk) - 16
+        assert_same_but_for_a_tie(
+            info(cold, talk + "The answer. And a new question?"), rewritten, 0.01
+        )
