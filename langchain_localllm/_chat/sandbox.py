@@ -125,7 +125,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return template.render(variables)
 
     @staticmethod
-    def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(pieces: Iterable[str]) -> str:
         kept, size = [], 0
         for piece in pieces:
             kept.append(piece)
@@ -133,7 +133,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
                 _refuse()
         return "".join(kept)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _step()
         method = getattr(function, "__wrapped__", function)  # The sandbox wraps `format`.
         if isinstance(subject := getattr(method, "__self__", None), str):

@@ -119,7 +119,7 @@ def _config_of_chat(config: Mapping[str, Any] | None) -> dict[str, Any]:
     return options
 
 
-_ON_CTRANSFORMERS = {
+_ON_CTRANSFORMERS: dict[str, Rule] = {
     **EVERY_MODEL,
     **{key: _CONFIG_KEYS[key] for key in ("max_new_tokens", "context_length")},
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 from langchain_core.exceptions import ContextOverflowError, ModelInvalidRequestError
 
@@ -97,7 +98,7 @@ def _check_token_ids(options: GenerationOptions, vocabulary: Vocabulary) -> None
 
 
 def _sampling(options: GenerationOptions, facts: ModelFacts) -> Sampling:
-    given = {field.name: getattr(options, field.name, None) for field in fields(Sampling)}
+    given: dict[str, Any] = {f.name: getattr(options, f.name, None) for f in fields(Sampling)}
     given["logprobs"] = _alternatives(options)
     given["logit_bias"] = {
         **(options.logit_bias or {}),

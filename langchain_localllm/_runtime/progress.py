@@ -27,14 +27,19 @@ def bar(label: str, total: int, choice: bool | None) -> Any:
 @contextmanager
 def download_bars(choice: bool | None) -> Iterator[None]:
     """huggingface_hub draws its own, and has only a global switch for them."""
-    from huggingface_hub import constants, utils
+    from huggingface_hub import constants
+    from huggingface_hub.utils.tqdm import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
 
     is_set_by_user = constants.HF_HUB_DISABLE_PROGRESS_BARS is not None
-    if is_shown(choice) or is_set_by_user or utils.are_progress_bars_disabled():
+    if is_shown(choice) or is_set_by_user or are_progress_bars_disabled():
         yield
         return
-    utils.disable_progress_bars()
+    disable_progress_bars()
     try:
         yield
     finally:
-        utils.enable_progress_bars()
+        enable_progress_bars()

@@ -7,14 +7,25 @@ import textwrap
 from itertools import pairwise
 from pathlib import Path
 
-from langchain_localllm import ChatHuggingFace, ChatLlamaCpp
+from langchain_localllm import RepetitionLimits
+from langchain_localllm._migration.rules import Refused, Renamed
+from langchain_localllm._models import ctransformers, llama_cpp, transformers, vllm
 from langchain_localllm._models.base import LocalModel
 from langchain_localllm._models.chat import LocalChatModel
+from langchain_localllm._models.embeddings import LocalEmbeddings
+from langchain_localllm._models.holder import ModelHolder
 from langchain_localllm._models.options import ChatOptions, GenerationOptions, TextOptions
+from langchain_localllm._models.support import ENGINE_NAMES, LACKED_BY
 from tests.support import templates
 from tests.support.calls import check_hard_calls, dialect_of
 
 DOCS = Path(__file__).parents[2] / "docs"
+FROM_CODE = ("options.md", "loading.md", "embeddings.md", "migration.md")
+_MIGRATED = (
+    *(llama_cpp.LlamaCpp, llama_cpp.ChatLlamaCpp, llama_cpp.LlamaCppEmbeddings),
+    *(transformers.HuggingFacePipeline, transformers.ChatHuggingFace),
+    *(transformers.HuggingFaceEmbeddings, vllm.VLLM, vllm.Aphrodite, ctransformers.CTransformers),
+)
 
 
 def option_table(*classes):
@@ -25,6 +36,46 @@ def option_table(*classes):
         for field, text in pairwise(definition.body):
             if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr):
                 rows.append(f"| `{field.target.id}` | {text.value.value} |")
+    return "\n".join(rows)
+
+
+def engine_table():
+    """Options that the same engines lack share a row."""
+    groups = {}
+    for name in GenerationOptions.model_fields.keys() & LACKED_BY:
+        groups.setdefault(LACKED_BY[name], []).append(f"`{name}`")
+    rows = [f"| Option | {' | '.join(ENGINE_NAMES.values())} |", "|---" * 6 + "|"]
+    for lacking, names in [*sorted(groups.items()), ((), ["Every other"])]:
+        cells = ("no" if engine in lacking else "yes" for engine in ENGINE_NAMES)
+        rows.append(f"| {', '.join(sorted(names))} | {' | '.join(cells)} |")
+    return "\n".join(rows)
+
+
+def old_arguments(kind):
+    """Each old argument whose rule is of this kind, with that rule and its classes."""
+    found = {}
+    for cls in _MIGRATED:
+        for name, rule in cls._aliases.rules.items():
+            if isinstance(rule, kind):
+                found.setdefault((name, rule), []).append(f"`{cls.__name__}`")
+    return sorted(found.items(), key=lambda item: item[0][0])
+
+
+def renamed_table():
+    by_option = {}
+    for (old, rule), _ in old_arguments(Renamed):
+        if old != rule.name:
+            by_option.setdefault(rule.name, []).append(f"`{old}`")
+    rows = (f"| {', '.join(old)} | `{name}` |" for name, old in sorted(by_option.items()))
+    return "\n".join(["| Old name | Name here |", "|---|---|", *rows])
+
+
+def refused_table():
+    rows = ["| Argument | On | Accepted as | Otherwise |", "|---" * 4 + "|"]
+    for (name, rule), classes in old_arguments(Refused):
+        where = "all" if len(classes) == len(_MIGRATED) else ", ".join(classes)
+        harmless = [f"`{value!r}`" for value in rule.but_for if str(value) not in rule.advice]
+        rows.append(f"| `{name}` | {where} | {', '.join(harmless)} | {rule.advice} |")
     return "\n".join(rows)
 
 
@@ -52,14 +103,26 @@ def _code(text):
     return shown and f"`{shown}`"
 
 
-def option_tables():
+def code_tables():
     return {
         "generation": option_table(GenerationOptions),
         "text": option_table(TextOptions),
         "chat": option_table(ChatOptions),
-        "load": option_table(LocalModel, LocalChatModel),
-        "llamacpp": option_table(ChatLlamaCpp.__bases__[0]),
-        "transformers": option_table(ChatHuggingFace.__bases__[0]),
+        "engines": engine_table(),
+        "repetition": option_table(RepetitionLimits),
+        "load": option_table(ModelHolder, LocalModel, LocalChatModel),
+        "llamacpp": option_table(llama_cpp._Gguf, llama_cpp._OnLlamaCpp),
+        "transformers": option_table(transformers._OnTransformers),
+        "vllm": option_table(vllm._OnEitherEngine, vllm._OnVllm, vllm._OnAphrodite),
+        "ctransformers": option_table(
+            ctransformers._Ggml, ctransformers._OnCTransformers, ctransformers.CTransformers
+        ),
+        "embeddings": option_table(LocalEmbeddings),
+        "gguf_embeddings": option_table(llama_cpp.LlamaCppEmbeddings),
+        "sentence_embeddings": option_table(transformers.HuggingFaceEmbeddings),
+        "ggml_embeddings": option_table(ctransformers.CTransformersEmbeddings),
+        "renamed": renamed_table(),
+        "refused": refused_table(),
     }
 
 
@@ -74,7 +137,7 @@ def filled(page, tables):
 
 
 def main():
-    pages = {"options.md": option_tables()}
+    pages = dict.fromkeys(FROM_CODE, code_tables())
     if templates.NAMES:
         pages["formats.md"] = {"templates": template_table()}
     for page, tables in pages.items():

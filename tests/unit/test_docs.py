@@ -1,11 +1,22 @@
-"""The generated tables are current. If not, run `make docs`."""
+"""The pages are current. If a generated table is not, run `make docs`."""
 
-from tests.support.generated_docs import DOCS, filled, option_tables, template_table
+import re
+
+import pytest
+
+from tests.support.generated_docs import DOCS, FROM_CODE, code_tables, filled, template_table
 from tests.support.templates import needs_templates
 
 
-def test_option_tables():
-    assert filled("options.md", option_tables()) == (DOCS / "options.md").read_text("utf-8")
+@pytest.mark.parametrize("page", FROM_CODE)
+def test_tables_from_the_code(page):
+    assert filled(page, code_tables()) == (DOCS / page).read_text("utf-8")
+
+
+@pytest.mark.parametrize("page", [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))])
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([\w./]+)[#)]", page.read_text("utf-8"))
+    assert targets and all((page.parent / target).exists() for target in targets)
 
 
 @needs_templates

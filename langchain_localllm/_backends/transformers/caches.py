@@ -17,6 +17,8 @@ _SPARE_TOKENS = 128
 class _GrowingLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
     """Appends into spare room, where its base copies all keys and values at every step."""
 
+    keys: torch.Tensor
+    values: torch.Tensor
     buffers: Sequence[torch.Tensor] = ()
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
