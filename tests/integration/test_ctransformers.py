@@ -65,7 +65,7 @@ def test_minus_one_means_unset_and_wrong_keys_are_refused(engine):
     assert engine.llm(config=unset) == engine.llm()
     for options, match in (
         ({"config": {"max_new_token": 1}}, "Did you mean 'max_new_tokens'"),
-        ({"config": {"max_new_tokens": 1}, "max_tokens": 2}, "both 2 and 1"),
+        ({"config": {"max_new_tokens": 1}, "max_tokens": 2}, "both 1 and 2"),
         ({"config": {"context_length": 2000}}, "1024 positions"),
         ({"config": {"gpu_layers": 1}, "lib": "absent.so"}, "cannot be loaded"),
         ({"model_type": "gpt9"}, "It has: gpt2"),

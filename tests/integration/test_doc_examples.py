@@ -12,18 +12,26 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name
-)
-def test_examples(page, capsys):
+def cases():
+    for page in PAGES:
+        blocks = BLOCK.findall(page.read_text("utf-8"))
+        # The small model would call an agent's tool for ever.
+        if simple := [code for code in blocks if "create_agent" not in code]:
+            yield pytest.param(simple, SMALL, id=page.name)
+        if simple != blocks:
+            yield pytest.param(blocks, LARGE, id=f"{page.name}-agents", marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("blocks", "repo"), list(cases()))
+def test_examples(blocks, repo, capsys):
     stand_ins = {
-        f'load_chat_model("{LARGE}"': f"load_chat_model({str(gguf(SMALL))!r}",
+        f'load_chat_model("{LARGE}"': f"load_chat_model({str(gguf(repo))!r}",
         f'"{LARGE}"': repr(str(checkpoint(SMALL))),
         f'"{EMBEDDER}"': repr(str(checkpoint(EMBEDDER))),
         '"model.gguf"': repr(str(gguf(SMALL))),
     }
     names = {"__name__": "example"}
-    for code in BLOCK.findall(page.read_text("utf-8")):
+    for code in blocks:
         for named, stand_in in stand_ins.items():
             code = code.replace(named, stand_in)
         exec(code, names)

@@ -1,5 +1,6 @@
 """Real templates on real vocabularies, with scripted weights."""
 
+from copy import copy
 from functools import cache
 
 import pytest
@@ -32,7 +33,8 @@ def vocabulary(name):
 
 
 def chat_with(name, *replies):
-    return scripted_chat(templates.source(PAIRS[name]), *replies, vocabulary=vocabulary(name))
+    own = copy(vocabulary(name))  # It is closed with the model.
+    return scripted_chat(templates.source(PAIRS[name]), *replies, vocabulary=own)
 
 
 @every_pair

@@ -13,10 +13,13 @@ def test_tables_from_the_code(page):
     assert filled(page, code_tables()) == (DOCS / page).read_text("utf-8")
 
 
-@pytest.mark.parametrize("page", [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))])
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([\w./]+)[#)]", page.read_text("utf-8"))
-    assert targets and all((page.parent / target).exists() for target in targets)
+def test_links_lead_somewhere():
+    targets = [
+        page.parent / target
+        for page in (DOCS.parent / "README.md", *DOCS.glob("*.md"))
+        for target in re.findall(r"\]\(([\w./]+)[#)]", page.read_text("utf-8"))
+    ]
+    assert targets and [target for target in targets if not target.exists()] == []
 
 
 @needs_templates
