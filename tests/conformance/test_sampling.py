@@ -68,7 +68,7 @@ def test_seed_repeats_and_other_seeds_differ(llm):
     "narrow",
     [
         *({"temperature": 1e-4}, {"top_k": 1}, {"top_p": 1e-9}, {"min_p": 1}),
-        *({"top_a": 1e6}, {"tfs": 1e-9}, {"epsilon_cutoff": 10_000}),
+        *({"tfs": 1e-9}, {"epsilon_cutoff": 10_000}),
     ],
     ids=str,
 )
@@ -77,6 +77,20 @@ def test_narrowest_setting_is_greedy(llm, narrow):
         greedy = llm.invoke(STORY, max_tokens=4)
         assert llm.invoke(STORY, **WILD) != greedy
         assert llm.invoke(STORY, **{**WILD, **narrow}) == greedy
+
+
+def test_top_a_keeps_what_is_above_the_square_of_the_likeliest(llm):
+    if is_refused(llm, top_a=1):
+        return
+    unfiltered, likeliest = first_tokens(llm)
+    kept = {token for token, p in likeliest.items() if p >= max(likeliest.values()) ** 2}
+    assert len(kept) < 20 and set(first_tokens(llm, top_a=1)[0]) <= kept
+    assert not set(unfiltered) <= kept
+    if llm.provider == "aphrodite":
+        with pytest.raises(ModelInvalidRequestError, match="at most 1"):
+            llm.invoke(STORY, top_a=1e6)
+    else:
+        assert set(first_tokens(llm, 8, top_a=1e6)[0]) == {next(iter(likeliest))}
 
 
 def test_narrowest_typical_p_leaves_one_token(llm):

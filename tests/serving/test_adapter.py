@@ -15,7 +15,7 @@ from langchain_core.exceptions import ModelError, ModelInvalidRequestError
 from pydantic import ValidationError
 
 from tests.conformance.test_equivalence import PROMPTS
-from tests.conformance.test_sampling import LOOP
+from tests.conformance.test_sampling import LOOP, STORY
 from tests.support.models import SMALL, checkpoint
 from tests.support.processes import assert_runs
 
@@ -101,15 +101,15 @@ def test_repetition_penalty_is_the_one_of_transformers(llm):
 
     tokenizer = AutoTokenizer.from_pretrained(checkpoint(SMALL))
     model = AutoModelForCausalLM.from_pretrained(checkpoint(SMALL), dtype="float32")
-    inputs = tokenizer(LOOP, return_tensors="pt")
+    inputs = tokenizer(STORY, return_tensors="pt")
 
     def own(penalty):
         ids = model.generate(
-            **inputs, max_new_tokens=12, do_sample=False, repetition_penalty=penalty
+            **inputs, max_new_tokens=24, do_sample=False, repetition_penalty=penalty
         )
         return tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :])
 
-    assert own(1.2**2) != own(1.2) == llm.invoke(LOOP, repetition_penalty=1.2)
+    assert own(1.2**2) != own(1.2) == llm.invoke(STORY, repetition_penalty=1.2, max_tokens=24)
 
 
 @pytest.mark.slow

@@ -28,10 +28,6 @@ class _Job:
     core_id: str = ""
     """The name that the engine gives it inside."""
 
-    @property
-    def uses_mirostat(self) -> bool:
-        return parameters.uses_mirostat(self.reply.request.sampling)
-
 
 class Adapter:
     def __init__(
@@ -39,6 +35,7 @@ class Adapter:
     ) -> None:
         self._package = package
         self._types = import_module(f"{package}.sampling_params")
+        self._on_cpu = import_module(f"{package}.platforms").current_platform.is_cpu()
         self._engine = engine
         self._vocabulary = vocabulary
         self._eos = eos
@@ -90,14 +87,22 @@ class Adapter:
         self._loras[lora] = request
 
     def _admit(self) -> list[Event]:
-        """One Mirostat request would switch off Aphrodite's other samplers for the whole batch."""
         events: list[Event] = []
         while self._waiting:
             running = next(iter(self._running.values()), self._waiting[0])
-            if running.uses_mirostat != self._waiting[0].uses_mirostat:
+            if self._batch_kind(running) != self._batch_kind(self._waiting[0]):
                 break
             events += self._guarded(self._waiting.popleft(), self._submit)
         return events
+
+    def _batch_kind(self, job: _Job) -> tuple[bool, bool]:
+        """Requests of different kinds would spoil each other in one batch.
+
+        Mirostat switches off Aphrodite's other samplers for all. On a CPU, both engines give a
+        request that has no LoRA its neighbour's.
+        """
+        request = job.reply.request
+        return parameters.uses_mirostat(request.sampling), self._on_cpu and bool(request.lora)
 
     def _guarded(self, job: _Job, action: Callable[..., list[Delta]], *args: Any) -> list[Event]:
         try:

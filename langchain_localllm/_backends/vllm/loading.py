@@ -9,8 +9,9 @@ import logging
 import os
 import random
 import secrets
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
@@ -82,7 +83,9 @@ def load(
             "use_tqdm_on_load": progress.is_shown(shown),
             **arguments,
         }
-        with _keeping_random_state():
+        # Aphrodite asks stdout for its file descriptor, which a notebook's may not have.
+        stdout = sys.__stdout__ if package == "aphrodite" else sys.stdout
+        with _keeping_random_state(), redirect_stdout(stdout):
             llm = module.LLM(model=name, hf_token=token, **given)
         engine, config, tokenizer = llm.llm_engine, llm.model_config, llm.get_tokenizer()
         core = engine.engine_core
@@ -132,6 +135,8 @@ def _claim_process(package: str, name: str) -> None:
 
 def _shut_down(package: str, cores: list[Any]) -> None:
     """The list is emptied, so that no reference keeps the weights."""
+    from langchain_localllm._backends.transformers import placement
+
     try:
         if core := cores.pop():
             core.shutdown()
@@ -140,6 +145,7 @@ def _shut_down(package: str, cores: list[Any]) -> None:
         if _in_process.pop(package, None):
             # It collects garbage and empties torch's cache, which only helps now.
             import_module(f"{package}.distributed.parallel_state").cleanup_dist_env_and_memory()
+            placement.return_cached_memory()
 
 
 @contextmanager

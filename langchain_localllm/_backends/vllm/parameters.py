@@ -23,6 +23,7 @@ _APHRODITE_MIROSTAT = ("mirostat_mode", "mirostat_tau", "mirostat_eta")
 _MOST_BIASES = 1024
 _MOST_STOP_TOKENS = 120
 _SEEDS = 2**63
+_NEGLIGIBLE = 1e-9
 
 
 def shared_parameters(request: Request, written: int) -> dict[str, Any]:
@@ -55,12 +56,18 @@ def aphrodite_parameters(sampling: Sampling) -> dict[str, Any]:
             "Aphrodite's Mirostat and XTC do not draw from `seed`. Leave it unset, or use "
             "llama.cpp, transformers or ctransformers."
         )
+    if sampling.top_a > 1:
+        raise ModelInvalidRequestError(
+            f"On Aphrodite, top_a={sampling.top_a:g} could drop every token. Give at most 1."
+        )
     if uses_mirostat(sampling):
         if sampling.dry_multiplier:
             raise ModelInvalidRequestError(
                 "Aphrodite skips DRY under Mirostat. Use one of them, or another engine."
             )
-        return _named(sampling, _APHRODITE_MIROSTAT)
+        # Aphrodite 0.24.1 skips Mirostat unless a penalty makes it keep the reply's tokens.
+        penalty = {"presence_penalty": sampling.presence_penalty or _NEGLIGIBLE}
+        return {**_named(sampling, _APHRODITE_MIROSTAT), **penalty}
     return {
         # Aphrodite 0.24.1 applies the three penalties twice, except under Mirostat.
         "repetition_penalty": math.sqrt(sampling.repetition_penalty),
