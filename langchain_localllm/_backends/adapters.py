@@ -1,8 +1,9 @@
-"""Finds the files of a LoRA."""
+"""Finds the files of a LoRA, and reads its sizes."""
 
 from __future__ import annotations
 
 import json
+import re
 from functools import lru_cache
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from langchain_localllm._backends.sources import HubId, explain_hub_errors, loca
 from langchain_localllm._runtime.request import Lora
 
 _CONFIG = "adapter_config.json"
+_READS_HIDDEN_STATE = re.compile(r"\.(q|k|v|qkv|gate|up|gate_up)_proj\.lora_A")
 
 
 def gguf_lora(name: str, token: str | None) -> Lora:
@@ -33,6 +35,20 @@ def peft_lora(name: str, token: str | None) -> Lora:
 def rank_of(lora: Lora) -> int:
     config = json.loads(Path(lora.path, _CONFIG).read_bytes())
     return int(max([config.get("r", 8), *(config.get("rank_pattern") or {}).values()]))
+
+
+def check_width(lora: Lora, hidden_size: int) -> None:
+    """vLLM pads an adapter that was made for a narrower model, and then writes nonsense."""
+    from safetensors import safe_open
+
+    if not (weights := Path(lora.path, "adapter_model.safetensors")).is_file():
+        return
+    with safe_open(weights, "numpy") as file:
+        names = filter(_READS_HIDDEN_STATE.search, file.keys())
+        widths = {file.get_slice(name).get_shape()[-1] for name in names}
+    # A vision tower beside the text model has a width of its own.
+    if widths and hidden_size not in widths:
+        raise ValueError(f"it is for a width of {max(widths)}, and this model's is {hidden_size}")
 
 
 @lru_cache(maxsize=256)  # It is asked for on every call.

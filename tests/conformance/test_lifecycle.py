@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 
 import pytest
 from langchain.agents import create_agent
@@ -57,7 +58,11 @@ def test_close_frees_the_memory_and_exit_is_clean_and_quiet(engine):
         next(stream)
         """,
     )
-    assert (result.returncode, result.stderr) == (0, "")
+    assert result.returncode == 0, result.stderr[-3000:]
+    if engine.name == "vllm":  # torch itself warns about the CPU build, which lacks Triton.
+        assert not re.search("INFO|WARNING|Traceback|%", result.stdout + result.stderr)
+    else:
+        assert result.stderr == ""
 
 
 def test_copy_gets_a_profile_of_its_own(engine, chat):

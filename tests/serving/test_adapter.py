@@ -109,7 +109,7 @@ def test_repetition_penalty_is_the_one_of_transformers(llm):
         )
         return tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :])
 
-    assert own(1.2**2) != own(1.2) == llm.invoke(STORY, repetition_penalty=1.2, max_tokens=24)
+    assert own(1.05**2) != own(1.05) == llm.invoke(STORY, repetition_penalty=1.05, max_tokens=24)
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from typing import Any
 
 from langchain_core.exceptions import ModelError, ModelInvalidRequestError
 
+from langchain_localllm._backends.adapters import check_width
 from langchain_localllm._backends.vllm import parameters
 from langchain_localllm._backends.vllm.grammars import ending_in
 from langchain_localllm._runtime.constraint import Grammar
@@ -78,6 +79,7 @@ class Adapter:
         kind = import_module(f"{self._package}.lora.request").LoRARequest
         request = kind(lora.version, number, lora.path)
         try:
+            check_width(lora, self._engine.model_config.get_hidden_size())
             self._engine.add_lora(request)
         except Exception as error:
             raise ModelInvalidRequestError(
