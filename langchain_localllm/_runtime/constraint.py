@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from types import SimpleNamespace
@@ -20,11 +21,34 @@ if TYPE_CHECKING:
     Mask = NDArray[np.bool_]
 
 
+_PUNCTUATION = re.compile(rb"[!-/:-@\[-`{-~]*")
+
+
+class Spellings:
+    """The ways in which a vocabulary can begin to write some bytes."""
+
+    def __init__(self, pieces: Sequence[bytes]) -> None:
+        self.pieces = pieces
+        self._known: dict[bytes, list[int]] = {}
+
+    def first_tokens(self, text: bytes) -> list[int]:
+        if text not in self._known:
+            self._known[text] = [
+                token
+                for token, piece in enumerate(self.pieces)
+                if piece and (piece.startswith(text) or text.startswith(piece))
+            ]
+        return self._known[text]
+
+
 class Constraint:
     """One reply's progress through a grammar."""
 
-    def __init__(self, matcher: LLMatcher, stop_tokens: Collection[int]) -> None:
+    def __init__(
+        self, matcher: LLMatcher, spellings: Spellings, stop_tokens: Collection[int]
+    ) -> None:
         self._matcher = matcher
+        self._spellings = spellings
         self._stop_tokens = list(stop_tokens)
 
     @property
@@ -39,11 +63,34 @@ class Constraint:
         self._check()
         if self._matcher.is_accepting():
             mask[self._stop_tokens] = True
+            return mask
+        forced, run = self._forced_run()
+        if run and not forced:
+            tokens = self._spellings.first_tokens(run)
+            mask[[token for token in tokens if self._matcher.validate_tokens([token])]] = True
         return mask
 
     def forced(self) -> list[int]:
         """The tokens that must come next, as the tokenizer would split their text."""
-        return [] if self._matcher.is_accepting() else self._matcher.compute_ff_tokens()
+        return [] if self._matcher.is_accepting() else self._forced_run()[0]
+
+    def _forced_run(self) -> tuple[list[int], bytes]:
+        """The forced tokens, and the punctuation after them whose split is left to the model.
+
+        `"}}` splits as `"` and `}}`, but `"}},` as `"}` and `},`. Forcing the `"` would tell the
+        model that no further call is coming.
+        """
+        tokens, pieces = self._matcher.compute_ff_tokens(), self._spellings.pieces
+        if not tokens:
+            return [], b""
+        text, covered = self._matcher.compute_ff_bytes(), b"".join(pieces[t] for t in tokens)
+        run = text[len(covered) :]
+        if not run or not text.startswith(covered):  # The latter: a control token is among them.
+            return tokens, b""
+        count = len(tokens)
+        while tokens and _PUNCTUATION.fullmatch(pieces[tokens[-1]] + run):
+            run = pieces[tokens.pop()] + run
+        return tokens, run if len(tokens) < count else b""
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -63,9 +110,10 @@ class Grammar:
 
     source: str
     matcher: LLMatcher
+    spellings: Spellings
 
     def start(self, stop_tokens: Collection[int]) -> Constraint:
-        return Constraint(self.matcher.deep_copy(), stop_tokens)
+        return Constraint(self.matcher.deep_copy(), self.spellings, stop_tokens)
 
 
 class GrammarCompiler:
@@ -73,6 +121,7 @@ class GrammarCompiler:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
+        self._spellings = Spellings(vocabulary.pieces)
         # An agent sends the same grammar on every turn.
         self.compile = lru_cache(maxsize=32)(self._compile)
 
@@ -91,7 +140,7 @@ class GrammarCompiler:
             raise ModelInvalidRequestError(
                 f"This grammar cannot be enforced: {matcher.get_error()}"
             )
-        return Grammar(source, matcher)
+        return Grammar(source, matcher, self._spellings)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:

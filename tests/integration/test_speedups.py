@@ -84,3 +84,12 @@ def test_prefixes_are_read_once(runs_on, name, steps):
         assert_same_but_for_a_tie(
             info(cold, talk + "The answer. And a new question?"), rewritten, 0.01
         )
+
+
+def test_model_chooses_how_to_split_forced_punctuation():
+    with LLAMA_CPP.llm(max_tokens=8) as llm:
+        wanted = llm.tokenize('a"}},')
+        assert wanted[:2] != llm.tokenize('a"}}')[:2]
+        options = {"choices": ['a"}}]', 'a"}},', "b"], "logit_bias": dict.fromkeys(wanted, 50)}
+        entries = info(llm, "Go", **options, logprobs=0)["logprobs"]["content"]
+        assert [e["token"] for e in entries] == [llm.detokenize([token]) for token in wanted]
