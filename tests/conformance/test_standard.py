@@ -19,6 +19,7 @@ from tests.support.models import LARGE, SMALL
 class OnEngine:
     runs_on = None
     repo = SMALL
+    max_tokens = 100
 
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
@@ -36,7 +37,7 @@ class OnEngine:
     @property
     def standard_chat_model_params(self):
         """The suite's own, less those for a remote service."""
-        return {"temperature": 0, "max_tokens": 100, "timeout": 300, "stop": []}
+        return {"temperature": 0, "max_tokens": self.max_tokens, "timeout": 300, "stop": []}
 
     @property
     def model_override_value(self):
@@ -69,6 +70,12 @@ class Integration(OnEngine):
     supports_json_mode = True
     supports_anthropic_inputs = True
     enable_vcr_tests = True
+
+    @pytest.fixture(autouse=True)
+    def room_for_escapes(self, request):
+        """The model may write Japanese as `\\uXXXX`, at about six tokens a character."""
+        if "unicode" in request.node.name:
+            self.max_tokens = 300
 
     @property
     def supported_usage_metadata_details(self):

@@ -40,6 +40,7 @@ _MANAGED = {
     *("self", "kwargs", "model", "hf_token", "chat_template", "skip_tokenizer_init"),
     *("structured_outputs_config", "logprobs_mode"),
 }
+_SECONDS_TO_DIE = 30
 _SAMPLING_NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 _in_process: dict[str, str] = {}
@@ -139,13 +140,21 @@ def _shut_down(package: str, cores: list[Any]) -> None:
 
     try:
         if core := cores.pop():
+            processes = _processes_of(core)
             core.shutdown()
+            for process in processes:  # The engine kills a slow one, and does not wait for it.
+                process.join(_SECONDS_TO_DIE)
         del core
     finally:
         if _in_process.pop(package, None):
             # It collects garbage and empties torch's cache, which only helps now.
             import_module(f"{package}.distributed.parallel_state").cleanup_dist_env_and_memory()
             placement.return_cached_memory()
+
+
+def _processes_of(core: Any) -> list[Any]:
+    manager = core.resources.engine_manager if hasattr(core, "resources") else None
+    return list(getattr(manager, "processes", ()))
 
 
 @contextmanager
