@@ -5,6 +5,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 # The release that the tests are run with.
 TORCH := torch==2.13.0
+# Each worker keeps a run of neighbouring tests, which share a loaded model.
+IN_PARALLEL := --numprocesses 2 --dist worksteal
 
 IS_GGUF := $(shell test -f "$(MODEL)" || echo "$(MODEL)" | grep -qiE 'gguf|:' && echo yes)
 DEMO_ENGINE := $(if $(IS_GGUF),llamacpp,transformers)
@@ -22,7 +24,7 @@ demo: .venv/$(DEMO_ENGINE).installed
 	$(BIN)/python cookbook/agent.py $(if $(MODEL),"$(MODEL)")
 
 test: .venv/dev.installed
-	$(BIN)/pytest
+	$(BIN)/pytest $(IN_PARALLEL)
 
 test-slow: .venv/dev.installed
 	$(BIN)/pytest -m slow
@@ -32,7 +34,9 @@ test-engines: .venv/dev.installed $(SERVING:%=.venv/%/installed)
 	for name in $(SERVING); do .venv/$$name/bin/pytest -m "not soak" $(SERVING_TESTS) || exit; done
 
 test-engines-short: $(SERVING:%=.venv/%/installed)
-	for name in $(SERVING); do .venv/$$name/bin/pytest -m short $(SERVING_TESTS) || exit; done
+	for name in $(SERVING); do \
+		.venv/$$name/bin/pytest $(IN_PARALLEL) -m short $(SERVING_TESTS) || exit; \
+	done
 
 soak: .venv/dev.installed .venv/vllm/installed
 	$(BIN)/pytest -s -m soak tests/conformance

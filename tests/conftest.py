@@ -10,6 +10,14 @@ from tests.support.engines import ENGINES
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# Engines spin while they wait for their threads, so workers must not share cores.
+if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
+    worker = int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw"))
+    cores = sorted(os.sched_getaffinity(0))
+    own = cores[worker :: int(os.environ["PYTEST_XDIST_WORKER_COUNT"])] or cores
+    os.sched_setaffinity(0, own)
+    os.environ["OMP_NUM_THREADS"] = str(len(own))
+
 # vLLM and Aphrodite run on the CPU, send nothing, and listen on loopback only.
 for package in ("VLLM", "APHRODITE"):
     os.environ |= {f"{package}_NO_USAGE_STATS": "1", f"{package}_HOST_IP": "127.0.0.1"}

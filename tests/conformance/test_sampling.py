@@ -136,9 +136,9 @@ def test_mirostat_steers_surprise_and_leaves_other_callers_alone(llm):
     assert llm.invoke(STORY, **steered, mirostat_tau=0, mirostat_eta=0) == greedy
     # Without adapting, the limit stays at 2 bits, which nearly always leaves one token.
     assert llm.invoke(STORY, **steered, mirostat_tau=0.5, mirostat_eta=0) == greedy
-    assert llm.invoke("The United States of", **steered, mirostat_tau=0.5, mirostat_eta=50) != (
-        llm.invoke("The United States of", **steered, mirostat_tau=0.5, mirostat_eta=0)
-    )
+    # Adapting lifts the limit after one sure token. A single sample may still be the greedy text.
+    adapting = {**steered, "mirostat_tau": 0.5, "mirostat_eta": 50, "max_tokens": 12}
+    assert len(set(llm.batch(["The United States of"] * 8, **adapting))) > 1
     assert surprise(mirostat_tau=10) > surprise(mirostat_tau=1) + 0.5
     alone = llm.invoke(STORY, **WILD)
     stream = llm.stream(STORY, **steered)

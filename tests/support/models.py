@@ -9,6 +9,7 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
+from filelock import FileLock
 from huggingface_hub import snapshot_download
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,11 +33,12 @@ def checkpoint(repo):
 def made_once(name, make):
     """Call `make(path)` unless the cache has `name`. An interrupted run leaves nothing behind."""
     path = CACHE / name
-    if not path.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-            make(Path(scratch) / name)
-            (Path(scratch) / name).rename(path)
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(CACHE / f"{name}.lock"):
+        if not path.exists():
+            with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+                make(Path(scratch) / name)
+                (Path(scratch) / name).rename(path)
     return path
 
 
