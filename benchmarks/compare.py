@@ -4,33 +4,31 @@ import argparse
 import json
 import random
 import statistics
-import time
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 
-from langchain_core.messages import HumanMessage
-
 from benchmarks import report, sides
+from benchmarks.isolation import isolated
 from benchmarks.workloads import WORKLOADS
 from tests.support.models import MEDIUM, SMALL, checkpoint, gguf
 
 
-def time_rounds(opened, rounds, count_tokens):
+def time_rounds(wanted, rounds):
     """For each workload and side, the seconds of each round."""
-    times = {name: {side: [] for side in opened} for name in WORKLOADS}
-    for side in opened.values():
-        side.ask([HumanMessage("Hello")], 4)
-    for round_ in range(rounds):
-        for name, workload in WORKLOADS.items():
+    times = {name: {label: [] for label in wanted} for name in WORKLOADS}
+    with ExitStack() as stack:
+        opened = {label: stack.enter_context(isolated(*side)) for label, side in wanted.items()}
+        for round_, (name, workload) in product(range(rounds), WORKLOADS.items()):
             fresh = f"{random.Random(f'{name}{round_}').randrange(1000, 9999)}."
             for label in worth_timing(times[name], name):
-                start = time.perf_counter()
-                replies = workload(opened[label], fresh)
-                times[name][label].append(time.perf_counter() - start)
-                written = sum(count_tokens(reply.text) for reply in replies)
-                print(
-                    f"{name}, {label}: {times[name][label][-1]:.2f} s, {written} tokens", flush=True
-                )
+                seconds, texts = opened[label](workload, fresh)
+                if seconds is None:
+                    print(f"{name}, {label}: {texts[0]}", flush=True)
+                    continue
+                times[name][label].append(seconds)
+                written = sum(map(len, texts))
+                print(f"{name}, {label}: {seconds:.2f} s, {written} characters", flush=True)
     return times
 
 
@@ -39,7 +37,9 @@ def worth_timing(times, workload):
     labels = [label for label in times if (label, workload) != ("Hugging Face", "structured")]
     tried = [label for label in labels if label in sides.SERVER_FLAGS and times[label]]
     best = min(tried, key=lambda label: times[label][0], default=None)
-    return [label for label in labels if label not in tried or label == best]
+    return [
+        label for label in labels if not tried or label not in sides.SERVER_FLAGS or label == best
+    ]
 
 
 def against(times, peer, labels):
@@ -57,11 +57,9 @@ def against(times, peer, labels):
 
 
 def on_llama_cpp(model, device, rounds):
-    with ExitStack() as stack:
-        opened = {"ours": sides.ours(model, device), "community": sides.community(model, device)}
-        opened |= {name: sides.server(model, device, f) for name, f in sides.SERVER_FLAGS.items()}
-        opened = {label: stack.enter_context(side) for label, side in opened.items()}
-        times = time_rounds(opened, rounds, opened["ours"].chat.get_num_tokens)
+    wanted = {"ours": (sides.ours, model, device), "community": (sides.community, model, device)}
+    wanted |= {name: (sides.server, model, device, f) for name, f in sides.SERVER_FLAGS.items()}
+    times = time_rounds(wanted, rounds)
     return {
         **against(times, "langchain-community", ["community"]),
         **against(times, "llama-server", sides.SERVER_FLAGS),
@@ -69,10 +67,8 @@ def on_llama_cpp(model, device, rounds):
 
 
 def on_transformers(model, device, rounds):
-    with sides.ours(model, device) as ours, sides.hugging_face(model, device) as theirs:
-        times = time_rounds(
-            {"ours": ours, "Hugging Face": theirs}, rounds, ours.chat.get_num_tokens
-        )
+    wanted = {"ours": sides.ours, "Hugging Face": sides.hugging_face}
+    times = time_rounds({label: (side, model, device) for label, side in wanted.items()}, rounds)
     return against(times, "langchain-huggingface", ["Hugging Face"])
 
 

@@ -77,7 +77,8 @@ def server(model, device, flags):
     with llama_server.running(
         model, [*common, "-ngl", "0" if device == "cpu" else "999", *flags]
     ) as url:
-        yield Side(ChatOpenAI(base_url=url, api_key="none", model="local", temperature=0))
+        options = {"api_key": "none", "model": "local", "temperature": 0, "max_retries": 0}
+        yield Side(ChatOpenAI(base_url=url, **options))
 
 
 @contextmanager
