@@ -14,15 +14,15 @@ from benchmarks.workloads import WORKLOADS
 from tests.support.models import MEDIUM, SMALL, checkpoint, gguf
 
 
-def time_rounds(wanted, rounds):
+def time_rounds(wanted, args):
     """For each workload and side, the seconds of each round."""
-    times = {name: {label: [] for label in wanted} for name in WORKLOADS}
+    times = {name: {label: [] for label in wanted} for name in args.workloads}
     with ExitStack() as stack:
         opened = {label: stack.enter_context(isolated(*side)) for label, side in wanted.items()}
-        for round_, (name, workload) in product(range(rounds), WORKLOADS.items()):
+        for round_, name in product(range(args.rounds), args.workloads):
             fresh = f"{random.Random(f'{name}{round_}').randrange(1000, 9999)}."
             for label in worth_timing(times[name], name):
-                seconds, texts = opened[label](workload, fresh)
+                seconds, texts = opened[label](WORKLOADS[name], fresh)
                 if seconds is None:
                     print(f"{name}, {label}: {texts[0]}", flush=True)
                     continue
@@ -56,19 +56,20 @@ def against(times, peer, labels):
     return {peer: rows}
 
 
-def on_llama_cpp(model, device, rounds):
+def on_llama_cpp(model, args):
+    device = args.device
     wanted = {"ours": (sides.ours, model, device), "community": (sides.community, model, device)}
     wanted |= {name: (sides.server, model, device, f) for name, f in sides.SERVER_FLAGS.items()}
-    times = time_rounds(wanted, rounds)
+    times = time_rounds(wanted, args)
     return {
         **against(times, "langchain-community", ["community"]),
         **against(times, "llama-server", sides.SERVER_FLAGS),
     }
 
 
-def on_transformers(model, device, rounds):
+def on_transformers(model, args):
     wanted = {"ours": sides.ours, "Hugging Face": sides.hugging_face}
-    times = time_rounds({label: (side, model, device) for label, side in wanted.items()}, rounds)
+    times = time_rounds({label: (side, model, args.device) for label, side in wanted.items()}, args)
     return against(times, "langchain-huggingface", ["Hugging Face"])
 
 
@@ -85,17 +86,19 @@ def main():
         choices=["llamacpp", "transformers"],
         default=["llamacpp", "transformers"],
     )
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--out", type=Path, default=report.DOCS, help="for speed.json and speed.svg"
     )
     args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
     results = report.load(args.out)
     if "llamacpp" in args.engines:
         model = args.gguf or gguf(MEDIUM)
-        report.add(results, model.stem, on_llama_cpp(model, args.device, args.rounds))
+        report.add(results, model.stem, on_llama_cpp(model, args))
     if "transformers" in args.engines:
-        found = on_transformers(args.checkpoint or checkpoint(SMALL), args.device, args.rounds)
+        found = on_transformers(args.checkpoint or checkpoint(SMALL), args)
         report.add(results, Path(args.checkpoint or SMALL).name, found)
     (args.out / "speed.json").write_text(json.dumps(results, indent=1) + "\n")
     report.write(results, args.out)

@@ -19,7 +19,7 @@ _VERSIONS = {
 
 
 def load(folder):
-    """Earlier results, which stay for the engine that is not run again."""
+    """Earlier results, which stay for the engines and workloads that are not run again."""
     file = folder / "speed.json"
     return json.loads(file.read_bytes()) if file.exists() else {}
 
@@ -27,12 +27,10 @@ def load(folder):
 def add(results, model, found):
     for peer, workloads in found.items():
         versions = ", ".join(f"{name} {version(name)}" for name in _VERSIONS[peer])
-        results[peer] = {
-            "model": model,
-            "versions": versions,
-            "machine": machine(),
-            "workloads": workloads,
-        }
+        setting = {"model": model, "versions": versions, "machine": machine()}
+        earlier = results.get(peer, {})
+        kept = earlier["workloads"] if setting.items() <= earlier.items() else {}
+        results[peer] = {**setting, "workloads": kept | workloads}
 
 
 def machine():
@@ -47,15 +45,15 @@ def table(results):
     for peer, result in results.items():
         rows = [result["workloads"].get(name) for name in WORKLOADS]
         lines.append(
-            f"| {peer} | {' | '.join(_ratio(row) if row else 'it cannot' for row in rows)} |"
+            f"| {peer} | {' | '.join(_ratio(row) if row else 'not timed' for row in rows)} |"
         )
         seconds = (f"{row['peer']:.1f} / {row['ours']:.1f}" if row else "" for row in rows)
         lines.append(f"| seconds, theirs / ours | {' | '.join(seconds)} |")
     lines.append("")
     for peer, result in results.items():
-        rounds = len(result["workloads"]["single"]["ratios"])
+        rounds = min(len(row["ratios"]) for row in result["workloads"].values())
         facts = "; ".join(result[key] for key in ("model", "versions", "machine"))
-        lines.append(f"- {peer}: {facts}; {rounds} rounds.")
+        lines.append(f"- {peer}: {facts}; at least {rounds} rounds.")
     return "\n".join(lines)
 
 
@@ -74,7 +72,7 @@ def chart(results, path):
         rows = [result["workloads"].get(name) for name in WORKLOADS]
         medians = [statistics.median(row["ratios"]) if row else 0 for row in rows]
         bars = panel.barh(list(WORKLOADS), medians, color="#3b78a8")
-        panel.bar_label(bars, [f"{m:.2f}" if m else "it cannot" for m in medians], padding=3)
+        panel.bar_label(bars, [f"{m:.2f}" if m else "not timed" for m in medians], padding=3)
         panel.axvline(1, color="#555555", linewidth=0.8)
         panel.set(title=peer, xlim=(0, max(medians) * 1.25), xlabel="their time / ours")
         panel.spines[["top", "right"]].set_visible(False)

@@ -92,6 +92,10 @@ class Constraint:
             run = pieces[tokens.pop()] + run
         return tokens, run if len(tokens) < count else b""
 
+    def allowed_start(self, tokens: list[int]) -> list[int]:
+        """As many of `tokens` as could come next."""
+        return tokens[: self._matcher.validate_tokens(tokens)]
+
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._check()

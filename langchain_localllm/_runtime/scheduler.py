@@ -191,6 +191,9 @@ class Scheduler:
         most = min(LONGEST_DRAFT, generation.room - 1)
         may_draft = may_draft and most > 0 and request.speculate is not False
         draft = job.drafter.propose(generation.tokens, most) if may_draft else []
+        if draft and (constraint := generation.reply.constraint):
+            # An answer's keys also stand in the prompt's schema, whose next words are no guess.
+            draft = constraint.allowed_start(draft)
         return Feed(slot, position, tokens + draft, 1 + len(draft), request)
 
     def _record_all(self, feeds: list[Feed], logits: Sequence[Rows]) -> list[Event]:

@@ -61,6 +61,14 @@ def test_forced_tokens_take_no_pass_of_their_own(llm, steps):
     assert "Paris" in result["text"] and result["usage_metadata"]["output_tokens"] > 3 * len(steps)
 
 
+def test_drafts_stop_where_the_grammar_forbids_them(steps):
+    with LLAMA_CPP.llm(max_tokens=30) as llm:
+        words = "The old lighthouse keeper rowed across the"
+        assert llm.invoke(SENTENCE * 2, regex=words + " (sea|lake)").startswith(words)
+        [bay] = llm.tokenize(" bay")
+    assert all(bay not in feed.tokens for step in steps[1:] for feed in step)
+
+
 @pytest.mark.parametrize(
     ("runs_on", "name"), [*CACHES, (LLAMA_CPP, "llama"), (TRANSFORMERS, "llama")]
 )
