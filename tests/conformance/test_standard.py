@@ -15,6 +15,16 @@ from syrupy.filters import props
 from tests.support.engines import ENGINES
 from tests.support.models import LARGE, SMALL
 
+# Its forced calls are tested in test_tools_and_schemas.py, one to a reply.
+_REPEATS_CALLS = "repeats its call where exactly one is expected"
+BEYOND_DISTILGPT2 = {
+    "test_tool_calling": _REPEATS_CALLS,
+    "test_tool_calling_async": _REPEATS_CALLS,
+    "test_tool_calling_with_no_arguments": _REPEATS_CALLS,
+    "test_agent_loop": "does not choose to call a tool",
+    "test_unicode_tool_call_integration": "never ends a string argument",
+}
+
 
 class OnEngine:
     runs_on = None
@@ -70,6 +80,12 @@ class Integration(OnEngine):
     supports_json_mode = True
     supports_anthropic_inputs = True
     enable_vcr_tests = True
+
+    @pytest.fixture(autouse=True)
+    def within_the_models_reach(self, request):
+        reason = BEYOND_DISTILGPT2.get(request.node.originalname)
+        if reason and not self.runs_on.follows_instructions:
+            pytest.skip(f"distilgpt2 is not tuned to follow instructions: it {reason}.")
 
     @pytest.fixture(autouse=True)
     def room_for_escapes(self, request):
