@@ -120,7 +120,11 @@ def soak(llm, chat, count, monkeypatch):
 def models(engine):
     if not engine.batches:
         pytest.skip("ctransformers serves one caller at a time.")
-    with engine.llm(max_tokens=5) as llm, engine.chat(max_tokens=5) as chat:
+    options = {"max_tokens": 5}
+    if engine.name == "transformers":
+        # Its prefix cache grows with use. Warm-up fills this budget, so later growth is a leak.
+        options["prefix_cache_bytes"] = 64 << 20
+    with engine.llm(**options) as llm, engine.chat(**options) as chat:
         yield llm, chat
 
 

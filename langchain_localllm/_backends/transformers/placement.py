@@ -51,7 +51,11 @@ def return_cached_memory() -> None:
         torch.cuda.empty_cache()
     if torch.backends.mps.is_available():
         torch.mps.empty_cache()
-    # glibc keeps most freed tensors for the process, until it is asked.
+    return_freed_heap()
+
+
+def return_freed_heap() -> None:
+    """glibc keeps most freed tensors for the process, until it is asked."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 

@@ -27,6 +27,7 @@ class TransformersRunner:
         self._rows: dict[int, int] = {}
         self._stack: Cache | None = None
         self._stack_height = 0
+        self._has_stacked = False
         empty = weights.new_cache()
         self._can_stack = caches.can_stack(empty)
         self._needs_mask = caches.has_attention(empty) or not empty.layers
@@ -70,6 +71,12 @@ class TransformersRunner:
 
     def sampler(self, request: Request) -> Sampler:
         return TorchSampler(request)
+
+    def return_batch_memory(self) -> None:
+        """Stacks of ever-changing sizes leave the heap as large as the busiest moment made it."""
+        if self._has_stacked:
+            self._has_stacked = False
+            placement.return_freed_heap()
 
     def close(self) -> None:
         for slot in list(self._lengths):
@@ -130,6 +137,7 @@ class TransformersRunner:
         self._stack = caches.stack([self._alone.pop(slot) for slot in slots], lengths)
         self._rows = {slot: row for row, slot in enumerate(slots)}
         self._stack_height = len(slots)
+        self._has_stacked = True
 
     def _cache_of(self, slot: int) -> Cache:
         if slot in self._rows:
