@@ -28,7 +28,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct") -> None:
             chat, [book_table], middleware=[approval], checkpointer=InMemorySaver()
         )
         thread = {"configurable": {"thread_id": "dinner"}}
-        for question in ("Book a table for 4 guests.", "Thanks! Remind me of my booking number."):
+        for question in ("Book a table for 4 guests.", "What was the booking number again?"):
             print(f"You:   {question}")
             state = agent.invoke({"messages": [question]}, thread)
             while "__interrupt__" in state:

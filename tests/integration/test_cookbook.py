@@ -58,7 +58,7 @@ def test_approval(output_of, monkeypatch):
     monkeypatch.setattr("builtins.input", lambda question: print(question) or next(answers))
     output = output_of(approval, gguf(LARGE))
     assert output.index("Allow book_table") < output.index("Booked a table for 4.")
-    assert "5172" in output.split("Remind me")[1]
+    assert "5172" in output.split("again?")[1]
 
 
 def test_openai_client_completes_a_streamed_tool_call():
