@@ -53,7 +53,7 @@ def table(results):
     for peer, result in results.items():
         rounds = min(len(row["ratios"]) for row in result["workloads"].values())
         facts = "; ".join(result[key] for key in ("model", "versions", "machine"))
-        lines.append(f"- {peer}: {facts}; at least {rounds} rounds.")
+        lines.append(f"- {peer}: {facts}; rounds: {rounds}.")
     return "\n".join(lines)
 
 
