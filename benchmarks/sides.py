@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 from benchmarks import llama_server
 from langchain_localllm import load_chat_model
-from langchain_localllm._backends.hardware import performance_cores
+from langchain_localllm._backends.hardware import find_gpu, performance_cores
 
 SERVER_FLAGS = {
     "plain": [],
@@ -89,7 +89,7 @@ def hugging_face(model, device):
         str(model),
         "text-generation",
         device_map="cpu" if device == "cpu" else "auto",
-        model_kwargs={"dtype": "float32" if device == "cpu" else "auto"},
+        model_kwargs={"dtype": "float32" if device == "cpu" or not find_gpu() else "auto"},
         pipeline_kwargs={"do_sample": False, "return_full_text": False},
     )
     yield HuggingFace(ChatHuggingFace(llm=llm))
