@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -29,16 +30,20 @@ class Spellings:
 
     def __init__(self, pieces: Sequence[bytes]) -> None:
         self.pieces = pieces
-        self._known: dict[bytes, list[int]] = {}
 
     def first_tokens(self, text: bytes) -> list[int]:
-        if text not in self._known:
-            self._known[text] = [
-                token
-                for token, piece in enumerate(self.pieces)
-                if piece and (piece.startswith(text) or text.startswith(piece))
-            ]
-        return self._known[text]
+        return [
+            token
+            for token in self._by_first_byte[text[:1]]
+            if self.pieces[token].startswith(text) or text.startswith(self.pieces[token])
+        ]
+
+    @cached_property
+    def _by_first_byte(self) -> dict[bytes, list[int]]:
+        tokens = defaultdict(list)
+        for token, piece in enumerate(self.pieces):
+            tokens[piece[:1]].append(token)
+        return tokens
 
 
 class Constraint:
@@ -50,6 +55,7 @@ class Constraint:
         self._matcher = matcher
         self._spellings = spellings
         self._stop_tokens = list(stop_tokens)
+        self._next_run: tuple[list[int], bytes] | None = None
 
     @property
     def is_exhausted(self) -> bool:
@@ -75,6 +81,10 @@ class Constraint:
         return [] if self._matcher.is_accepting() else self._forced_run()[0]
 
     def _forced_run(self) -> tuple[list[int], bytes]:
+        self._next_run = self._next_run or self._find_forced_run()
+        return self._next_run
+
+    def _find_forced_run(self) -> tuple[list[int], bytes]:
         """The forced tokens, and the punctuation after them whose split is left to the model.
 
         `"}}` splits as `"` and `}}`, but `"}},` as `"}` and `},`. Forcing the `"` would tell the
@@ -98,6 +108,7 @@ class Constraint:
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
+        self._next_run = None
         self._check()
 
     def _check(self) -> None:

@@ -83,4 +83,8 @@ class Runner(Protocol):
 
     def sampler(self, request: Request) -> Sampler: ...
 
+    def rest(self) -> None:
+        """Nothing is running or waiting, so tidying up holds nobody back."""
+        return
+
     def close(self) -> None: ...

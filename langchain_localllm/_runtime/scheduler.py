@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from langchain_core.exceptions import ContextOverflowError, ModelError
@@ -33,14 +33,8 @@ class _Job:
 
 class Scheduler:
     def __init__(
-        self,
-        runner: Runner,
-        vocabulary: Vocabulary,
-        draft_runner: Runner | None = None,
-        *,
-        on_idle: Callable[[], None] | None = None,
+        self, runner: Runner, vocabulary: Vocabulary, draft_runner: Runner | None = None
     ) -> None:
-        self._on_idle = on_idle
         self._runner = runner
         self._limits = runner.limits
         self._vocabulary = vocabulary
@@ -254,8 +248,8 @@ class Scheduler:
             self._slots.keep(slot)
         else:
             self._slots.release(slot)
-        if self._on_idle and not (self._running or self._waiting):
-            self._on_idle()
+        if not (self._running or self._waiting):
+            self._runner.rest()
 
 
 def _engine_failure(cause: Exception) -> ModelError:

@@ -13,7 +13,7 @@ from langchain_localllm._models.chat import LocalChatModel
 from langchain_localllm._models.llm import LocalLLM
 from langchain_localllm._runtime.constraint import GrammarCompiler
 from langchain_localllm._runtime.loaded import LoadedModel, ModelFacts
-from langchain_localllm._runtime.runner import CacheFullError, Limits
+from langchain_localllm._runtime.runner import CacheFullError, Limits, Runner
 from langchain_localllm._runtime.sampler import NumpySampler
 from langchain_localllm._runtime.scheduler import Scheduler
 from langchain_localllm._runtime.sharing import Lease
@@ -52,7 +52,7 @@ class GreedySampler(NumpySampler):
         return int(logits.argmax())
 
 
-class ChecksumRunner:
+class ChecksumRunner(Runner):
     """Its next token depends on all that a slot holds, so any mistake in a cache shows."""
 
     def __init__(self, limits=LIMITS, *, capacity=10**9, can_rewind=True, vocabulary_size=258):

@@ -12,7 +12,7 @@ from langchain_localllm._backends.ctransformers.vocabulary import GgmlVocabulary
 from langchain_localllm._runtime.constraint import GrammarCompiler
 from langchain_localllm._runtime.loaded import LoadedModel, ModelFacts
 from langchain_localllm._runtime.request import Lora, Request
-from langchain_localllm._runtime.runner import Feed, Limits, Rows
+from langchain_localllm._runtime.runner import Feed, Limits, Rows, Runner
 from langchain_localllm._runtime.sampler import NumpySampler, Sampler
 from langchain_localllm._runtime.scheduler import Scheduler
 
@@ -36,7 +36,7 @@ class Settings:
     sampling_defaults: Mapping[str, Any]
 
 
-class CTransformersRunner:
+class CTransformersRunner(Runner):
     def __init__(self, model: Model, settings: Settings) -> None:
         step = max(_STEP_TOKENS, settings.batch_size)
         self.limits = Limits(1, 1, step, step, idle_bytes=int(settings.keeps_prefix))

@@ -8,14 +8,14 @@ from langchain_localllm._backends.llama_cpp.native import Context, Weights
 from langchain_localllm._backends.llama_cpp.planning import Shape
 from langchain_localllm._backends.llama_cpp.sampler import LlamaSampler
 from langchain_localllm._runtime.request import Lora, Request
-from langchain_localllm._runtime.runner import CacheFullError, Feed, Limits, Rows
+from langchain_localllm._runtime.runner import CacheFullError, Feed, Limits, Rows, Runner
 from langchain_localllm._runtime.sampler import Sampler
 
 _MOST_MIXED_CELLS = 1024
 _SHORT_FEED = 8
 
 
-class LlamaRunner:
+class LlamaRunner(Runner):
     def __init__(
         self, weights: Weights, context: Context, shape: Shape, limits: Limits, *, on_gpu: bool
     ) -> None:

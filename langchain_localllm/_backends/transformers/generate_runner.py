@@ -19,7 +19,7 @@ from langchain_localllm._backends.transformers import placement
 from langchain_localllm._backends.transformers.sampler import TorchSampler
 from langchain_localllm._backends.transformers.weights import Weights
 from langchain_localllm._runtime.request import Lora, Request
-from langchain_localllm._runtime.runner import Feed, Limits, Rows
+from langchain_localllm._runtime.runner import Feed, Limits, Rows, Runner
 from langchain_localllm._runtime.sampler import Sampler
 from langchain_localllm._runtime.worker import THREAD_NAME
 
@@ -77,7 +77,7 @@ class _Lockstep:
         return only
 
 
-class GenerateRunner:
+class GenerateRunner(Runner):
     def __init__(self, weights: Weights, max_running: int) -> None:
         self.limits = Limits(max_running, max_running, sys.maxsize, sys.maxsize, idle_bytes=0)
         self._weights = weights

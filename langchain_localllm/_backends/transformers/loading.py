@@ -68,8 +68,7 @@ def load(name: str, settings: Settings, shown: bool | None) -> LoadedModel:
         chat_templates={"default": templates} if isinstance(templates, str) else templates,
         sampling_defaults=_sampling_defaults(weights.model.generation_config),
     )
-    on_idle = runner.return_batch_memory if isinstance(runner, TransformersRunner) else None
-    return LoadedModel(Scheduler(runner, weights.vocabulary, on_idle=on_idle), facts)
+    return LoadedModel(Scheduler(runner, weights.vocabulary), facts)
 
 
 def _runner(settings: Settings, weights: Weights) -> Runner:

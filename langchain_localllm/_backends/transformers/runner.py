@@ -12,11 +12,11 @@ from langchain_localllm._backends.transformers.caches import Cache
 from langchain_localllm._backends.transformers.sampler import TorchSampler
 from langchain_localllm._backends.transformers.weights import Weights
 from langchain_localllm._runtime.request import Lora, Request
-from langchain_localllm._runtime.runner import CacheFullError, Feed, Limits, Rows
+from langchain_localllm._runtime.runner import CacheFullError, Feed, Limits, Rows, Runner
 from langchain_localllm._runtime.sampler import Sampler
 
 
-class TransformersRunner:
+class TransformersRunner(Runner):
     def __init__(self, weights: Weights, limits: Limits, running_bytes: int) -> None:
         self.limits = limits
         self._weights = weights
@@ -72,7 +72,7 @@ class TransformersRunner:
     def sampler(self, request: Request) -> Sampler:
         return TorchSampler(request)
 
-    def return_batch_memory(self) -> None:
+    def rest(self) -> None:
         """Stacks of ever-changing sizes leave the heap as large as the busiest moment made it."""
         if self._has_stacked:
             self._has_stacked = False
