@@ -20,15 +20,16 @@ class _GrowingLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
     keys: torch.Tensor
     values: torch.Tensor
     buffers: Sequence[torch.Tensor] = ()
+    lent = 0
+    """Other caches read this many of the buffers' tokens, which must not be overwritten."""
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
         if not self.is_initialized:
             self.lazy_initialization(keys, values)
         start = self.get_seq_length()
         end = start + keys.shape[-2]
-        if not self.buffers or self.buffers[0].shape[-2] < end:
-            room = end + max(_SPARE_TOKENS, end // 8)
-            self.buffers = [t.new_empty(*t.shape[:-2], room, t.shape[-1]) for t in (keys, values)]
+        if not self.buffers or self.buffers[0].shape[-2] < end or start < self.lent:
+            self.buffers, self.lent = [_with_room(t, len(t), end) for t in (keys, values)], 0
             if start:
                 self.buffers[0][..., :start, :] = self.keys
                 self.buffers[1][..., :start, :] = self.values
@@ -36,6 +37,11 @@ class _GrowingLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
         self.buffers[1][..., start:end, :] = values
         self.keys, self.values = (buffer[..., :end, :] for buffer in self.buffers)
         return self.keys, self.values
+
+
+def _with_room(like: torch.Tensor, rows: int, tokens: int) -> torch.Tensor:
+    room = tokens + max(_SPARE_TOKENS, tokens // 8)
+    return like.new_empty(rows, *like.shape[1:-2], room, like.shape[-1])
 
 
 _ATTENTION = (_GrowingLayer, cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
@@ -82,13 +88,20 @@ def size_of(cache: Cache) -> int:
 
 def stack(caches: Sequence[Cache], lengths: Sequence[int]) -> Cache:
     def pad_and_join(tensors: list[torch.Tensor]) -> torch.Tensor:
-        first, width = tensors[0], max(tensor.shape[-2] for tensor in tensors)
-        joined = first.new_zeros(len(tensors), first.shape[1], width, first.shape[-1])
-        for row, tensor in zip(joined, tensors, strict=True):
-            row[:, width - tensor.shape[-2] :] = tensor[0]
+        width = max(tensor.shape[-2] for tensor in tensors)
+        buffer = _with_room(tensors[0], len(tensors), width)
+        for row, tensor in zip(buffer, tensors, strict=True):
+            padding = width - tensor.shape[-2]
+            row[:, :padding], row[:, padding:width] = 0, tensor[0]
+        joined = buffer[:, :, :width]
+        buffers[joined] = buffer
         return joined
 
-    return _rebuild(caches, max(lengths), pad_and_join, torch.cat)
+    buffers: dict[torch.Tensor, torch.Tensor] = {}
+    stacked = _rebuild(caches, max(lengths), pad_and_join, torch.cat)
+    for layer in _growing_layers(stacked):
+        layer.buffers = [buffers[layer.keys], buffers[layer.values]]
+    return stacked
 
 
 def take_row(stacked: Cache, row: int, length: int) -> Cache:
@@ -112,12 +125,23 @@ def prefix(cache: Cache, length: int) -> Cache:
     return _rebuild([cache], length, lambda t: t[0][:, :, :length].clone(), lambda t: t[0].clone())
 
 
+def lend_prefix(cache: Cache, length: int) -> Cache:
+    """The first `length` tokens of a cache that always rewinds, copied only when they grow."""
+    for layer in _growing_layers(cache):
+        layer.lent = max(layer.lent, length)
+    return _rebuild([cache], length, lambda t: t[0][:, :, :length], lambda t: t[0].clone())
+
+
 def rewind(cache: Cache, length: int) -> None:
     for layer in cache.layers:
         if getattr(layer, "keys", None) is not None:
             layer.keys, layer.values = layer.keys[:, :, :length], layer.values[:, :, :length]
         if hasattr(layer, "cumulative_length"):
             layer.cumulative_length = length
+
+
+def _growing_layers(cache: Cache) -> list[_GrowingLayer]:
+    return [each for each in cache.layers if type(each) is _GrowingLayer and each.is_initialized]
 
 
 def _holds_every_token(layer: Any, held: int) -> bool:
@@ -144,6 +168,7 @@ def _rebuild(caches: Sequence[Cache], length: int, tokens: Combine, states: Comb
         layer = copy(layers[0])
         fields = vars(layer)
         fields.pop("buffers", None)
+        fields.pop("lent", None)
         fields.update({name: dict(v) for name, v in fields.items() if isinstance(v, dict)})
         for name in _PER_TOKEN:
             if fields.get(name) is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -15,13 +16,17 @@ from langchain_localllm._runtime.request import Lora, Request
 from langchain_localllm._runtime.runner import CacheFullError, Feed, Limits, Rows, Runner
 from langchain_localllm._runtime.sampler import Sampler
 
+_LONGEST_STACKED_FEED = 32
+# Reading the weights once more takes about as long as this many further tokens in a pass.
+_TOKENS_PER_PASS = 16
+
 
 class TransformersRunner(Runner):
     def __init__(self, weights: Weights, limits: Limits, running_bytes: int) -> None:
         self.limits = limits
         self._weights = weights
         self._running_bytes = running_bytes
-        self._lengths: dict[int, int] = {}
+        self._tokens: dict[int, list[int]] = {}
         # A slot's cache is either by itself or a row of the stack.
         self._alone: dict[int, Cache] = {}
         self._rows: dict[int, int] = {}
@@ -30,35 +35,37 @@ class TransformersRunner(Runner):
         self._has_stacked = False
         empty = weights.new_cache()
         self._can_stack = caches.can_stack(empty)
+        self._rewinds = caches.always_rewinds(empty)
         self._needs_mask = caches.has_attention(empty) or not empty.layers
 
     def forward(self, feeds: Sequence[Feed]) -> list[Rows]:
-        together = [f for f in feeds if len(f.tokens) == 1 and f.position and self._can_stack]
-        together = [f for f in together if f.request.lora == together[0].request.lora]
-        if len(together) < 2:
-            together = []
         self._check_memory(feeds)
-        logits = dict(self._run_stacked(together)) if together else {}
+        together = self._stackable(feeds)
+        logits = dict(self._run_stacked(self._levelled(together))) if len(together) > 1 else {}
         for feed in feeds:
             if feed.slot not in logits:
                 logits[feed.slot] = self._run_alone(feed)
-            self._lengths[feed.slot] = feed.position + len(feed.tokens)
         return [list(logits[feed.slot])[: feed.rows] for feed in feeds]
 
     def can_resume(self, slot: int, length: int) -> bool:
-        cache, held = self._stack if slot in self._rows else self._alone[slot], self._lengths[slot]
+        cache = self._stack if slot in self._rows else self._alone[slot]
+        held = len(self._tokens[slot])
         return length == held or caches.can_rewind(cache, held)
 
     def fork(self, source: int, target: int, length: int) -> None:
-        self._alone[target] = caches.prefix(self._cache_of(source), length)
-        self._lengths[target] = length
+        tokens = self._tokens[source]
+        # A small part would keep the whole alive, and is quickly copied.
+        is_most = 4 * length > 3 * len(tokens)
+        take = caches.lend_prefix if self._rewinds and is_most else caches.prefix
+        self._alone[target] = take(self._cache_of(source), length)
+        self._tokens[target] = tokens[:length]
 
     def rewind(self, slot: int, length: int) -> None:
         caches.rewind(self._unstacked(slot), length)
-        self._lengths[slot] = length
+        del self._tokens[slot][length:]
 
     def release(self, slot: int) -> None:
-        self._lengths.pop(slot, None)
+        self._tokens.pop(slot, None)
         self._alone.pop(slot, None)
         self._leave_stack(slot)
 
@@ -79,7 +86,7 @@ class TransformersRunner(Runner):
             placement.return_freed_heap()
 
     def close(self) -> None:
-        for slot in list(self._lengths):
+        for slot in list(self._tokens):
             self.release(slot)
         del self._weights
         gc.collect()
@@ -97,9 +104,34 @@ class TransformersRunner(Runner):
         if row_bytes * len(feeds) > self._running_bytes:
             raise CacheFullError
 
+    def _stackable(self, feeds: Sequence[Feed]) -> list[Feed]:
+        """The feeds of one token, and the other short ones if levelling them saves time."""
+        begun = [f for f in feeds if f.position and f.rows <= 1 and self._can_stack]
+        short = [f for f in begun if len(f.tokens) <= _LONGEST_STACKED_FEED]
+        short = [f for f in short if f.request.lora == short[0].request.lora]
+        single = [f for f in short if len(f.tokens) == 1]
+        width = max((len(f.tokens) for f in short), default=0)
+        if not self._rewinds or any(f.position + len(f.tokens) <= width for f in short):
+            return single
+        passes_saved = len(short) - max(1, len(single))
+        repeated = sum(width - len(f.tokens) for f in short)
+        return short if repeated <= passes_saved * _TOKENS_PER_PASS else single
+
+    def _levelled(self, feeds: Sequence[Feed]) -> list[Feed]:
+        """Shorter feeds read their last tokens again, since padding would leave holes."""
+        width, levelled = max(len(feed.tokens) for feed in feeds), []
+        for feed in feeds:
+            if (start := feed.position + len(feed.tokens) - width) == feed.position:
+                levelled.append(feed)
+                continue
+            tokens = [*self._tokens[feed.slot][start:], *feed.tokens]
+            self.rewind(feed.slot, start)
+            levelled.append(replace(feed, position=start, tokens=tokens))
+        return levelled
+
     def _run_alone(self, feed: Feed) -> torch.Tensor:
         if not feed.position:
-            self._alone[feed.slot] = self._weights.new_cache()
+            self._alone[feed.slot], self._tokens[feed.slot] = self._weights.new_cache(), []
         device = self._weights.device
         ids = torch.tensor([feed.tokens], device=device)
         positions = torch.arange(feed.position, feed.position + len(feed.tokens), device=device)
@@ -109,6 +141,7 @@ class TransformersRunner(Runner):
             logits = self._weights.forward(
                 part, places, None, cache, max(1, feed.rows), feed.request.lora
             )
+        self._tokens[feed.slot] += feed.tokens
         return logits[0]
 
     def _run_stacked(self, feeds: Sequence[Feed]) -> list[tuple[int, torch.Tensor]]:
@@ -117,23 +150,25 @@ class TransformersRunner(Runner):
             self._restack(slots)
         device = self._weights.device
         ids = torch.tensor([feed.tokens for feed in feeds], device=device)
-        positions = torch.tensor([[feed.position] for feed in feeds], device=device)
-        width = max(feed.position for feed in feeds)
-        mask = (torch.arange(width + 1, device=device) >= width - positions).long()
+        starts = torch.tensor([[feed.position] for feed in feeds], device=device)
+        held, new = max(feed.position for feed in feeds), ids.shape[1]
+        mask = (torch.arange(held + new, device=device) >= held - starts).long()
         logits = self._weights.forward(
             ids,
-            positions,
+            starts + torch.arange(new, device=device),
             mask if self._needs_mask else None,
             self._stack,
             1,
             feeds[0].request.lora,
         )
+        for feed in feeds:
+            self._tokens[feed.slot] += feed.tokens
         return list(zip(slots, logits, strict=True))
 
     def _restack(self, slots: list[int]) -> None:
         for slot in list(self._rows):
             self._unstacked(slot)
-        lengths = [self._lengths[slot] for slot in slots]
+        lengths = [len(self._tokens[slot]) for slot in slots]
         self._stack = caches.stack([self._alone.pop(slot) for slot in slots], lengths)
         self._rows = {slot: row for row, slot in enumerate(slots)}
         self._stack_height = len(slots)
@@ -141,7 +176,7 @@ class TransformersRunner(Runner):
 
     def _cache_of(self, slot: int) -> Cache:
         if slot in self._rows:
-            return caches.take_row(self._stack, self._rows[slot], self._lengths[slot])
+            return caches.take_row(self._stack, self._rows[slot], len(self._tokens[slot]))
         return self._alone[slot]
 
     def _unstacked(self, slot: int) -> Cache:
