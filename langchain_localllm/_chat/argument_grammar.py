@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from langchain_localllm._chat.call_writer import to_json, write_literal
-from langchain_localllm._chat.lark import Lark, either, optional, quoted
+from langchain_localllm._chat.lark import Lark, either, has_unicode_escapes, optional, quoted
 from langchain_localllm._chat.schema import Node, Schema, resolve
 from langchain_localllm._chat.syntax import (
     ArgumentSyntax,
@@ -26,6 +26,12 @@ _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$def
 _ANNOTATIONS = {"title", "description", "$schema", "examples"}
 _BARE_KEY = r"/[^\s:=,(){}\[\]\x22'<>]+/"
 _SINGLE_QUOTED = r"/'([^'\\\n]|\\[\\'\x22nrt])*'/"
+_FREE_STRING = {"type", "default", *_ANNOTATIONS}
+# A character as \uXXXX is either no surrogate, or a whole pair.
+_DOUBLE_QUOTED = (
+    r"/\x22([^\x22\\\x00-\x1f]|\\[\x22\\\/bfnrt]|\\u(?i:[0-9a-ce-f][0-9a-f]{3}|d[0-7][0-9a-f]{2})"
+    r"|\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2}))*\x22/"
+)
 
 
 def argument_grammar(lark: Lark, syntax: ArgumentSyntax, schema: Schema, opened: bool) -> str:
@@ -50,6 +56,18 @@ def _is_plain_object(node: Node) -> bool:
     return is_closed and is_small and set(node) <= _PLAIN_OBJECT | _ANNOTATIONS
 
 
+def _is_free_text(node: Any) -> bool:
+    """Whether it is any string, perhaps optional or in a list."""
+    if not isinstance(node, Mapping):
+        return False
+    keywords = set(node) - _FREE_STRING
+    if keywords == {"anyOf"}:
+        return all(_is_free_text(each) or each == {"type": "null"} for each in node["anyOf"])
+    if keywords == {"items"} and node.get("type") == "array":
+        return _is_free_text(node["items"])
+    return not keywords and node.get("type") in ("string", ["string", "null"])
+
+
 class _Values:
     def __init__(self, lark: Lark, syntax: ArgumentSyntax, schema: Schema) -> None:
         self._lark = lark
@@ -71,7 +89,7 @@ class _Values:
         self._is_json = isinstance(syntax, JsonArguments | TaggedArguments) and not is_multiline
 
     def of(self, node: Any) -> str:
-        if self._is_json:
+        if self._is_json and (has_unicode_escapes() or not _is_free_text(node)):
             return self._lark.json(self._schema.standalone(node), *self._separators)
         key = to_json(node)
         if key not in self._rules:  # Named before it is built, since it may contain itself.
@@ -199,8 +217,11 @@ class _Values:
             return self._array(node)
         if kind == "string" and isinstance(syntax, BraceArguments):
             return f"{lark.literal(syntax.quote)} {lark.until(syntax.quote)}"
-        scalar = lark.json(self._schema.standalone(node))
-        is_free = kind == "string" and set(node) <= {"type", "default", *_ANNOTATIONS}
+        is_free = kind == "string" and set(node) <= _FREE_STRING
+        if is_free and not has_unicode_escapes():
+            scalar = _DOUBLE_QUOTED
+        else:
+            scalar = lark.json(self._schema.standalone(node))
         return (
             either([scalar, _SINGLE_QUOTED]) if is_free and syntax == PythonArguments() else scalar
         )

@@ -36,7 +36,7 @@ def optional(expression: str) -> str:
 
 
 @cache
-def _has_unicode_escapes() -> bool:
+def has_unicode_escapes() -> bool:
     """vLLM and Aphrodite pin an llguidance from before this option."""
     from llguidance import LLMatcher
 
@@ -94,7 +94,7 @@ class Lark:
         options = {"item_separator": comma, "key_separator": colon, "whitespace_flexible": False}
         options["lenient"] = True
         # Many models write "\u96ea" for a character, and are led astray where they may not.
-        if _has_unicode_escapes():
+        if has_unicode_escapes():
             options["json_allow_general_unicode_escapes"] = True
         guided = {**schema, "x-guidance": options}
         return self.rule(f"%json {json.dumps(guided, ensure_ascii=False)}")

@@ -142,3 +142,23 @@ def test_untyped_tags_take_their_type_from_the_schema(node, text, value):
     written = f"<k=x>\n{text}\n</k>"
     assert read_arguments(syntax, Cursor(written), Schema.of(source)) == {"x": value}
     assert accepts(syntax, source, written)
+
+
+@pytest.mark.parametrize(
+    ("schema", "form"),
+    [
+        (TEXT, "%s"),
+        ({"anyOf": [TEXT, {"type": "null"}], "default": None}, "%s"),
+        ({"type": "array", "items": TEXT}, '["a", %s]'),
+    ],
+)
+def test_text_takes_escapes_on_the_llguidance_that_vllm_pins(monkeypatch, schema, form):
+    for module in ("lark", "argument_grammar"):
+        monkeypatch.setattr(f"langchain_localllm._chat.{module}.has_unicode_escapes", lambda: False)
+
+    def takes(text):
+        source = {"type": "object", "properties": {"x": schema}}
+        return accepts(JsonArguments(), source, '{"x": ' + form % f'"{text}"' + "}")
+
+    assert all(map(takes, ["", "雪🙂", r"\u96EA\ud83d\ude42", r"\"\\\/\n\u0001"]))
+    assert not any(map(takes, [r"\ud83d", r"\ude42", r"\u96e", r"\x", "\n", '"']))
