@@ -45,8 +45,6 @@ class Exchange:
     prompt: Prompt
     syntax: ReplySyntax
     start: Start
-    doubted: str = ""
-    """A beginning that the model is too ready to write."""
 
 
 class Conversation:
@@ -86,8 +84,7 @@ class Conversation:
                     "continue_final_message needs the last message to be an AIMessage of text."
                 )
             turns[-1] = replace(last, text=last.text + END)
-        may_decline = tools and dialect.tool_format == FALLBACK and not ask.tools.must_call
-        if may_decline:
+        if tools and dialect.tool_format == FALLBACK and not ask.tools.must_call:
             # On earlier requests too, or the cached prefix would end at the one before.
             turns = [
                 replace(turn, text=join(turn.text, TOOL_REMINDER)) if turn.role == "user" else turn
@@ -105,10 +102,8 @@ class Conversation:
         prompt = self._guard.resolve(dialect.render(turns, tools, variables))
         if ask.continue_final_message:
             return Exchange(prompt, syntax, Start("over", in_text=True))
-        is_new_request = ask.answer is None and turns[-1].role == "user"
-        doubted = syntax.calls[0].trigger if may_decline and is_new_request else ""
         start = Start.after(prompt.text, syntax)
-        return _switch_reasoning(Exchange(prompt, syntax, start, doubted), ask)
+        return _switch_reasoning(Exchange(prompt, syntax, start), ask)
 
 
 def check_tool_format(name: str | None) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,7 +23,6 @@ from langchain_localllm._models.runs import Run, Tally, token_usage
 from langchain_localllm._runtime.loaded import ModelFacts
 from langchain_localllm._runtime.request import Delta, Lora, ReasoningBudget, Request
 from langchain_localllm._runtime.sharing import Lease
-from langchain_localllm._runtime.vocabulary import Vocabulary
 
 
 def ask_of(options: ChatCall) -> Ask:
@@ -152,20 +150,9 @@ def _request(
     literals = syntax.literals()
     markup = frozenset(token for text, token in vocabulary.controls.items() if text in literals)
     request = build_request(prompt, options, facts, lora, grammar, ends, markup)
-    bias = {**_doubt(exchange, vocabulary), **request.sampling.logit_bias}
     return replace(
-        request,
-        sampling=replace(request.sampling, logit_bias=bias),
-        reasoning_budget=_budget(exchange, ask, options.reasoning_budget, facts),
+        request, reasoning_budget=_budget(exchange, ask, options.reasoning_budget, facts)
     )
-
-
-def _doubt(exchange: Exchange, vocabulary: Vocabulary) -> dict[int, float]:
-    """Halve the odds of a fallback call. A model that wavers mostly has no tool that fits."""
-    if not exchange.doubted:
-        return {}
-    tokens = vocabulary.encode_inside(" " * exchange.start.needs_space + exchange.doubted)
-    return {next(token for token in tokens if vocabulary.pieces[token].strip()): -math.log(2)}
 
 
 def _budget(

@@ -1,13 +1,11 @@
 """What is promised of tool calls, against a scripted model that tries to break it."""
 
 import json
-import math
 
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
 from langchain_core.exceptions import ModelInvalidRequestError
-from langchain_core.messages import AIMessage, ToolMessage
 from pydantic import BaseModel
 
 from tests.support.calls import TOOLS, WEATHER, calls_of, chat_on, tool
@@ -186,16 +184,3 @@ def test_agent_runs_a_tool_and_then_returns_the_schema(strategy):
     assert agent.invoke({"messages": ["Weather?"]})["structured_response"] == Forecast(**data)
     assert "7 degrees" in chat.script.last_prompt
     assert '"degrees"' in chat.script.last_prompt
-
-
-def test_only_a_free_fallback_call_is_doubted(requests):
-    chat, own = scripted_chat("chatml", "ok"), scripted_chat(THINKER, "ok")
-    [opening, *_] = chat.tokenize("<tool_call>")
-    asked = AIMessage("", tool_calls=[{"name": "get_weather", "args": OSLO[1], "id": "1"}])
-    result = [asked, ToolMessage("Rain", tool_call_id="1")]
-    bound = chat.bind_tools([WEATHER], max_tokens=1)
-    bound.invoke("Hi"), bound.invoke("Hi", logit_bias={opening: 0})
-    bound.invoke(["Hi", *result]), bound.invoke("Hi", tool_choice="any")
-    chat.invoke("Hi"), own.bind_tools([WEATHER]).invoke("Hi")
-    biases = [request.sampling.logit_bias for request in requests]
-    assert biases == [{opening: -math.log(2)}, {opening: 0}, {}, {}, {}, {}]
