@@ -3,6 +3,7 @@
 python -m benchmarks.costs
 """
 
+import compileall
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,13 +13,15 @@ from itertools import pairwise
 from benchmarks.batching import TOPICS, seconds
 from langchain_localllm import load_chat_model
 from tests.support.models import MEDIUM, SMALL, checkpoint, gguf
-from tests.support.processes import assert_runs
+from tests.support.processes import ROOT, assert_runs
 
 ENDLESS = {"ignore_eos": True, "temperature": 0}
 CACHE_BYTES = 64 << 20
 
 
 def import_time():
+    # pip compiles what it installs, but not an editable checkout.
+    compileall.compile_dir(ROOT / "langchain_localllm", quiet=1)
     script = """
         import time
         from langchain_core.language_models import BaseChatModel, BaseLLM

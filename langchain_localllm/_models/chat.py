@@ -1,4 +1,8 @@
-"""Chat on any engine."""
+"""Chat on any engine.
+
+Templates and parsers are imported with the first chat model: they are half of the import time,
+and the modules of the LLM and embedding classes import this one too.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, M
 from contextlib import aclosing, closing
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 from uuid import UUID
 
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
@@ -17,16 +21,17 @@ from langchain_core.runnables import Runnable, run_in_executor
 from langchain_core.tools import BaseTool
 from pydantic import Field, field_validator
 
-from langchain_localllm._chat.conversation import Conversation, check_tool_format
-from langchain_localllm._chat.format import ChatFormat
 from langchain_localllm._chat.tools import Toolset, schema_of
 from langchain_localllm._models.base import LocalModel
-from langchain_localllm._models.chat_run import ChatRun, ask_of
 from langchain_localllm._models.options import ChatCall, ChatOptions
 from langchain_localllm._models.runs import refuse_streaming_many
 from langchain_localllm._models.structured import structured_output
-from langchain_localllm._models.templates import conversation_for, template_text
 from langchain_localllm._runtime.fan_out import fan_out
+
+if TYPE_CHECKING:
+    from langchain_localllm._chat.conversation import Conversation
+    from langchain_localllm._chat.format import ChatFormat
+    from langchain_localllm._models.chat_run import ChatRun
 
 
 class LocalChatModel(LocalModel, ChatOptions, BaseChatModel):
@@ -40,11 +45,15 @@ class LocalChatModel(LocalModel, ChatOptions, BaseChatModel):
     @field_validator("chat_template")
     @classmethod
     def _read_template(cls, template: str | Path | None) -> str | None:
+        from langchain_localllm._models.templates import template_text
+
         return None if template is None else template_text(template)
 
     @field_validator("tool_format")
     @classmethod
     def _check_tool_format(cls, name: str | None) -> str | None:
+        from langchain_localllm._chat.conversation import check_tool_format
+
         check_tool_format(name)
         return name
 
@@ -56,9 +65,13 @@ class LocalChatModel(LocalModel, ChatOptions, BaseChatModel):
     @property
     def chat_format(self) -> ChatFormat:
         """How this model writes conversations, calls and reasoning."""
+        from langchain_localllm._chat.format import ChatFormat
+
         return ChatFormat(self._conversation())
 
     def _conversation(self) -> Conversation:
+        from langchain_localllm._models.templates import conversation_for
+
         template = str(self.chat_template) if self.chat_template else None
         return conversation_for(self._lease().facts, template, self.tool_format)
 
@@ -112,6 +125,8 @@ class LocalChatModel(LocalModel, ChatOptions, BaseChatModel):
         self, messages: Sequence[BaseMessage], tools: Sequence[Any] | None = None, **kwargs: Any
     ) -> int:
         """Exactly the `input_tokens` of a call with these messages, tools and options."""
+        from langchain_localllm._models.chat_run import ask_of
+
         given = {**kwargs, "tools": list(tools) if tools else None}
         ask = ask_of(self._options(ChatCall, given))
         prompt = self._conversation().prepare(convert_to_messages(messages), ask).prompt
@@ -147,6 +162,8 @@ class LocalChatModel(LocalModel, ChatOptions, BaseChatModel):
         return await super().agenerate(messages, *args, **options)
 
     def _start(self, messages: list[BaseMessage], given: Mapping[str, Any]) -> ChatRun:
+        from langchain_localllm._models.chat_run import ChatRun
+
         chat, given = self._serving(given)
         options = self._options(ChatCall, given)
         names = {"model_name": str(chat.model), "model_provider": self.provider}

@@ -1,12 +1,11 @@
 """The public surface is a contract: it may grow, and nothing in it may change."""
 
 import inspect
-import subprocess
-import sys
 
 from pydantic import BaseModel
 
 import langchain_localllm
+from tests.support.processes import assert_runs
 
 OWN_METHODS = (
     *("bind_tools", "with_structured_output", "get_num_tokens_from_messages", "close"),
@@ -46,9 +45,12 @@ def test_snapshot(snapshot):
     assert {name: describe(getattr(langchain_localllm, name)) for name in names} == snapshot
 
 
+def test_naming_a_class_does_not_load_the_template_engine():
+    script = "import sys; from langchain_localllm import ChatLlamaCpp; print(*sys.modules)"
+    assert "langchain_localllm._chat.template" not in assert_runs(script).stdout.split()
+
+
 def test_import_loads_no_engine():
     code = "import sys; from langchain_localllm import *; print(*sys.modules)"
-    loaded = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    )
+    loaded = assert_runs(code)
     assert {"torch", "transformers", "llama_cpp"}.isdisjoint(loaded.stdout.split())
