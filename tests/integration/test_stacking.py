@@ -1,12 +1,18 @@
 """On transformers, short feeds share a pass and forks share their source's memory."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from transformers import LlamaConfig
 
 from langchain_localllm._backends.transformers import caches
+from langchain_localllm._backends.transformers.checkpoints import Checkpoint, load_checkpoint
+from langchain_localllm._backends.transformers.runner import TransformersRunner
 from langchain_localllm._backends.transformers.weights import Weights
+from langchain_localllm._runtime.runner import Feed
 from tests.support.engines import TRANSFORMERS, assert_same_but_for_a_tie, info
+from tests.support.tiny import tiny_checkpoint
 
 SHARED = "The old lighthouse keeper rowed across the bay to fetch bread, oil and letters.\n" * 4
 ENDINGS = ["He said", "On the way back a storm rose, and", "Why did he row? Because", "His dog"]
@@ -40,6 +46,35 @@ def test_one_newcomer_does_not_make_every_writer_read_again(shapes):
         shapes.clear()
         llm.batch(prompts)
     assert shapes[1:3] == [(4, 1), (1, 30)]
+
+
+@pytest.mark.parametrize("name", ["mistral3", "gemma3", "qwen3_5", "lfm2", "mamba"])
+def test_replies_that_end_early_leave_the_others_in_place(name, monkeypatch):
+    heights, stack = [], caches.stack
+    monkeypatch.setattr(caches, "stack", lambda c, n: heights.append(len(c)) or stack(c, n))
+    folder, hub_kwargs = str(tiny_checkpoint(name)), {"trust_remote_code": False}
+    weights = Weights(*load_checkpoint(Checkpoint(folder, "float32", "cpu", hub_kwargs, {})))
+    together, alone = (TransformersRunner(weights, None, 1 << 30) for _ in range(2))
+    # The first and longest row leaves first, so that a row moves and the padding shrinks.
+    prompt_lengths, steps, request = [40, 3, 20, 7, 5], [3, 9, 6, 140, 140], Mock(lora=None)
+    for step in range(max(steps)):
+        feeds = [
+            Feed(slot, length + step - 1, [100 * slot + step], 1, request)
+            if step
+            else Feed(slot, 0, list(range(slot, slot + length)), 1, request)
+            for slot, length in enumerate(prompt_lengths)
+            if step < steps[slot]
+        ]
+        for feed, rows in zip(feeds, together.forward(feeds), strict=True):
+            torch.testing.assert_close([rows], alone.forward([feed]), atol=2e-3, rtol=0)
+    assert heights == [5]
+
+
+def test_rows_that_have_left_do_not_count_towards_the_size_of_a_row():
+    cache = caches.new(LlamaConfig(num_hidden_layers=1))
+    cache.layers[0].update(*torch.zeros(2, 1, 1, 8, 2))
+    shrunk = caches.shrink(caches.stack([cache] * 4, [8] * 4), [3], 8)
+    assert caches.size_of_row(shrunk) == caches.size_of(cache)
 
 
 def test_lent_tokens_survive_their_owner_going_back():

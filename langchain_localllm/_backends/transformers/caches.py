@@ -86,6 +86,12 @@ def size_of(cache: Cache) -> int:
     return sum(storage.nbytes() for storage in storages)
 
 
+def size_of_row(cache: Cache) -> int:
+    """With the spare room, and without the rows that have left a stack."""
+    tensors = (t for layer in cache.layers for t in _tensors(layer) if t.ndim)
+    return sum(max(t.stride(0), t[0].numel()) * t.element_size() for t in tensors if len(t))
+
+
 def stack(caches: Sequence[Cache], lengths: Sequence[int]) -> Cache:
     def pad_and_join(tensors: list[torch.Tensor]) -> torch.Tensor:
         width = max(tensor.shape[-2] for tensor in tensors)
@@ -112,6 +118,24 @@ def take_row(stacked: Cache, row: int, length: int) -> Cache:
         lambda tensors: tensors[0][row : row + 1, :, -length:].clone(),
         lambda tensors: tensors[0][row : row + 1].clone(),
     )
+
+
+def shrink(stacked: Cache, rows: Sequence[int], length: int) -> Cache:
+    """These rows of a stack, in its own memory. No row may move to where a kept one was."""
+
+    def gather(tensor: torch.Tensor) -> torch.Tensor:
+        for place, row in enumerate(rows):
+            if place != row:
+                tensor[place] = tensor[row]
+        return tensor[: len(rows)]
+
+    shrunk = _rebuild(
+        [stacked], length, lambda t: gather(t[0][:, :, -length:]), lambda t: gather(t[0])
+    )
+    for old, layer in zip(_growing_layers(stacked), _growing_layers(shrunk), strict=True):
+        padding = old.get_seq_length() - length
+        layer.buffers = [buffer[: len(rows), :, padding:] for buffer in old.buffers]
+    return shrunk
 
 
 def can_rewind(cache: Cache, held: int) -> bool:

@@ -97,11 +97,8 @@ class TransformersRunner(Runner):
         longest = max(feeds, key=lambda feed: feed.position)
         if len(feeds) == 1 or not longest.position:
             return
-        if longest.slot in self._rows:
-            row_bytes = caches.size_of(self._stack) // self._stack_height
-        else:
-            row_bytes = caches.size_of(self._alone[longest.slot])
-        if row_bytes * len(feeds) > self._running_bytes:
+        cache = self._stack if longest.slot in self._rows else self._alone[longest.slot]
+        if caches.size_of_row(cache) * len(feeds) > self._running_bytes:
             raise CacheFullError
 
     def _stackable(self, feeds: Sequence[Feed]) -> list[Feed]:
@@ -145,9 +142,8 @@ class TransformersRunner(Runner):
         return logits[0]
 
     def _run_stacked(self, feeds: Sequence[Feed]) -> list[tuple[int, torch.Tensor]]:
-        slots = [feed.slot for feed in feeds]
-        if slots != list(self._rows) or len(slots) != self._stack_height:
-            self._restack(slots)
+        self._arrange([feed.slot for feed in feeds])
+        feeds = sorted(feeds, key=lambda feed: self._rows[feed.slot])
         device = self._weights.device
         ids = torch.tensor([feed.tokens for feed in feeds], device=device)
         starts = torch.tensor([[feed.position] for feed in feeds], device=device)
@@ -163,7 +159,26 @@ class TransformersRunner(Runner):
         )
         for feed in feeds:
             self._tokens[feed.slot] += feed.tokens
-        return list(zip(slots, logits, strict=True))
+        return [(feed.slot, rows) for feed, rows in zip(feeds, logits, strict=True)]
+
+    def _arrange(self, slots: list[int]) -> None:
+        """Make the stack hold these slots and no others."""
+        if not self._rows.keys() >= set(slots):
+            self._restack(slots)
+        elif len(slots) < self._stack_height:
+            self._shrink(slots)
+
+    def _shrink(self, slots: list[int]) -> None:
+        """The last rows fill the gaps, so that a reply's end does not copy every other one."""
+        for slot in self._rows.keys() - set(slots):
+            self._unstacked(slot)
+        kept, height = {row: slot for slot, row in self._rows.items()}, len(slots)
+        last = [row for row in kept if row >= height]
+        rows = [place if place in kept else last.pop() for place in range(height)]
+        length = max(len(self._tokens[slot]) for slot in slots)
+        self._stack = caches.shrink(self._stack, rows, length)
+        self._rows = {kept[row]: place for place, row in enumerate(rows)}
+        self._stack_height = height
 
     def _restack(self, slots: list[int]) -> None:
         for slot in list(self._rows):
