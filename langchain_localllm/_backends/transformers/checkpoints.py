@@ -19,6 +19,7 @@ from safetensors import SafetensorError
 
 from langchain_localllm._backends import hardware
 from langchain_localllm._backends.sources import require_engine
+from langchain_localllm._backends.transformers.attention import share_keys_between_heads
 from langchain_localllm._backends.transformers.placement import choose_device_map, choose_dtype
 
 
@@ -152,6 +153,8 @@ def _load_model(checkpoint: Checkpoint, config: Any) -> Any:
             f"{checkpoint.name} lacks {len(missing)} of the weights of {type(model).__name__}, "
             f"such as {missing[0]}. Choose a checkpoint that was saved for text generation."
         )
+    if "attn_implementation" not in checkpoint.model_kwargs:
+        share_keys_between_heads(model)
     return model.eval()
 
 
