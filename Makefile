@@ -17,7 +17,7 @@ UV := $(BIN)/uv --quiet --system-certs
 FIND_LINKS := $(addprefix --find-links ,$(PIP_FIND_LINKS))
 SERVING_TESTS := tests/conformance tests/serving
 
-.PHONY: demo test test-slow test-engines test-engines-short soak fuzz lint docs
+.PHONY: demo test test-slow test-toy-engine test-engines test-engines-short soak fuzz lint docs
 .PHONY: bench bench-costs bench-tools
 
 demo: .venv/$(DEMO_ENGINE).installed
@@ -26,8 +26,11 @@ demo: .venv/$(DEMO_ENGINE).installed
 test: .venv/dev.installed
 	$(BIN)/pytest $(IN_PARALLEL)
 
-test-slow: .venv/dev.installed
+test-slow: .venv/dev.installed test-toy-engine
 	$(BIN)/pytest -m slow
+
+test-toy-engine: .venv/dev.installed
+	LOCALLLM_TEST_TOY=1 $(BIN)/pytest $(IN_PARALLEL) -m short tests/conformance
 
 test-engines: .venv/dev.installed $(SERVING:%=.venv/%/installed)
 	$(BIN)/pytest -m "not soak" tests/conformance

@@ -5,7 +5,7 @@ from functools import partial
 
 from benchmarks.batching import seconds
 from langchain_localllm import HuggingFacePipeline, LlamaCpp
-from langchain_localllm._backends.hardware import performance_cores
+from langchain_localllm._engines.hardware import performance_cores
 from tests.support.models import SMALL, gguf
 
 ROUNDS = 3

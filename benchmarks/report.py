@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.workloads import WORKLOADS
-from langchain_localllm._backends import hardware
+from langchain_localllm._engines import hardware
 
 DOCS = Path(__file__).parents[1] / "docs"
 _VERSIONS = {

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 from benchmarks import llama_server
 from langchain_localllm import load_chat_model
-from langchain_localllm._backends.hardware import find_gpu, performance_cores
+from langchain_localllm._engines.hardware import find_gpu, performance_cores
 
 SERVER_FLAGS = {
     "plain": [],

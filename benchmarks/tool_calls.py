@@ -16,7 +16,7 @@ from langchain_core.runnables import RunnableLambda
 
 from benchmarks.bfcl import CATEGORIES, SLICES, is_right, load_cases
 from langchain_localllm import load_chat_model
-from langchain_localllm._runtime.constraint import Constraint
+from langchain_localllm._runtime.sampling.grammar import GrammarMatcher
 from tests.support.models import LARGE, gguf
 
 AT_ONCE = 10
@@ -58,8 +58,8 @@ def answer_all(answerers, cases, log):
     for start in range(0, len(cases), AT_ONCE):
         for side, answer in answerers.items():
             left = [case for case in cases[start : start + AT_ONCE] if (side, case.id) not in known]
-            forced = (lambda _: []) if side == "unforced" else Constraint.forced
-            with patch.object(Constraint, "forced", forced):
+            forced = (lambda _: []) if side == "unforced" else GrammarMatcher.forced
+            with patch.object(GrammarMatcher, "forced", forced):
                 replies = RunnableLambda(answer).batch(left, {"max_concurrency": AT_ONCE})
             for case, (calls, text) in zip(left, replies, strict=True):
                 known[side, case.id] = calls

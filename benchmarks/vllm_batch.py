@@ -11,7 +11,7 @@ from unittest.mock import patch
 import tests.conftest  # noqa: F401  It keeps the engine on loopback.
 from benchmarks.batching import TOPICS, seconds
 from langchain_localllm import VLLM
-from langchain_localllm._backends.vllm import loading
+from langchain_localllm._engines.vllm import loading
 from tests.support import engines
 
 ROUNDS = 3

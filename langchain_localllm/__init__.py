@@ -3,27 +3,28 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from langchain_localllm._version import __version__
+from ._migration.moved import add_old_modules as _add_old_modules
+from ._version import __version__
 
 if TYPE_CHECKING:
-    from langchain_localllm._chat.format import ChatFormat
-    from langchain_localllm._models.ctransformers import (
+    from ._chat.chat_format import ChatFormat
+    from ._langchain.loader import load_chat_model
+    from ._langchain.models.ctransformers import (
         ChatCTransformers,
         CTransformers,
         CTransformersEmbeddings,
     )
-    from langchain_localllm._models.llama_cpp import ChatLlamaCpp, LlamaCpp, LlamaCppEmbeddings
-    from langchain_localllm._models.loader import load_chat_model
-    from langchain_localllm._models.structured import OutputLengthError
-    from langchain_localllm._models.transformers import (
+    from ._langchain.models.llama_cpp import ChatLlamaCpp, LlamaCpp, LlamaCppEmbeddings
+    from ._langchain.models.transformers import (
         ChatHuggingFace,
         HuggingFaceEmbeddings,
         HuggingFacePipeline,
     )
-    from langchain_localllm._models.vllm import VLLM, Aphrodite, ChatAphrodite, ChatVLLM
-    from langchain_localllm._openai.chat import create_chat_completion
-    from langchain_localllm._openai.text import create_completion
-    from langchain_localllm._runtime.repetition import RepetitionLimits
+    from ._langchain.models.vllm import VLLM, Aphrodite, ChatAphrodite, ChatVLLM
+    from ._langchain.structured import OutputLengthError
+    from ._runtime.output.repetition import RepetitionLimits
+    from ._server.chat import create_chat_completion
+    from ._server.text import create_completion
 
 __all__ = [
     "VLLM",
@@ -50,17 +51,27 @@ __all__ = [
 
 # A program pays only for the classes that it names.
 _MODULES = {
-    "_chat.format": ("ChatFormat",),
-    "_models.ctransformers": ("CTransformers", "CTransformersEmbeddings", "ChatCTransformers"),
-    "_models.llama_cpp": ("ChatLlamaCpp", "LlamaCpp", "LlamaCppEmbeddings"),
-    "_models.loader": ("load_chat_model",),
-    "_models.structured": ("OutputLengthError",),
-    "_models.transformers": ("ChatHuggingFace", "HuggingFaceEmbeddings", "HuggingFacePipeline"),
-    "_models.vllm": ("VLLM", "Aphrodite", "ChatAphrodite", "ChatVLLM"),
-    "_openai.chat": ("create_chat_completion",),
-    "_openai.text": ("create_completion",),
-    "_runtime.repetition": ("RepetitionLimits",),
+    "_chat.chat_format": ("ChatFormat",),
+    "_langchain.models.ctransformers": (
+        "CTransformers",
+        "CTransformersEmbeddings",
+        "ChatCTransformers",
+    ),
+    "_langchain.models.llama_cpp": ("ChatLlamaCpp", "LlamaCpp", "LlamaCppEmbeddings"),
+    "_langchain.loader": ("load_chat_model",),
+    "_langchain.structured": ("OutputLengthError",),
+    "_langchain.models.transformers": (
+        "ChatHuggingFace",
+        "HuggingFaceEmbeddings",
+        "HuggingFacePipeline",
+    ),
+    "_langchain.models.vllm": ("VLLM", "Aphrodite", "ChatAphrodite", "ChatVLLM"),
+    "_server.chat": ("create_chat_completion",),
+    "_server.text": ("create_completion",),
+    "_runtime.output.repetition": ("RepetitionLimits",),
 }
+
+_add_old_modules()
 
 if not TYPE_CHECKING:
 

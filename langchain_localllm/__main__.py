@@ -1,7 +1,5 @@
 """What a bug report should hold: the engines, the hardware, and what was found in a model."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import platform
@@ -12,7 +10,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from langchain_localllm import __version__, load_chat_model
-from langchain_localllm._backends import hardware
+from langchain_localllm._engines import hardware
 
 _DISTRIBUTIONS = (
     *("langchain-core", "llguidance", "llama-cpp-python", "transformers", "torch"),
@@ -34,9 +32,9 @@ def _machine() -> Iterator[tuple[str, object]]:
 def _model(model: str, options: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
     yield "Model", model
     with load_chat_model(model, **options) as chat:
-        facts, found = chat._lease().facts, chat.chat_format
+        info, found = chat._lease().info, chat.chat_format
         yield "Class", type(chat).__name__
-        yield "Context", f"{facts.context_length} tokens, {facts.max_running} requests at once"
+        yield "Context", f"{info.context_length} tokens, {info.max_running} requests at once"
         yield "Call format", f"{found.tool_format}: {found.call_example!r}"
         yield "Reasoning", " ... ".join(found.reasoning_markers or ["none"])
 

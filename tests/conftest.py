@@ -3,8 +3,8 @@ import os
 import pytest
 from hypothesis import settings
 
-from langchain_localllm._runtime.scheduler import Scheduler
-from langchain_localllm._runtime.searches import Searches
+from langchain_localllm._runtime.sampling.searches import Searches
+from langchain_localllm._runtime.scheduling.scheduler import Scheduler
 from tests.support.engines import ENGINES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -46,14 +46,14 @@ def chat(engine):
 
 @pytest.fixture
 def steps(monkeypatch):
-    """The feeds of every forward pass of our own scheduler from now on."""
-    planned, plan = [], Scheduler._plan
+    """The batch of every forward pass of our own scheduler from now on."""
+    planned, plan = [], Scheduler._schedule
 
     def recording(self):
         planned.append(plan(self))
         return planned[-1]
 
-    monkeypatch.setattr(Scheduler, "_plan", recording)
+    monkeypatch.setattr(Scheduler, "_schedule", recording)
     return planned
 
 

@@ -5,17 +5,17 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["langchain_localllm"]):
-    from langchain_localllm._chat.cursor import ATOM
-    from langchain_localllm._runtime.stop_strings import StopStrings
+    from langchain_localllm._chat.syntax import ATOM
+    from langchain_localllm._runtime.output.stop_strings import StopStrings
     from tests.support import templates
-    from tests.support.calls import HARD, TOOLS, as_written, dialect_of, parse_in_pieces
+    from tests.support.calls import HARD, TOOLS, as_written, format_of, parse_in_pieces
     from tests.unit.test_parser import FORMATS, outcome
 
 _ODD = ["\\", "\\u", "\\ud800", "\0", "1e999", "NaN", "-", "[" * 400, "(" * 300, "9" * 5000, "None"]
 
 
 def fragments_of(chat_format):
-    syntax = dialect_of(chat_format).syntax
+    syntax = format_of(chat_format).syntax
     whole = [chat_format.call_example, as_written(chat_format, ("send_note", HARD))]
     atoms = ATOM.findall(" ".join(whole))
     return whole, [*syntax.literals().split("\n"), *dict.fromkeys(atoms), *_ODD, " ", "\n"]
@@ -23,7 +23,7 @@ def fragments_of(chat_format):
 
 def distinct_formats():
     found = [*FORMATS.values(), *map(templates.chat_format, templates.NAMES)]
-    return list({repr(dialect_of(one).syntax): one for one in found}.values())
+    return list({repr(format_of(one).syntax): one for one in found}.values())
 
 
 CASES = [(one, *fragments_of(one)) for one in distinct_formats()]
@@ -52,7 +52,7 @@ def shown(pieces, stops):
 def try_one(raw):
     data = atheris.FuzzedDataProvider(raw)
     chat_format, whole, fragments = data.PickValueInList(CASES)
-    reasoning = dialect_of(chat_format).syntax.reasoning
+    reasoning = format_of(chat_format).syntax.reasoning
     prompt = data.PickValueInList(["", "x", reasoning.open if reasoning else ""])
     cut, size = data.ConsumeBool(), data.ConsumeIntInRange(1, 9)
     pieces = pieces_from(data, whole, fragments)

@@ -1,12 +1,10 @@
 """Writes calls in a given syntax, for templates that do not."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from langchain_localllm._chat.syntax import (
+from .syntax import (
     ID,
     INDEX,
     ArgumentSyntax,
@@ -16,7 +14,7 @@ from langchain_localllm._chat.syntax import (
     PythonArguments,
     TaggedArguments,
 )
-from langchain_localllm._chat.turns import Call
+from .turns import Call
 
 
 def to_json(value: Any, **options: Any) -> str:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 ID = "\x00"
 """In a literal, stands for a call's nine-character id."""
@@ -12,6 +13,9 @@ INDEX = "\x01"
 
 MARKER = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 """What the tokens that structure a conversation look like."""
+
+ATOM = re.compile(rf"{MARKER}|\w+|.", re.DOTALL)
+"""The smallest pieces into which markup is ever split."""
 
 
 @dataclass(frozen=True)
@@ -122,3 +126,27 @@ class ReplySyntax:
         records = [self, self.reasoning, *self.calls, *(call.arguments for call in self.calls)]
         values = [value for record in records if record for value in vars(record).values()]
         return "\n".join([*self.hidden, *(value for value in values if isinstance(value, str))])
+
+
+@dataclass(frozen=True)
+class ReplyStart:
+    """Where the prompt has left off."""
+
+    reasoning: Literal["open", "possible", "over"] = "possible"
+    needs_space: bool = False
+    """Whether whitespace at the start of the reply only separates it from the prompt."""
+    in_text: bool = False
+    """Whether the reply continues a message."""
+
+    @classmethod
+    def after(cls, prompt: str, syntax: ReplySyntax) -> ReplyStart:
+        start = cls(needs_space=bool(prompt) and not prompt[-1].isspace())
+        if not syntax.reasoning:
+            return replace(start, reasoning="over")
+        end = prompt.rstrip()
+        if end.endswith(syntax.reasoning.open.strip()):
+            return replace(start, reasoning="open")
+        closer = syntax.reasoning.close.strip()
+        # Where the closer ends as every generation prompt does, that shows nothing.
+        is_over = re.fullmatch(r"\S+[>\]]", closer) and end.endswith(closer)
+        return replace(start, reasoning="over" if is_over else "possible")

@@ -1,25 +1,8 @@
-"""LangChain's messages, in any of their content shapes, as plain turns."""
+"""A conversation as plain records."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
-
-from langchain_core.exceptions import ModelInvalidRequestError
-from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
-
-from langchain_localllm._chat.guard import Guard
-from langchain_localllm._runtime.vocabulary import check_size
-
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("human", "user"), "user"),
-    **dict.fromkeys(("ai", "assistant"), "assistant"),
-    **dict.fromkeys(("tool", "function"), "tool"),
-}
-# The first three repeat what a message's `tool_calls` hold. The last cannot be read.
-_SKIPPED_BLOCKS = ("tool_call", "tool_call_chunk", "invalid_tool_call", "redacted_thinking")
 
 
 @dataclass(frozen=True)
@@ -40,14 +23,6 @@ class Turn:
     name: str = ""
 
 
-def to_turns(messages: Iterable[BaseMessage], guard: Guard) -> list[Turn]:
-    turns = [turn for message in messages for turn in _turns_of(message)]
-    check_size(sum(len(t.text) + len(t.reasoning) + len(repr(t.calls)) for t in turns))
-    if not turns:
-        raise ModelInvalidRequestError("There are no messages. Give at least one.")
-    return [_protected(turn, guard) for turn in turns]
-
-
 def join(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
@@ -57,72 +32,3 @@ def with_instructions(turns: Sequence[Turn], instructions: str) -> list[Turn]:
     if turns[0].role == "system":
         return [replace(turns[0], text=join(turns[0].text, instructions)), *turns[1:]]
     return [Turn("system", instructions), *turns]
-
-
-def _turns_of(message: BaseMessage) -> Iterator[Turn]:
-    role = _role_of(message)
-    texts, thoughts, calls = [], [], _calls_of(message)
-    for block in _blocks(message.content):
-        kind = block.get("type")
-        if kind in ("text", "text-plain", "input_text", "output_text") and "text" in block:
-            texts.append(block["text"])
-        elif kind in ("reasoning", "thinking"):
-            thoughts.append(block.get(kind, ""))
-        elif kind == "refusal":
-            texts.append(block.get(kind, ""))
-        elif kind == "tool_use":
-            if all(call.id != block["id"] for call in calls):
-                calls.append(Call(block["name"], block["input"], block["id"]))
-        elif kind == "tool_result":
-            result = ToolMessage(block.get("content", ""), tool_call_id=block["tool_use_id"])
-            result.status = "error" if block.get("is_error") else "success"
-            yield from _turns_of(result)
-        elif kind not in _SKIPPED_BLOCKS:
-            raise ModelInvalidRequestError(
-                f"A {message.type} message holds a block of type {kind!r}, and these models read "
-                "text only. Remove the block, or turn it into text."
-            )
-    if not texts and any(b.get("type") == "tool_result" for b in _blocks(message.content)):
-        return
-    # A streamed reply may come back in several blocks, split anywhere.
-    text = ("" if role == "assistant" else "\n").join(texts)
-    if getattr(message, "status", None) == "error" and not text.lower().startswith("error"):
-        text = f"Error: {text}"
-    reasoning = "".join(thoughts) or message.additional_kwargs.get("reasoning_content") or ""
-    call_id = getattr(message, "tool_call_id", "")
-    yield Turn(role, text, reasoning, tuple(calls), call_id, message.name or "")
-
-
-def _role_of(message: BaseMessage) -> str:
-    role = getattr(message, "role", message.type.removesuffix("MessageChunk").lower())
-    if role not in _ROLES:
-        raise ModelInvalidRequestError(
-            f"The role {role!r} is not one of system, user, assistant and tool."
-        )
-    return _ROLES[role]
-
-
-def _blocks(content: str | Sequence[Any]) -> list[Mapping[str, Any]]:
-    items = [content] if isinstance(content, str) else content
-    return [{"type": "text", "text": item} if isinstance(item, str) else item for item in items]
-
-
-def _calls_of(message: BaseMessage) -> list[Call]:
-    if not isinstance(message, AIMessage):
-        return []
-    valid = [Call(call["name"], call["args"], call["id"] or "") for call in message.tool_calls]
-    return valid + [
-        Call(call["name"] or "unknown", {"invalid_arguments": call["args"] or ""}, call["id"] or "")
-        for call in message.invalid_tool_calls
-    ]
-
-
-def _protected(turn: Turn, guard: Guard) -> Turn:
-    protect = guard.protect
-    return replace(
-        turn,
-        text=protect(turn.text),
-        reasoning=protect(turn.reasoning),
-        name=protect(turn.name),
-        calls=tuple(Call(protect(c.name), protect(c.arguments), c.id) for c in turn.calls),
-    )

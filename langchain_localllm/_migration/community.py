@@ -1,13 +1,13 @@
 """The arguments of langchain-community's classes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from langchain_localllm._migration.rules import Aliases, Refused, Renamed, Rule, in_model_kwargs
-from langchain_localllm._models.options import refuse_unknown
+from langchain_localllm._common.checks import refuse_unknown
+from langchain_localllm._engines.ctransformers.spec import SAMPLING_NAMES
+
+from .rules import Aliases, Refused, Renamed, Rule, in_model_kwargs
 
 EVERY_CLASS: dict[str, Rule] = {
     "client": Refused("The class loads its own engine, so give it `model` instead."),
@@ -95,9 +95,8 @@ VLLM = Aliases(
     }
 )
 
-CTRANSFORMERS_SAMPLING = ("top_k", "top_p", "temperature", "repetition_penalty", "last_n_tokens")
 _CONFIG_KEYS = {
-    **{key: Renamed(key) for key in (*CTRANSFORMERS_SAMPLING, "stop", "reset", "batch_size")},
+    **{key: Renamed(key) for key in (*SAMPLING_NAMES, "stop", "reset", "batch_size")},
     **{key: Renamed(key) for key in ("gpu_layers", "mmap", "mlock")},
     **{key: Renamed(key, unset_at=-1) for key in ("seed", "threads", "last_n_tokens")},
     "max_new_tokens": Renamed("max_tokens"),

@@ -1,11 +1,9 @@
 """The arguments of transformers' `generate`, and the settings that a ready-made pipeline holds."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
-from langchain_localllm._migration.rules import Refused, Renamed, Rule
+from .rules import Refused, Renamed, Rule
 
 _PER_CUTOFF_UNIT = 1e4
 

@@ -1,14 +1,12 @@
 """The arguments of langchain-huggingface's classes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
-from langchain_localllm._migration.community import EVERY_CLASS, EVERY_MODEL
-from langchain_localllm._migration.generation import GENERATE, from_generate, settings_of
-from langchain_localllm._migration.rules import Aliases, Refused, Renamed, Rule
+from .community import EVERY_CLASS, EVERY_MODEL
+from .generation import GENERATE, from_generate, settings_of
+from .rules import Aliases, Refused, Renamed, Rule
 
 _TASKS = (
     *("text-generation", "text2text-generation", "image-text-to-text"),
@@ -16,12 +14,8 @@ _TASKS = (
 )
 
 
-@dataclass(eq=False)
-class LoadedPair:
-    """Stands in for a pipeline around a model and a tokenizer that the user has loaded."""
-
-    model: Any
-    tokenizer: Any
+LoadedPair = SimpleNamespace
+"""Stands in for a pipeline around a loaded model. Pickles of release 0.1.0 use this name."""
 
 
 def _name_of(model: Any) -> str:
@@ -31,7 +25,7 @@ def _name_of(model: Any) -> str:
 def _model(model: Any) -> dict[str, Any]:
     if not hasattr(model, "generation_config"):
         return {"model": model}
-    return {"model": _name_of(model), "pipeline": LoadedPair(model, None)}
+    return {"model": _name_of(model), "pipeline": LoadedPair(model=model, tokenizer=None)}
 
 
 def _device(device: Any) -> dict[str, Any]:
@@ -93,7 +87,9 @@ def _of_llm(llm: Any, named: dict[str, Any]) -> dict[str, Any]:
     if tokenizer is None and name not in (None, llm.model):
         from transformers import AutoTokenizer
 
-        tokenizer = AutoTokenizer.from_pretrained(name, token=llm._secret_token())
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, token=llm.token and llm.token.get_secret_value()
+        )
     inherited = llm.model_fields_set - {"echo", "suffix", "callbacks", "metadata", "name", "cache"}
     template = {} if tokenizer is None else {"chat_template": tokenizer.get_chat_template()}
     return {**{name: getattr(llm, name) for name in inherited}, **template}

@@ -1,14 +1,13 @@
 """How a table of old arguments is applied."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
+
+from langchain_localllm._common.checks import set_once
 
 Rule = Callable[[Any], Mapping[str, Any]]
 """From an old argument's value to our options. Applied to its own result, it changes nothing."""
-Class = TypeVar("Class", bound=type)
 
 
 @dataclass(frozen=True)
@@ -75,32 +74,3 @@ class Aliases:
             return self.rules[name](value) if name in self.rules else {name: value}
         except (ValueError, TypeError, AttributeError) as error:
             raise ValueError(f"`{name}` cannot be used here. {error}") from None
-
-
-def set_once(options: dict[str, Any], name: str, value: Any) -> None:
-    earlier = options.get(name)
-    if earlier is None:
-        options[name] = value
-    elif name == "model_kwargs":
-        options[name] = {**earlier, **value}
-    elif name == "logits_processor":
-        options[name] = [*earlier, *(value or ())]
-    elif value is not None and value != earlier:
-        shown = "twice" if name == "token" else f"as both {earlier!r} and {value!r}"
-        raise ValueError(f"{name} is given {shown}. Give it once.")
-
-
-def accepting(aliases: Aliases) -> Callable[[Class], Class]:
-    """Make a class take these old arguments. Those that were only renamed stay attributes too."""
-
-    def forward_to(name: str) -> property:
-        return property(lambda self: getattr(self, name), lambda self, v: setattr(self, name, v))
-
-    def decorate(cls: Any) -> Any:
-        cls._aliases = aliases
-        for old, rule in aliases.rules.items():
-            if isinstance(rule, Renamed) and old not in cls.model_fields:
-                setattr(cls, old, forward_to(rule.name))
-        return cls
-
-    return decorate

@@ -1,18 +1,16 @@
-"""What a backend hands over once it has loaded a model."""
+"""What an engine hands over once it has loaded a model."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-from langchain_localllm._runtime.constraint import GrammarCompiler
-from langchain_localllm._runtime.request import Engine
-from langchain_localllm._runtime.vocabulary import Vocabulary
+from .request import Engine
+from .sampling.grammar import GrammarCompiler
+from .vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
-class ModelFacts:
+class ModelInfo:
     """All that callers' threads may read of a loaded model."""
 
     vocabulary: Vocabulary
@@ -21,12 +19,33 @@ class ModelFacts:
     context_advice: str
     """How to get a longer context, for the message of an overflow."""
     max_running: int
-    chat_templates: Mapping[str, str]
-    """By name: `default`, and for some models `tool_use`."""
+    chat_templates: Mapping[str, str] | str | None
+    """One, or several by name: `default`, and for some models `tool_use`."""
     sampling_defaults: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class LoadedModel:
-    engine: Engine
-    facts: ModelFacts
+    engine: Engine | None
+    """None where only the vocabulary was loaded."""
+    info: ModelInfo
+
+
+class Embedder(Protocol):
+    """`options` are the engine's own, for engines that have any."""
+
+    limit: int
+
+    def count(self, text: str, options: Mapping[str, Any]) -> int: ...
+
+    def embed(self, texts: Sequence[str], options: Mapping[str, Any]) -> Any:
+        """A row for each text, of which at most `limit` tokens are read."""
+
+    def close(self) -> None: ...
+
+
+def cut_before_closing(tokens: list[int], limit: int, closing: int) -> list[int]:
+    """The last `closing` tokens stay, since pooling may read them."""
+    if len(tokens) <= limit:
+        return tokens
+    return tokens[: limit - closing] + tokens[len(tokens) - closing :]

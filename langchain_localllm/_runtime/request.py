@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
-from langchain_core.exceptions import ModelError
+from langchain_core.exceptions import ModelError, ModelInvalidRequestError
 
-from langchain_localllm._runtime.constraint import Grammar
-from langchain_localllm._runtime.repetition import RepetitionLimits
+from .output.repetition import RepetitionLimits
+from .prompt import Prompt
+from .sampling.grammar import Grammar
 
 FinishReason = Literal["stop", "length", "repetition", "abort"]
 Hooks = Sequence[Callable[..., Any]]
@@ -18,7 +19,7 @@ Hooks = Sequence[Callable[..., Any]]
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """How tokens are chosen, with nothing left unset.
 
     The defaults are what an option takes when neither the user nor the model sets it.
@@ -63,7 +64,7 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Stopping:
+class StopConditions:
     """When a reply ends."""
 
     max_tokens: int
@@ -109,9 +110,9 @@ class Search:
 class Request:
     """One generation. Requests compare by identity, so each is its own handle."""
 
-    prompt: Sequence[int]
-    sampling: Sampling
-    stopping: Stopping
+    prompt: Prompt
+    sampling: SamplingParams
+    stopping: StopConditions
     grammar: Grammar | None = None
     reasoning_budget: ReasoningBudget | None = None
     spelled_controls: frozenset[int] = frozenset()
@@ -132,7 +133,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Choice:
+class SampledToken:
     """A sampled token and, when asked for, the model's log-probabilities at its position."""
 
     token: int
@@ -145,12 +146,12 @@ class Delta:
     """What a request gained in one step. Its last delta, and no other, has `finish` or `error`."""
 
     text: str = ""
-    choices: tuple[Choice, ...] = ()
+    choices: tuple[SampledToken, ...] = ()
     finish: FinishReason | None = None
     error: Exception | None = None
     cached_tokens: int = 0
     """How many prompt tokens came from the prefix cache. Set with `finish`."""
-    prompt_choices: tuple[Choice, ...] = ()
+    prompt_choices: tuple[SampledToken, ...] = ()
     """When asked for, the prompt's tokens from the second on. Set with `finish`."""
     made_at: float = field(default_factory=time.perf_counter, compare=False)
 
@@ -181,3 +182,7 @@ class Engine(Protocol):
         """Forget an unfinished request, without a further delta."""
 
     def close(self) -> None: ...
+
+
+def closed_error() -> ModelInvalidRequestError:
+    return ModelInvalidRequestError("This model has been closed. Create a new one to go on.")

@@ -1,7 +1,5 @@
 """A model's tokens, in the same form for every engine."""
 
-from __future__ import annotations
-
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence

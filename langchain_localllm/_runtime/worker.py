@@ -12,10 +12,10 @@ from queue import SimpleQueue
 
 from langchain_core.exceptions import ModelError, ModelInvalidRequestError, ModelRateLimitError
 
-from langchain_localllm._runtime import forks
-from langchain_localllm._runtime.loaded import LoadedModel, ModelFacts
-from langchain_localllm._runtime.request import Delta, Engine, Request
-from langchain_localllm._runtime.searches import Searches
+from . import forks
+from .loaded import LoadedModel, ModelInfo
+from .request import Delta, Engine, Request, closed_error
+from .sampling.searches import Searches
 
 Sink = Callable[[Request, Delta], None]
 """Receives a request's deltas on the worker thread, so it must never block."""
@@ -29,10 +29,6 @@ _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
 _loading = threading.Lock()
 
 
-def closed_error() -> ModelInvalidRequestError:
-    return ModelInvalidRequestError("This model has been closed. Create a new one to go on.")
-
-
 class Worker:
     """Every submitted request gets exactly one final delta, also on abort, failure and close."""
 
@@ -40,10 +36,10 @@ class Worker:
         # SimpleQueue.put is safe in finalizers, which is where dropped streams and models end.
         self._commands: SimpleQueue[Callable[[Engine], None] | None] = SimpleQueue()
         self._sinks: dict[Request, Sink] = {}
-        self._facts: Future[ModelFacts] = Future()
-        self._loaded = threading.Event()
+        self._info: Future[ModelInfo] = Future()
+        self.loaded = threading.Event()
         self._submitting = threading.Lock()
-        self._accepting = True
+        self.is_usable = self._can_generate = True
         self.is_stopping = False
         self._submitted = self._ended = 0
         self._thread = threading.Thread(
@@ -52,19 +48,11 @@ class Worker:
         forks.watch(self._thread)
         self._thread.start()
 
-    @property
-    def is_usable(self) -> bool:
-        return self._accepting
-
-    @property
-    def has_loaded(self) -> bool:
-        return self._loaded.is_set()
-
-    def facts(self) -> ModelFacts:
+    def info(self) -> ModelInfo:
         """Wait for the model to load."""
-        while not self._loaded.wait(POLL_SECONDS):
+        while not self.loaded.wait(POLL_SECONDS):
             pass
-        return self._facts.result()
+        return self._info.result()
 
     def submit(self, requests: Sequence[Request], sink: Sink, max_queue: int | None = None) -> None:
         """Start requests in the same step, unless `max_queue` are already waiting."""
@@ -73,10 +61,12 @@ class Worker:
                 "A logits processor or stopping criterion has called its own model, which is "
                 "waiting for it. Call the model from a callback instead."
             )
+        if not self._can_generate:
+            raise ModelInvalidRequestError("With vocab_only=True a model can only tokenize.")
         with self._submitting:
-            if not self._accepting:
+            if not self.is_usable:
                 raise closed_error()
-            waiting = self._submitted - self._ended - self._facts.result().max_running
+            waiting = self._submitted - self._ended - self._info.result().max_running
             if max_queue is not None and waiting >= max_queue:
                 raise ModelRateLimitError(
                     f"The model is busy, and {waiting} requests are waiting. Try again later, or "
@@ -116,14 +106,15 @@ class Worker:
                 wait_for_closing_models()
                 model = load()
         except BaseException as error:
-            self._accepting = False
-            self._facts.set_exception(error)
+            self.is_usable = False
+            self._info.set_exception(error)
             return None
         else:
-            self._facts.set_result(model.facts)
-            return Searches(model.engine, model.facts.vocabulary)
+            self._info.set_result(model.info)
+            self._can_generate = model.engine is not None
+            return model.engine and Searches(model.engine, model.info.vocabulary)
         finally:
-            self._loaded.set()
+            self.loaded.set()
 
     def _obey(self, engine: Engine) -> bool:
         """Run the queued commands, waiting for one if there is no work. False means stop."""
@@ -138,7 +129,7 @@ class Worker:
     def _add(self, requests: Sequence[Request], sink: Sink, engine: Engine) -> None:
         for request in requests:
             self._sinks[request] = sink
-            if not self._accepting:
+            if not self.is_usable:
                 continue
             try:
                 engine.add(request)
@@ -147,18 +138,19 @@ class Worker:
 
     def _abort(self, requests: Sequence[Request], engine: Engine) -> None:
         for request in requests:
-            if request in self._sinks and self._accepting:
+            if request in self._sinks and self.is_usable:
                 engine.abort(request)
                 self._deliver(request, Delta(finish="abort"))
 
     def _deliver(self, request: Request, delta: Delta) -> None:
         sink = self._sinks.pop(request) if delta.is_final else self._sinks[request]
-        self._ended += delta.is_final
+        if delta.is_final:
+            self._ended += 1
         sink(request, delta)
 
     def _shut_down(self, engine: Engine, make_error: Callable[[], Exception]) -> None:
         with self._submitting:
-            self._accepting = False
+            self.is_usable = False
         while not self._commands.empty():
             if command := self._commands.get():
                 command(engine)
@@ -170,7 +162,7 @@ class Worker:
 def wait_for_closing_models() -> None:
     """A model whose last object was collected frees its memory in the background."""
     for worker in list(_workers):
-        if worker.has_loaded and (worker.is_stopping or not worker.is_usable):
+        if worker.loaded.is_set() and (worker.is_stopping or not worker.is_usable):
             worker.join()
 
 
@@ -179,5 +171,5 @@ def _stop_all() -> None:
     """Metal aborts the process if buffers remain at exit, and no engine may be in mid-step."""
     for worker in list(_workers):
         worker.stop()
-        if worker.has_loaded:  # After Ctrl-C, nobody wants to wait for a download.
+        if worker.loaded.is_set():  # After Ctrl-C, nobody wants to wait for a download.
             worker.join()

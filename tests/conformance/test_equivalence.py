@@ -2,12 +2,7 @@
 
 import pytest
 
-from tests.support.engines import (
-    AsyncTokens,
-    Tokens,
-    assert_same_but_for_a_tie,
-    info,
-)
+from tests.support.engines import AsyncTokens, Tokens, assert_same_but_for_a_tie, info
 
 pytestmark = pytest.mark.short
 

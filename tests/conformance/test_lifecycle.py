@@ -109,7 +109,7 @@ def test_control_token_is_text_in_a_message_and_a_token_in_a_raw_prompt(llm, cha
     for model, expected in ((chat, 0), (llm, 1)):
         model.invoke("a<|endoftext|>b", max_tokens=1)
         [request] = batches[-1]
-        assert request.prompt.count(marker) == expected
+        assert request.prompt.tokens.count(marker) == expected
 
 
 def test_defaults_take_a_long_prompt_and_a_long_answer(engine):
@@ -132,3 +132,16 @@ def test_fractional_summary_trigger_fires_before_overflow(engine):
         assert chat.get_num_tokens_from_messages(history) > 1000
         state = create_agent(chat, middleware=[middleware]).invoke({"messages": [*history, "Hi"]})
     assert len(state["messages"]) == 3
+
+
+def test_call_that_names_another_model_is_answered_by_it(engine):
+    other, options = engine.other_model(), {"max_tokens": 6, "ignore_eos": True}
+    with engine.llm(**options) as llm:
+        own = llm.invoke("Once upon")
+        if engine.name in ("vllm", "aphrodite"):
+            with pytest.raises(ModelInvalidRequestError, match="one model in a process"):
+                llm.invoke("Once upon", model=other)
+            return
+        with engine.llm(model=other, **options) as direct:
+            assert llm.invoke("Once upon", model=other) == direct.invoke("Once upon") != own
+        assert llm.invoke("Once upon") == own

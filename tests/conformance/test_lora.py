@@ -5,8 +5,8 @@ from langchain_core.caches import InMemoryCache
 from langchain_core.exceptions import ModelInvalidRequestError
 from pydantic import ValidationError
 
-from tests.support.adapters import write_lora
 from tests.support.engines import info
+from tests.support.loras import write_lora
 
 # Longer than one of vLLM's cache blocks.
 PROMPT = "Once upon a time there lived a king. " * 15 + "His name was"

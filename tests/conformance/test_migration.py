@@ -6,22 +6,16 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from langchain_core.callbacks import StdOutCallbackHandler
 from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
 from pydantic import ValidationError
 
 import langchain_localllm as local
-from tests.support.engines import (
-    APHRODITE,
-    CTRANSFORMERS,
-    ENGINES,
-    LLAMA_CPP,
-    TRANSFORMERS,
-    VLLM,
-    Tokens,
-)
+from langchain_localllm._langchain.chat import LocalChatModel
+from tests.support.engines import APHRODITE, CTRANSFORMERS, ENGINES, LLAMA_CPP, TRANSFORMERS, VLLM
 from tests.support.models import EMBEDDER, checkpoint, gguf
-from tests.support.old_arguments import CASES, Effect, Made, Refusal
+from tests.support.old_arguments import CASES, Effect, Harmless, Made, Refusal
 
 _LISTED = json.loads((Path(__file__).parents[1] / "support" / "old_fields.json").read_bytes())
 FIELDS = [(cls, name) for cls, names in _LISTED.items() for name in names.split()]
@@ -59,7 +53,7 @@ def watch_loading(engine, monkeypatch):
         monkeypatch.setattr(owner, name, recording)
 
     if engine is LLAMA_CPP:
-        from langchain_localllm._backends.llama_cpp import native
+        from langchain_localllm._engines.llama_cpp import native
 
         spy(native.Weights, "__init__", lambda _self, _path, fields, *_: fields)
         spy(native.Context, "__init__", lambda _self, _weights, fields: fields)
@@ -75,13 +69,18 @@ def watch_loading(engine, monkeypatch):
             goes_on=False,
         )
     elif engine is CTRANSFORMERS:
-        from langchain_localllm._backends.ctransformers import native
+        from langchain_localllm._engines.ctransformers import native
 
         spy(native, "LLM", lambda *_, lib, config: {"lib": lib})
     else:
-        from langchain_localllm._backends.vllm import loading
+        from langchain_localllm._engines.vllm import loading
 
-        spy(loading, "load", lambda _package, _name, fields, *_: fields, goes_on=False)
+        spy(
+            loading,
+            "load",
+            lambda _package, name, fields, *_: {**fields, "is_distilgpt2": "distilgpt2" in name},
+            goes_on=False,
+        )
     return seen
 
 
@@ -93,24 +92,28 @@ def usual_options(cls):
     return RUNS_ON[cls].load_options()
 
 
+def outcome(run):
+    return vars(run).get("text", run.result)
+
+
 def use(model, run):
     if not hasattr(model, "invoke"):
         run.result = model.embed_query(PROMPT)
         return
-    run.facts, run.tokens = model._lease().facts, model.get_num_tokens(PROMPT)
-    traces, heard = RunCollectorCallbackHandler(), Tokens()
+    run.info, run.tokens = model._lease().info, model.get_num_tokens(PROMPT)
+    traces = RunCollectorCallbackHandler()
     short = {} if model.max_tokens == 3 else {"max_tokens": 2}
+    if model.temperature is None:  # So that two runs can be compared.
+        short["temperature"] = 0
     try:
         prompts = [model._convert_input(PROMPT)]
-        [run.generations] = model.generate_prompt(
-            prompts, callbacks=[traces, heard], **short
-        ).generations
+        [run.generations] = model.generate_prompt(prompts, callbacks=[traces], **short).generations
     except ModelInvalidRequestError as error:
         run.result = error
         return
     first = run.generations[0]
     run.text, run.result = first.text, getattr(first, "message", first.text)
-    run.trace, run.heard = traces.traced_runs[0], heard.by_run
+    run.trace, run.was_streamed = traces.traced_runs[0], bool(run.streams)
     if hasattr(model, "disable_streaming") and not model.n:
         run.chunks = len(list(model.stream(PROMPT, **short)))
 
@@ -126,35 +129,53 @@ def run_with(monkeypatch, requests, steps, capsys):
         requests.clear(), steps.clear(), capsys.readouterr()
         with monkeypatch.context() as patch, warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always", UserWarning)
-            run = SimpleNamespace(prompt=PROMPT, engine=watch_loading(engine, patch))
+            run = SimpleNamespace(prompt=PROMPT, result=None, engine=watch_loading(engine, patch))
+            run.told_stdout, run.streams, stream = [], [], LocalChatModel._stream
+            patch.setattr(
+                StdOutCallbackHandler, "on_llm_end", lambda *_, **__: run.told_stdout.append(1)
+            )
+            patch.setattr(
+                LocalChatModel, "_stream", lambda *a, **k: run.streams.append(1) or stream(*a, **k)
+            )
             try:
                 with getattr(local, cls)(**{**usual, **arguments}) as run.model:
                     use(run.model, run)
             except NotStarted:
                 pass
+            except ModelInvalidRequestError as error:
+                run.result = error
+        run.differs = cls in _WITHOUT and outcome(run) != outcome(_WITHOUT[cls])
         run.request, run.stderr = requests[-1] if requests else None, capsys.readouterr().err
         run.warnings = [warning for warning in warned if "longer than" in str(warning.message)]
-        run.widest_feed = max((len(feed.tokens) for step in steps for feed in step), default=0)
+        run.widest_feed = max((len(entry.tokens) for step in steps for entry in step), default=0)
         return run
 
     return run_with
 
 
+def made(value, folder):
+    return value.make(folder) if isinstance(value, Made) else value
+
+
 @pytest.mark.parametrize(("cls", "name"), [pair for pair in FIELDS if RUNS_ON[pair[0]] in ENGINES])
 def test_field(cls, name, run_with, tmp_path):
     case = CASES[cls][name]
-    value = case.value.make(tmp_path) if isinstance(case.value, Made) else case.value
+    value = made(case.value, tmp_path)
     if isinstance(case, Refusal):
         with pytest.raises(ValidationError, match=rf"`{name}` cannot be used here\. \w+"):
             run_with(cls, {name: value})
         return
     if cls not in _WITHOUT:
         _WITHOUT[cls] = run_with(cls, {})
+    if isinstance(case, Harmless):
+        first, second = _WITHOUT[cls], run_with(cls, {name: value})
+        assert outcome(first) == outcome(second) is not None
+        return
+    beside = {option: made(given, tmp_path) for option, given in case.beside.items()}
     # A model that is shared is not loaded again, and so would show nothing of its loading.
     anew = {"n_gpu_layers": 1} if name == "verbose" and RUNS_ON[cls] is LLAMA_CPP else {}
-    arguments = {} if value is None else {name: value}
-    assert case.shows(run_with(cls, {**arguments, **case.beside, **anew}))
-    assert bool(case.shows(_WITHOUT[cls])) == case.also_without
+    assert case.shows(run_with(cls, {name: value, **beside, **anew}))
+    assert not case.shows(run_with(cls, beside) if beside else _WITHOUT[cls])
 
 
 def test_nine_in_ten_have_their_effect():

@@ -5,7 +5,6 @@ import math
 import pytest
 from langchain_core.exceptions import ModelInvalidRequestError
 
-from langchain_localllm._models.support import LACKED_BY
 from tests.support.engines import Tokens, info
 
 pytestmark = pytest.mark.short
@@ -23,7 +22,7 @@ def tokens_of(result):
 
 def is_refused(llm, **options):
     """Whether the engine lacks one of these. If so, the error must name those that have it."""
-    lacking = [name for name in options if llm.provider in LACKED_BY.get(name, ())]
+    lacking = [name for name in options if name not in llm._engine.honours]
     if lacking:
         with pytest.raises(ModelInvalidRequestError, match=r"has no `\w+`.*has it: \w"):
             llm.invoke(STORY, **options)
@@ -253,7 +252,7 @@ def test_n_generations_also_under_a_streaming_handler(llm, chat):
 
 
 def test_end_token_min_tokens_and_ignore_eos(llm):
-    end = min(llm._lease().facts.vocabulary.end_ids)
+    end = min(llm._lease().info.vocabulary.end_ids)
 
     def outcome(**options):
         result = info(llm, STORY, max_tokens=5, logit_bias={end: 100}, **options)

@@ -12,14 +12,11 @@ import psutil
 import pytest
 from langchain_core.exceptions import ContextOverflowError, ModelTimeoutError
 
-from langchain_localllm import OutputLengthError
-from langchain_localllm._runtime.searches import Searches
-from tests.support.calls import tool
+from langchain_localllm._runtime.sampling.searches import Searches
+from tests.support.calls import calls_of, tool
 
 CALLERS = 64
 WORDS = 101  # A prime, so that any two of a marker's words give the other two.
-TEXT = {"type": "string", "maxLength": 60}
-NOTE = tool("note", "Note the code.", required=["code"], code=TEXT)
 KINDS = {
     "invoke": 25, "ainvoke": 20, "stream": 10, "abandoned": 12, "cancelled": 8,
     "chat_reply": 5, "tool": 5, "schema": 5, "overflow": 5, "timeout": 5,
@@ -29,7 +26,7 @@ KINDS = {
 class Callers:
     def __init__(self, llm, chat):
         self.llm, self.chat = llm, chat
-        pieces = llm._lease().facts.vocabulary.pieces[3000:]
+        pieces = llm._lease().info.vocabulary.pieces[3000:]
         words = (piece.decode().strip() for piece in pieces if re.fullmatch(rb" [a-z]{5,7}", piece))
         self.words = list(islice(words, WORDS))
 
@@ -38,24 +35,27 @@ class Callers:
         return " ".join(self.words[n % WORDS] for n in (a, b + 7, a + b + 19, a + 2 * b + 43))
 
     def call(self, number):
-        """The kind of call, and the reply if it was finished."""
-        rng = random.Random(number)
+        """Each prompt repeats a marker that no other has, and each reply must be that marker."""
+        rng, marker = random.Random(number), self.marker(number)
         [kind] = rng.choices(list(KINDS), list(KINDS.values()))
-        return kind, getattr(self, kind)(f"Code: {self.marker(number)}\n" * 2 + "Code:", rng)
+        getattr(self, kind)(f"Code: {marker}\n" * 3 + "Code:", f" {marker}", rng)
+        return kind
 
-    def invoke(self, prompt, rng):
-        return self.llm.invoke(prompt)
+    def invoke(self, prompt, own, rng):
+        assert self.llm.invoke(prompt) == own
 
-    def ainvoke(self, prompt, rng):
-        return asyncio.run(self.llm.ainvoke(prompt))
+    def ainvoke(self, prompt, own, rng):
+        assert asyncio.run(self.llm.ainvoke(prompt)) == own
 
-    def stream(self, prompt, rng):
-        return "".join(self.llm.stream(prompt))
+    def stream(self, prompt, own, rng):
+        assert "".join(self.llm.stream(prompt)) == own
 
-    def abandoned(self, prompt, rng):
-        list(islice(self.llm.stream(prompt, max_tokens=200), rng.randint(1, 3)))
+    def abandoned(self, prompt, own, rng):
+        count = rng.randint(1, 3)
+        words = "".join(islice(self.llm.stream(prompt, max_tokens=200), count)).split()
+        assert words == own.split()[:count]
 
-    def cancelled(self, prompt, rng):
+    def cancelled(self, prompt, own, rng):
         async def leave():
             task = asyncio.ensure_future(self.llm.ainvoke(prompt, max_tokens=200))
             await asyncio.wait([task], timeout=rng.random())
@@ -63,25 +63,26 @@ class Callers:
 
         asyncio.run(leave())
 
-    def chat_reply(self, prompt, rng):
-        return self.chat.invoke([prompt, ("ai", "Code:")], continue_final_message=True).text
+    def chat_reply(self, prompt, own, rng):
+        assert self.chat.invoke(["Go on.", ("ai", prompt)], continue_final_message=True).text == own
 
-    def tool(self, prompt, rng):
-        reply = self.chat.bind_tools([NOTE], tool_choice="note").invoke(prompt, max_tokens=40)
-        return reply.tool_calls[0]["args"]["code"] if reply.tool_calls else None
+    def tool(self, prompt, own, rng):
+        # A model this small cannot be relied on to copy into JSON, so its own grammar must.
+        note = tool("note", "Note the code.", required=["code"], code={"enum": [own]})
+        reply = self.chat.bind_tools([note], tool_choice="note").invoke("Go.", max_tokens=60)
+        assert calls_of(reply) == [("note", {"code": own})]
 
-    def schema(self, prompt, rng):
-        structured = self.chat.with_structured_output(NOTE["function"]["parameters"], max_tokens=20)
-        try:
-            return structured.invoke(prompt)["code"]
-        except OutputLengthError:
-            return None
+    def schema(self, prompt, own, rng):
+        schema = {"type": "object", "properties": {"code": {"const": own}}, "required": ["code"]}
+        assert self.chat.with_structured_output(schema, max_tokens=20).invoke("Go.") == {
+            "code": own
+        }
 
-    def overflow(self, prompt, rng):
+    def overflow(self, prompt, own, rng):
         with pytest.raises(ContextOverflowError):
             self.llm.invoke(prompt * 1000)
 
-    def timeout(self, prompt, rng):
+    def timeout(self, prompt, own, rng):
         with pytest.raises(ModelTimeoutError):
             self.llm.invoke(
                 prompt, ignore_eos=True, max_tokens=900, timeout=0.01 + rng.random() / 5
@@ -92,25 +93,18 @@ def soak(llm, chat, count, monkeypatch):
     """The process's memory after the first quarter, and at the end."""
     engines, step = set(), Searches.step
     monkeypatch.setattr(Searches, "step", lambda self: engines.add(self._engine) or step(self))
-    callers, outcomes, memory = Callers(llm, chat), [], []
+    callers, kinds, memory = Callers(llm, chat), [], []
     with ThreadPoolExecutor(CALLERS) as pool:
         for numbers in (range(count // 4), range(count // 4, count)):
-            outcomes += pool.map(callers.call, numbers, timeout=3600)
+            kinds += pool.map(callers.call, numbers, timeout=3600)
             llm.invoke("Last")
             gc.collect()
             memory.append(psutil.Process().memory_info().rss)
-    markers = [callers.marker(number) for number in range(count)]
-    replies = {markers[n]: reply for n, (_, reply) in enumerate(outcomes) if reply is not None}
-    for own, reply in replies.items():
-        assert [marker for marker in markers if marker in reply] in ([], [own])
-    repeated = sum(own in reply for own, reply in replies.items())
-    kinds = dict(Counter(kind for kind, _ in outcomes))
-    print(f"{llm.provider}: {repeated} of {len(replies)} replies hold their marker", kinds, memory)
-    assert repeated > len(replies) / 2
+    print(llm.provider, dict(Counter(kinds)), memory)
     [engine] = engines
     assert not (engine._running or engine._waiting or llm._lease().worker._sinks)
-    if hasattr(engine, "_slots"):
-        assert engine._slots.tokens.keys() == engine._slots._idle_sizes.keys()
+    if hasattr(engine, "_cache"):
+        assert engine._cache.keys.keys() == engine._cache._idle_sizes.keys()
     else:
         assert not engine._engine.has_unfinished_requests()
     return memory
@@ -120,7 +114,7 @@ def soak(llm, chat, count, monkeypatch):
 def models(engine):
     if not engine.batches:
         pytest.skip("ctransformers serves one caller at a time.")
-    options = {"max_tokens": 5}
+    options = {"max_tokens": 4}
     if engine.name == "transformers":
         # Its prefix cache grows with use. Warm-up fills this budget, so later growth is a leak.
         options["prefix_cache_bytes"] = 64 << 20

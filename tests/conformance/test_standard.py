@@ -51,7 +51,7 @@ class OnEngine:
 
     @property
     def model_override_value(self):
-        # Another name for the same files, since vLLM runs one model in a process.
+        # These tests look only at the reported name. test_lifecycle.py switches the weights.
         folder, name = os.path.split(self.runs_on.model(self.repo))
         return os.path.join(folder, ".", name)
 

@@ -7,10 +7,7 @@ import torch
 import transformers
 from transformers.integrations import sdpa_attention
 
-from langchain_localllm._backends.transformers.attention import (
-    MODEL_TYPES,
-    share_keys_between_heads,
-)
+from langchain_localllm._engines.transformers.attention import MODEL_TYPES, share_keys_between_heads
 from tests.support.engines import TRANSFORMERS
 
 SIZES = {

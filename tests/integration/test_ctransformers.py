@@ -8,7 +8,7 @@ from langchain_core.exceptions import ModelInvalidRequestError, ModelNotFoundErr
 from pydantic import ValidationError
 
 from langchain_localllm import ChatCTransformers, CTransformers, LlamaCpp
-from langchain_localllm._backends.ctransformers import native
+from langchain_localllm._engines.ctransformers import native
 from tests.conformance.test_equivalence import PROMPTS
 from tests.support.engines import CTRANSFORMERS, LLAMA_CPP, info
 from tests.support.ggml import gpt2_ggml
@@ -34,12 +34,19 @@ def test_config_keys_become_options_and_reach_the_engine(engine, monkeypatch):
     seen, create, evaluate = {}, native.LLM, native.Model.evaluate
 
     def creating(path, model_type, *, config, lib):
-        seen.update(vars(config), lib=lib)
+        seen.update(vars(config), lib=lib, batch_size=None, threads=None)
         return create(path, model_type, config=config, lib=lib)
 
-    def evaluating(self, tokens, position, batch_size, threads):
-        seen.update(batch_size=batch_size, threads=threads)
-        return evaluate(self, tokens, position, batch_size, threads)
+    def evaluating(self, tokens, position):
+        run = self._llm.ctransformers_llm_batch_eval
+
+        def recording(*arguments):
+            seen["batch_size"], seen["threads"] = arguments[-2:]
+            return run(*arguments)
+
+        with monkeypatch.context() as patch:
+            patch.setitem(vars(self._llm), "ctransformers_llm_batch_eval", recording)
+            return evaluate(self, tokens, position)
 
     monkeypatch.setattr(native, "LLM", creating)
     monkeypatch.setattr(native.Model, "evaluate", evaluating)
@@ -94,7 +101,7 @@ def test_prefix_is_reused_after_going_back(llm, steps):
     steps.clear()
     usage = info(llm, shared + "Another", max_tokens=1)["usage_metadata"]
     assert usage["input_token_details"]["cache_read"] == usage["input_tokens"] - 1
-    assert [len(feed.tokens) for step in steps for feed in step] == [1]
+    assert [len(entry.tokens) for step in steps for entry in step] == [1]
 
 
 def test_folder_with_config_and_model_file(tmp_path):

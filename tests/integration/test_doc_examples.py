@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from langchain_localllm._models.holder import ModelHolder
+from langchain_localllm._langchain.base import LocalModel
 from tests.support.models import EMBEDDER, LARGE, SMALL, checkpoint, gguf
 from tests.support.processes import ROOT
 
@@ -37,5 +37,5 @@ def test_examples(blocks, repo, capsys):
         exec(code, names)
         assert capsys.readouterr().out.strip()
     for value in names.values():
-        if isinstance(value, ModelHolder):
+        if isinstance(value, LocalModel):
             value.close()

@@ -8,11 +8,11 @@ import pytest
 from langchain_core.exceptions import ModelError, ModelInvalidRequestError
 
 from langchain_localllm import HuggingFacePipeline, LlamaCpp
-from langchain_localllm._backends import hardware
-from langchain_localllm._backends.ctransformers.runner import CTransformersRunner
-from langchain_localllm._backends.llama_cpp import native
-from langchain_localllm._backends.llama_cpp.runner import LlamaRunner
-from langchain_localllm._backends.transformers.runner import TransformersRunner
+from langchain_localllm._engines import hardware
+from langchain_localllm._engines.ctransformers.runner import CTransformersRunner
+from langchain_localllm._engines.llama_cpp import native
+from langchain_localllm._engines.llama_cpp.runner import LlamaRunner
+from langchain_localllm._engines.transformers.runner import TransformersRunner
 from tests.conformance.test_concurrency import ENDLESS, OWN, PROMPTS
 from tests.support.engines import LLAMA_CPP, TRANSFORMERS
 from tests.support.processes import assert_runs
@@ -24,10 +24,10 @@ RUNNERS = LlamaRunner, TransformersRunner, CTransformersRunner
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_broken_logits_fail_only_their_request(llm, monkeypatch, value):
     def breaking(forward):
-        def broken(self, feeds):
-            results = forward(self, feeds)
-            for feed, rows in zip(feeds, results, strict=True):
-                if rows and len(feed.request.prompt) == 1 and feed.position:
+        def broken(self, batch):
+            results = forward(self, batch)
+            for entry, rows in zip(batch, results, strict=True):
+                if rows and len(entry.request.prompt) == 1 and entry.position:
                     rows[0][100] = value
             return results
 

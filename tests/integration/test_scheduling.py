@@ -17,7 +17,7 @@ def test_long_prompt_is_read_while_a_stream_flows(llm, steps):
     next(stream)
     llm.invoke("A long prompt. " * 150, max_tokens=1)
     stream.close()
-    reading = [step for step in steps[1:] if any(len(feed.tokens) > 1 for feed in step)]
+    reading = [step for step in steps[1:] if any(len(entry.tokens) > 1 for entry in step)]
     assert len(reading) >= 4 and all(len(step) == 2 for step in reading)
 
 
@@ -36,14 +36,14 @@ def test_second_turn_reads_only_the_new_tokens(chat, steps):
         cached = usage["input_token_details"]["cache_read"]
         assert cached >= reply.usage_metadata["input_tokens"]
         assert (
-            sum(len(feed.tokens) for step in steps for feed in step)
+            sum(len(entry.tokens) for step in steps for entry in step)
             == usage["input_tokens"] - cached
         )
 
 
 def test_weights_are_shared_though_context_options_differ(engine, chat):
     def weights_of(model):
-        vocabulary = model._lease().facts.vocabulary
+        vocabulary = model._lease().info.vocabulary
         return getattr(vocabulary, "_weights", vocabulary)
 
     with engine.chat(n_ctx=256) as narrow:

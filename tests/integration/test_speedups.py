@@ -18,7 +18,7 @@ def engine(request):
 
 
 def tokens_run(steps):
-    return sum(len(feed.tokens) for step in steps for feed in step)
+    return sum(len(entry.tokens) for step in steps for entry in step)
 
 
 def test_drafts_save_passes_and_change_neither_greedy_nor_seeded_text(engine, steps):
@@ -31,7 +31,7 @@ def test_drafts_save_passes_and_change_neither_greedy_nor_seeded_text(engine, st
         for seed in range(3):
             hot = llm.bind(temperature=1.5, seed=seed, repetition_penalty=1.05, max_tokens=12)
             assert hot.invoke(COPY) == hot.invoke(COPY, speculate=False)
-    assert any(feed.rows > 1 for step in steps for feed in step)
+    assert any(entry.rows > 1 for step in steps for entry in step)
 
 
 def test_drafts_on_a_sliding_window(steps):
@@ -41,7 +41,7 @@ def test_drafts_on_a_sliding_window(steps):
         bias = dict.fromkeys(llm.tokenize(" cat dog"), 50)
         runs = [info(llm, " cat dog dog" * 8, logit_bias=bias, speculate=s) for s in (False, True)]
     assert_same_but_for_a_tie(*runs, 0.01)
-    assert any(feed.rows > 1 for step in steps for feed in step)
+    assert any(entry.rows > 1 for step in steps for entry in step)
 
 
 def test_draft_model(steps):
@@ -66,7 +66,7 @@ def test_drafts_stop_where_the_grammar_forbids_them(steps):
         words = "The old lighthouse keeper rowed across the"
         assert llm.invoke(SENTENCE * 2, regex=words + " (sea|lake)").startswith(words)
         [bay] = llm.tokenize(" bay")
-    assert all(bay not in feed.tokens for step in steps[1:] for feed in step)
+    assert all(bay not in entry.tokens for step in steps[1:] for entry in step)
 
 
 @pytest.mark.parametrize(

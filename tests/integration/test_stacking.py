@@ -6,11 +6,11 @@ import pytest
 import torch
 from transformers import LlamaConfig
 
-from langchain_localllm._backends.transformers import caches
-from langchain_localllm._backends.transformers.checkpoints import Checkpoint, load_checkpoint
-from langchain_localllm._backends.transformers.runner import TransformersRunner
-from langchain_localllm._backends.transformers.weights import Weights
-from langchain_localllm._runtime.runner import Feed
+from langchain_localllm._engines.transformers import caches
+from langchain_localllm._engines.transformers.checkpoints import Checkpoint, load_checkpoint
+from langchain_localllm._engines.transformers.runner import TransformersRunner
+from langchain_localllm._engines.transformers.weights import Weights
+from langchain_localllm._runtime.scheduling.runner import BatchEntry
 from tests.support.engines import TRANSFORMERS, assert_same_but_for_a_tie, info
 from tests.support.tiny import tiny_checkpoint
 
@@ -58,15 +58,15 @@ def test_replies_that_end_early_leave_the_others_in_place(name, monkeypatch):
     # The first and longest row leaves first, so that a row moves and the padding shrinks.
     prompt_lengths, steps, request = [40, 3, 20, 7, 5], [3, 9, 6, 140, 140], Mock(lora=None)
     for step in range(max(steps)):
-        feeds = [
-            Feed(slot, length + step - 1, [100 * slot + step], 1, request)
+        batch = [
+            BatchEntry(slot, length + step - 1, [100 * slot + step], 1, request)
             if step
-            else Feed(slot, 0, list(range(slot, slot + length)), 1, request)
+            else BatchEntry(slot, 0, list(range(slot, slot + length)), 1, request)
             for slot, length in enumerate(prompt_lengths)
             if step < steps[slot]
         ]
-        for feed, rows in zip(feeds, together.forward(feeds), strict=True):
-            torch.testing.assert_close([rows], alone.forward([feed]), atol=2e-3, rtol=0)
+        for entry, rows in zip(batch, together.forward(batch), strict=True):
+            torch.testing.assert_close([rows], alone.forward([entry]), atol=2e-3, rtol=0)
     assert heights == [5]
 
 

@@ -7,8 +7,8 @@ import pytest
 from langchain.agents import create_agent
 from langchain_core.messages import HumanMessage
 
-from langchain_localllm._backends.llama_cpp import native
-from langchain_localllm._backends.llama_cpp.vocabulary import LlamaVocabulary
+from langchain_localllm._engines.llama_cpp import native
+from langchain_localllm._engines.llama_cpp.vocabulary import LlamaVocabulary
 from tests.support import templates
 from tests.support.calls import HARD, TOOLS, after_reasoning, as_written, calls_of
 from tests.support.models import vocabulary_file

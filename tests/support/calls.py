@@ -4,10 +4,10 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 
 from langchain_localllm import ChatFormat
 from langchain_localllm._chat.call_writer import write_calls
-from langchain_localllm._chat.parser import ReplyParser, Start
-from langchain_localllm._chat.probe import _call_turn, probe
-from langchain_localllm._chat.reply import ReplyBuilder
-from langchain_localllm._chat.tools import Toolset
+from langchain_localllm._chat.formats.probe import _call_turn, probe
+from langchain_localllm._chat.parse.message import MessageParser
+from langchain_localllm._chat.schema.tools import Toolset
+from langchain_localllm._chat.syntax import ReplyStart
 from langchain_localllm._chat.turns import Call
 from tests.support.scripted import BOS, EOS, ByteVocabulary, markers_in, scripted_chat
 
@@ -65,38 +65,37 @@ def round_of(*calls, text="", reasoning=None):
     ]
 
 
-def dialect_of(chat_format):
-    return chat_format._conversation.with_tools
+def format_of(chat_format):
+    return chat_format._formatter.with_tools
 
 
 def as_written(chat_format, *calls):
     """The calls as they stand in a prompt: in the template's own writing, if it writes them."""
-    dialect = dialect_of(chat_format)
+    found = format_of(chat_format)
     made = [Call(name, args, f"id{i}" * 3) for i, (name, args) in enumerate(calls)]
-    if dialect.writes_calls:
-        findings = probe(dialect.template)
-        text = _call_turn(findings.renderer, made, findings.syntax.reasoning).calls.strip()
+    if found.writes_calls:
+        findings = probe(found.template)
+        text = _call_turn(findings.template, made, findings.syntax.reasoning).calls.strip()
     else:
-        text = write_calls(dialect.syntax.calls[0], made)
+        text = write_calls(found.syntax.calls[0], made)
     assert text in chat_format.render(round_of(*calls), TOOLS)
     return text
 
 
 def after_reasoning(chat_format):
     """What a model writes first where the prompt has opened its reasoning."""
-    syntax = dialect_of(chat_format).syntax
-    start = Start.after(chat_format.render(["Hi"], TOOLS), syntax)
+    syntax = format_of(chat_format).syntax
+    start = ReplyStart.after(chat_format.render(["Hi"], TOOLS), syntax)
     return "Let me see." + syntax.reasoning.close if start.reasoning == "open" else ""
 
 
 def parse_in_pieces(chat_format, pieces, tools=TOOLS, prompt="", *, cut=False):
-    syntax = dialect_of(chat_format).syntax
-    parser = ReplyParser(syntax, Start.after(prompt, syntax), Toolset.of(tools).schemas)
-    reply = ReplyBuilder()
+    syntax = format_of(chat_format).syntax
+    parser = MessageParser(syntax, ReplyStart.after(prompt, syntax), Toolset.of(tools).schemas)
     for piece in pieces:
-        reply.add(parser.feed(piece))
-    reply.add(parser.finish(cut=cut))
-    return reply.message()
+        parser.feed(piece)
+    parser.finish(cut=cut)
+    return parser.message()
 
 
 def chat_on(template, *replies, are_controls=True, **options):
@@ -105,7 +104,7 @@ def chat_on(template, *replies, are_controls=True, **options):
         template, BOS, EOS, tool_format=options.get("tool_format")
     )
     vocabulary = ByteVocabulary(
-        markers_in(dialect_of(chat_format).markup), are_controls=are_controls
+        markers_in(format_of(chat_format).markup), are_controls=are_controls
     )
     return scripted_chat(template, *replies, vocabulary=vocabulary, **options)
 
@@ -114,7 +113,7 @@ def check_hard_calls(template):
     """Raise unless hard calls render, parse back under any chunking, and pass the grammar."""
     chat_format = ChatFormat.from_template(template, BOS, EOS)
     calls = [("send_note", HARD), ("get_time", {})]
-    is_parallel = dialect_of(chat_format).syntax.calls[0].parallel
+    is_parallel = format_of(chat_format).syntax.calls[0].parallel
     for wanted in [calls[:1], calls[1:], calls][: 3 if is_parallel else 2]:
         text = as_written(chat_format, *wanted)
         splits = [[text[:at], text[at:]] for at in range(len(text))]

@@ -1,5 +1,6 @@
 """The real engines, behind one interface."""
 
+import os
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from langchain_core.callbacks import AsyncCallbackHandler, BaseCallbackHandler
 
 import langchain_localllm as local
 from tests.support.ggml import gpt2_ggml
-from tests.support.models import LARGE, SMALL, checkpoint, gguf
+from tests.support.models import LARGE, NO_TEMPLATE, SMALL, checkpoint, gguf
 
 # In float32 the large model takes 7 GB, but a CPU that emulates bfloat16 is far slower in that.
 _CPU = Path("/proc/cpuinfo")
@@ -15,7 +16,8 @@ LARGE_DTYPE = "float32" if _CPU.exists() and "bf16" not in _CPU.read_text() else
 
 
 class Engine:
-    name = None
+    """What the tests need beside an engine's record: its classes, and a model for it."""
+
     llm_class = chat_class = None
     batches = True
     follows_instructions = True
@@ -23,8 +25,16 @@ class Engine:
     chat_options = {}  # noqa: RUF012
     _held = None
 
+    @property
+    def name(self):
+        return self.chat_class.provider
+
     def model(self, repo=SMALL):
         return str(checkpoint(repo))
+
+    def other_model(self):
+        """One with other weights, which loads under the same options."""
+        return str(checkpoint(NO_TEMPLATE))
 
     def load_options(self, repo=SMALL):
         return {"model": self.model(repo)}
@@ -55,10 +65,15 @@ class Engine:
 
 
 class LlamaCpp(Engine):
-    name, llm_class, chat_class = "llamacpp", local.LlamaCpp, local.ChatLlamaCpp
+    llm_class, chat_class = local.LlamaCpp, local.ChatLlamaCpp
 
     def model(self, repo=SMALL):
         return str(gguf(repo))
+
+    def other_model(self):
+        from tests.support.tiny import tiny_gguf
+
+        return str(tiny_gguf("llama"))
 
     def exact(self):
         cache = {"type_k": "f32", "type_v": "f32", "flash_attn": False, "n_ctx": 1024}
@@ -66,14 +81,14 @@ class LlamaCpp(Engine):
 
 
 class Transformers(Engine):
-    name, llm_class, chat_class = "transformers", local.HuggingFacePipeline, local.ChatHuggingFace
+    llm_class, chat_class = local.HuggingFacePipeline, local.ChatHuggingFace
 
     def load_options(self, repo=SMALL):
         return {"model": self.model(repo), **({"dtype": LARGE_DTYPE} if repo == LARGE else {})}
 
 
 class Vllm(Engine):
-    name, llm_class, chat_class = "vllm", local.VLLM, local.ChatVLLM
+    llm_class, chat_class = local.VLLM, local.ChatVLLM
     trained_context = 4096
 
     def engine_kwargs(self, repo=SMALL):
@@ -92,7 +107,7 @@ class Vllm(Engine):
 
 
 class Aphrodite(Vllm):
-    name, llm_class, chat_class = "aphrodite", local.Aphrodite, local.ChatAphrodite
+    llm_class, chat_class = local.Aphrodite, local.ChatAphrodite
 
     def engine_kwargs(self, repo=SMALL):
         return {
@@ -105,13 +120,16 @@ class Aphrodite(Vllm):
 class CTransformers(Engine):
     """It runs distilgpt2 wherever the others run SmolLM2."""
 
-    name, llm_class, chat_class = "ctransformers", local.CTransformers, local.ChatCTransformers
+    llm_class, chat_class = local.CTransformers, local.ChatCTransformers
     batches = follows_instructions = False
     trained_context = 1024
     chat_options = {"chat_template": "vicuna"}  # noqa: RUF012
 
     def model(self, repo=SMALL):
         return str(gpt2_ggml())
+
+    def other_model(self):
+        return str(gpt2_ggml(layers=2))
 
     def load_options(self, repo=SMALL):
         return {"model": self.model(), "model_type": "gpt2"}
@@ -125,6 +143,11 @@ ENGINES = [engine for engine in (VLLM, APHRODITE) if find_spec(engine.name)] or 
     TRANSFORMERS,
     CTRANSFORMERS,
 ]
+if os.environ.get("LOCALLLM_TEST_TOY"):
+    from tests.toy_engine import ChatToy, Toy
+
+    ENGINES = [Engine()]
+    ENGINES[0].llm_class, ENGINES[0].chat_class = Toy, ChatToy
 
 
 class Tokens(BaseCallbackHandler):

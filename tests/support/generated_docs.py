@@ -1,52 +1,66 @@
 """Writes the tables in docs/ that come from the code: make docs"""
 
-import ast
 import inspect
 import re
-import textwrap
-from itertools import pairwise
 from pathlib import Path
 
+import langchain_localllm as local
 from langchain_localllm import RepetitionLimits
+from langchain_localllm._engines.ctransformers.spec import (
+    CTransformersEmbeddingOptions,
+    CTransformersOptions,
+    GgmlOptions,
+)
+from langchain_localllm._engines.llama_cpp.spec import (
+    GgufOptions,
+    LlamaCppEmbeddingOptions,
+    LlamaCppOptions,
+)
+from langchain_localllm._engines.registry import ENGINES
+from langchain_localllm._engines.spec import ContextOptions, LoadOptions
+from langchain_localllm._engines.transformers.spec import (
+    SentenceTransformersOptions,
+    TransformersOptions,
+)
+from langchain_localllm._engines.vllm.spec import AphroditeOptions, ServingOptions, VllmOptions
+from langchain_localllm._langchain.chat import LocalChatModel
+from langchain_localllm._langchain.embeddings import LocalEmbeddings
+from langchain_localllm._langchain.language_model import LocalLanguageModel
 from langchain_localllm._migration.rules import Refused, Renamed
-from langchain_localllm._models import ctransformers, llama_cpp, transformers, vllm
-from langchain_localllm._models.base import LocalModel
-from langchain_localllm._models.chat import LocalChatModel
-from langchain_localllm._models.embeddings import LocalEmbeddings
-from langchain_localllm._models.holder import ModelHolder
-from langchain_localllm._models.options import ChatOptions, GenerationOptions, TextOptions
-from langchain_localllm._models.support import ENGINE_NAMES, LACKED_BY
+from langchain_localllm._session.options import ChatOptions, GenerationOptions, TextOptions
 from tests.support import templates
-from tests.support.calls import check_hard_calls, dialect_of
+from tests.support.calls import check_hard_calls, format_of
 
 DOCS = Path(__file__).parents[2] / "docs"
 FROM_CODE = ("options.md", "loading.md", "embeddings.md", "migration.md")
 _MIGRATED = (
-    *(llama_cpp.LlamaCpp, llama_cpp.ChatLlamaCpp, llama_cpp.LlamaCppEmbeddings),
-    *(transformers.HuggingFacePipeline, transformers.ChatHuggingFace),
-    *(transformers.HuggingFaceEmbeddings, vllm.VLLM, vllm.Aphrodite, ctransformers.CTransformers),
+    *(local.LlamaCpp, local.ChatLlamaCpp, local.LlamaCppEmbeddings),
+    *(local.HuggingFacePipeline, local.ChatHuggingFace),
+    *(local.HuggingFaceEmbeddings, local.VLLM, local.Aphrodite, local.CTransformers),
 )
 
 
 def option_table(*classes):
-    """Each field with the string under it in the source."""
-    rows = ["| Option | Meaning |", "|---|---|"]
-    for cls in classes:
-        [definition] = ast.parse(textwrap.dedent(inspect.getsource(cls))).body
-        for field, text in pairwise(definition.body):
-            if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr):
-                rows.append(f"| `{field.target.id}` | {text.value.value} |")
-    return "\n".join(rows)
+    """The fields that these classes declare themselves."""
+    rows = [
+        f"| `{name}` | {field.description} |"
+        for cls in classes
+        for name, field in cls.model_fields.items()
+        if name in inspect.get_annotations(cls)
+    ]
+    return "\n".join(["| Option | Meaning |", "|---|---|", *rows])
 
 
 def engine_table():
     """Options that the same engines lack share a row."""
     groups = {}
-    for name in GenerationOptions.model_fields.keys() & LACKED_BY:
-        groups.setdefault(LACKED_BY[name], []).append(f"`{name}`")
-    rows = [f"| Option | {' | '.join(ENGINE_NAMES.values())} |", "|---" * 6 + "|"]
+    for name in {name for spec in ENGINES.values() for name in spec.honours}:
+        lacking = tuple(spec.name for spec in ENGINES.values() if name not in spec.honours)
+        groups.setdefault(lacking, []).append(f"`{name}`")
+    titles = " | ".join(spec.title for spec in ENGINES.values())
+    rows = [f"| Option | {titles} |", "|---" * 6 + "|"]
     for lacking, names in [*sorted(groups.items()), ((), ["Every other"])]:
-        cells = ("no" if engine in lacking else "yes" for engine in ENGINE_NAMES)
+        cells = ("no" if engine in lacking else "yes" for engine in ENGINES)
         rows.append(f"| {', '.join(sorted(names))} | {' | '.join(cells)} |")
     return "\n".join(rows)
 
@@ -86,7 +100,7 @@ def template_table(check=check_hard_calls):
     ]
     for name in templates.NAMES:
         found = templates.chat_format(name)
-        call = dialect_of(found).syntax.calls[0]
+        call = format_of(found).syntax.calls[0]
         try:
             check(templates.source(name))
             verdict = "pass"
@@ -110,17 +124,17 @@ def code_tables():
         "chat": option_table(ChatOptions),
         "engines": engine_table(),
         "repetition": option_table(RepetitionLimits),
-        "load": option_table(ModelHolder, LocalModel, LocalChatModel),
-        "llamacpp": option_table(llama_cpp._Gguf, llama_cpp._OnLlamaCpp),
-        "transformers": option_table(transformers._OnTransformers),
-        "vllm": option_table(vllm._OnEitherEngine, vllm._OnVllm, vllm._OnAphrodite),
-        "ctransformers": option_table(
-            ctransformers._Ggml, ctransformers._OnCTransformers, ctransformers.CTransformers
-        ),
+        "load": option_table(LoadOptions, ContextOptions, LocalLanguageModel, LocalChatModel),
+        "llamacpp": option_table(GgufOptions, LlamaCppOptions),
+        "transformers": option_table(TransformersOptions),
+        "vllm": option_table(ServingOptions, VllmOptions, AphroditeOptions),
+        "ctransformers": option_table(GgmlOptions, CTransformersOptions, local.CTransformers),
         "embeddings": option_table(LocalEmbeddings),
-        "gguf_embeddings": option_table(llama_cpp.LlamaCppEmbeddings),
-        "sentence_embeddings": option_table(transformers.HuggingFaceEmbeddings),
-        "ggml_embeddings": option_table(ctransformers.CTransformersEmbeddings),
+        "gguf_embeddings": option_table(LlamaCppEmbeddingOptions),
+        "sentence_embeddings": option_table(
+            SentenceTransformersOptions, local.HuggingFaceEmbeddings
+        ),
+        "ggml_embeddings": option_table(CTransformersEmbeddingOptions),
         "renamed": renamed_table(),
         "refused": refused_table(),
     }

@@ -1,7 +1,9 @@
 """distilgpt2 in the GGML format that ctransformers reads."""
 
 import json
+import re
 import struct
+from functools import partial
 
 import numpy as np
 from safetensors.numpy import load_file
@@ -12,8 +14,10 @@ _MAGIC = 0x67676D6C
 _FLOAT32 = 0
 
 
-def gpt2_ggml():
-    return made_once("distilgpt2-ggml.bin", _write)
+def gpt2_ggml(layers=6):
+    """With fewer than its six layers, it is another model."""
+    name = "distilgpt2-ggml.bin" if layers == 6 else f"distilgpt2-{layers}-layers.bin"
+    return made_once(name, partial(_write, layers))
 
 
 def byte_of_character():
@@ -23,9 +27,9 @@ def byte_of_character():
     return {**{chr(b): b for b in printable}, **{chr(256 + n): b for n, b in enumerate(others)}}
 
 
-def _write(path):
+def _write(layers, path):
     folder = checkpoint(NO_TEMPLATE)
-    config = json.loads((folder / "config.json").read_bytes())
+    config = json.loads((folder / "config.json").read_bytes()) | {"n_layer": layers}
     vocabulary = json.loads((folder / "vocab.json").read_bytes())
     sizes = [config[key] for key in ("vocab_size", "n_positions", "n_embd", "n_head", "n_layer")]
     bytes_ = byte_of_character()
@@ -35,6 +39,8 @@ def _write(path):
             file.write(_integers(len(token)) + bytes(bytes_[character] for character in token))
         for name, tensor in load_file(folder / "model.safetensors").items():
             if name.endswith(".attn.bias"):  # The causal mask.
+                continue
+            if (layer := re.search(r"\bh\.(\d+)", name)) and int(layer[1]) >= layers:
                 continue
             name = _ggml_name(name)
             tensor = tensor.T if name.endswith("/w") else tensor

@@ -8,19 +8,26 @@ from typing import Any
 from langchain_core.caches import InMemoryCache
 from langchain_core.rate_limiters import InMemoryRateLimiter
 
-from tests.support.adapters import write_gguf
-from tests.support.engines import Tokens
-from tests.support.models import EMBEDDER, NO_TEMPLATE, SMALL, checkpoint, gguf
+from tests.support.engines import CTRANSFORMERS, LLAMA_CPP, TRANSFORMERS, Tokens
+from tests.support.ggml import gpt2_ggml
+from tests.support.loras import write_gguf
+from tests.support.models import NO_TEMPLATE, SMALL, checkpoint
 
 
 @dataclass
 class Effect:
-    """`shows(run)` holds with the value and not without it, unless that is `also_without`."""
+    """`shows(run)` holds with the value and not without it."""
 
     value: Any
     shows: Any
     beside: dict = field(default_factory=dict)
-    also_without: bool = False
+
+
+@dataclass
+class Harmless:
+    """It asks for what happens anyway, so it is accepted and changes no result."""
+
+    value: Any
 
 
 @dataclass
@@ -48,8 +55,21 @@ def loaded(value, name, expected=None):
     )
 
 
-def needed(value):
-    return Effect(value, lambda run: bool(run.result), also_without=True)
+def names_the_model(engine):
+    return Effect(Made(lambda _: engine.other_model()), lambda run: run.differs)
+
+
+def _load_mode(run, name):
+    import llama_cpp
+
+    return run.engine.get("load_mode") == getattr(llama_cpp, f"LLAMA_LOAD_MODE_{name}")
+
+
+def _two_ggml_files(folder):
+    """Unless a file is named, the smaller is taken."""
+    for file in (gpt2_ggml(), gpt2_ggml(layers=2)):
+        (folder / file.name).symlink_to(file)
+    return folder
 
 
 def _written(folder, text):
@@ -95,7 +115,7 @@ _LANGCHAIN = {
         lambda run: run.model.callbacks and run.model.callbacks[0].by_run,
     ),
     "custom_get_token_ids": Effect(lambda _: [1] * 99, lambda run: run.tokens == 99),
-    "verbose": Effect(True, lambda run: run.model.verbose),
+    "verbose": Effect(True, lambda run: run.told_stdout),
 }
 _LANGCHAIN_CHAT = {
     "rate_limiter": Effect(
@@ -104,7 +124,8 @@ _LANGCHAIN_CHAT = {
     ),
     "disable_streaming": Effect(True, lambda run: run.chunks == 1),
     # It fails a reply that ends without saying why, and ours always say.
-    "require_finish_signal": needed(True),
+    "require_finish_signal": Harmless(True),
+    "streaming": Effect(True, lambda run: run.was_streamed),
     "output_version": Effect("v1", lambda run: isinstance(run.result.content, list)),
     "profile": Effect(
         {"max_input_tokens": 9}, lambda run: run.model.profile == {"max_input_tokens": 9}
@@ -158,30 +179,30 @@ _OF_A_REPLY = {
     "spaces_between_special_tokens": Effect(
         True, lambda run: run.request.spaced_controls, {"skip_special_tokens": False}
     ),
-    "streaming": Effect(True, lambda run: run.heard, also_without=True),
+    "streaming": Harmless(True),
 }
 _GGUF = {
     "client": Refusal(object()),
     "n_parts": Refusal(2),
     "n_threads": loaded(3, "n_threads"),
     "n_gpu_layers": loaded(3, "n_gpu_layers"),
-    "use_mlock": Effect(True, lambda run: "load_mode" in run.engine),
+    "use_mlock": Effect(True, lambda run: _load_mode(run, "MMAP_MLOCK")),
     "f16_kv": Effect(False, lambda run: run.engine.get("type_k") == run.engine.get("type_v") == 0),
     "verbose": Effect(True, lambda run: "llama_model_loader" in run.stderr),
 }
 _LLAMA_CPP = {
     **_OF_A_REPLY,
     **_GGUF,
-    "model_path": needed(Made(lambda _: str(gguf(SMALL)))),
+    "model_path": names_the_model(LLAMA_CPP),
     "lora_base": Refusal("base.gguf"),
     "lora_path": Effect(
         Made(lambda folder: str(write_gguf(folder / "lora"))), lambda run: run.request.lora
     ),
-    "n_ctx": Effect(99, lambda run: run.facts.context_length == 99),
+    "n_ctx": Effect(99, lambda run: run.info.context_length == 99),
     "n_batch": Effect(2, lambda run: run.widest_feed == 2),
-    "logits_all": Effect(True, lambda run: run.request.sampling.logprobs == 1, {"logprobs": 1}),
+    "logits_all": Harmless(True),
     "vocab_only": Effect(True, lambda run: run.tokens and "can only tokenize" in str(run.result)),
-    "use_mmap": Effect(False, lambda run: "load_mode" in run.engine),
+    "use_mmap": Effect(False, lambda run: _load_mode(run, "NONE")),
     "last_n_tokens_size": sent(5, "sampling.last_n_tokens"),
     "rope_freq_scale": loaded(0.5, "rope_freq_scale"),
     "rope_freq_base": loaded(500.0, "rope_freq_base"),
@@ -195,7 +216,7 @@ _LLAMA_CPP = {
 }
 _SERVING = {
     **_OF_A_REPLY,
-    "model": needed(Made(lambda _: str(checkpoint(SMALL)))),
+    "model": loaded(Made(lambda _: str(checkpoint(NO_TEMPLATE))), "is_distilgpt2", True),
     "tensor_parallel_size": loaded(2, "tensor_parallel_size"),
     "trust_remote_code": loaded(True, "trust_remote_code"),
     "dtype": loaded("half", "dtype"),
@@ -205,7 +226,7 @@ _SERVING = {
 }
 _TRANSFORMERS = {
     **_OF_A_REPLY,
-    "model_id": needed(Made(lambda _: str(checkpoint(SMALL)))),
+    "model_id": names_the_model(TRANSFORMERS),
     "model_kwargs": sent({"temperature": 0.5, "max_length": 64}, "sampling.temperature", 0.5),
 }
 CASES = {
@@ -218,10 +239,12 @@ CASES = {
     },
     "LlamaCppEmbeddings": {
         **_GGUF,
-        "model_path": needed(Made(lambda _: str(gguf(EMBEDDER, "f32")))),
+        "model_path": Effect(
+            Made(lambda _: LLAMA_CPP.other_model()), lambda run: len(run.result) == 64
+        ),
         "n_ctx": Effect(4, lambda run: run.warnings),
         "n_batch": loaded(1024, "n_batch"),
-        "seed": needed(3),
+        "seed": Harmless(3),
         "device": loaded("cpu", "n_gpu_layers", 0),
         "logits_all": Refusal(True),
         "vocab_only": Refusal(True),
@@ -230,9 +253,11 @@ CASES = {
     "Aphrodite": _SERVING,
     "CTransformers": {
         **_OF_A_REPLY,
-        "model": needed(None),
-        "model_type": needed("gpt2"),
-        "model_file": needed("distilgpt2-ggml.bin"),
+        "model": names_the_model(CTRANSFORMERS),
+        "model_type": Effect("mpt", lambda run: "model_type='mpt'" in str(run.result)),
+        "model_file": Effect(
+            "distilgpt2-ggml.bin", lambda run: not run.differs, {"model": Made(_two_ggml_files)}
+        ),
         "config": sent({"max_new_tokens": 3}, "stopping.max_tokens", 3),
         "lib": Effect("basic", lambda run: "basic" in run.engine.get("lib", "")),
     },
@@ -240,7 +265,7 @@ CASES = {
         **_TRANSFORMERS,
         "pipeline": sent(Made(_pipeline), "sampling.top_k", 7),
         "pipeline_kwargs": sent({"top_k": 7}, "sampling.top_k", 7),
-        "batch_size": Effect(2, lambda run: run.facts.max_running == 2),
+        "batch_size": Effect(2, lambda run: run.info.max_running == 2),
     },
     "ChatHuggingFace": {
         **_TRANSFORMERS,
@@ -249,10 +274,12 @@ CASES = {
         "tokenizer": Effect(Made(_tokenizer), lambda run: len(run.request.prompt) < 12),
         "logprobs": sent(True, "sampling.logprobs", 0),
         "top_logprobs": sent(2, "sampling.logprobs", logprobs=True),
-        "stream_usage": Effect(True, lambda run: run.result.usage_metadata, also_without=True),
+        "stream_usage": Harmless(True),
     },
     "HuggingFaceEmbeddings": {
-        "model_name": needed(Made(lambda _: str(checkpoint(EMBEDDER)))),
+        "model_name": Effect(
+            Made(lambda _: str(checkpoint(SMALL))), lambda run: len(run.result) == 576
+        ),
         "cache_folder": loaded("models", "cache_folder"),
         "model_kwargs": Effect(
             {"device": "cpu", "truncate_dim": 8}, lambda run: len(run.result) == 8

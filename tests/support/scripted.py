@@ -2,25 +2,33 @@
 
 import re
 from collections import deque
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from pydantic import Field
 
 from langchain_localllm._chat.syntax import MARKER
-from langchain_localllm._models.base import LocalModel
-from langchain_localllm._models.chat import LocalChatModel
-from langchain_localllm._models.llm import LocalLLM
-from langchain_localllm._runtime.constraint import GrammarCompiler
-from langchain_localllm._runtime.loaded import LoadedModel, ModelFacts
-from langchain_localllm._runtime.runner import CacheFullError, Limits, Runner
-from langchain_localllm._runtime.sampler import NumpySampler
-from langchain_localllm._runtime.scheduler import Scheduler
-from langchain_localllm._runtime.sharing import Lease
+from langchain_localllm._engines.spec import (
+    SCHEDULER_OPTIONS,
+    Claim,
+    ContextOptions,
+    EngineSpec,
+    Loader,
+)
+from langchain_localllm._langchain.base import runs_on
+from langchain_localllm._langchain.chat import LocalChatModel
+from langchain_localllm._langchain.llm import LocalLLM
+from langchain_localllm._runtime.loaded import LoadedModel, ModelInfo
+from langchain_localllm._runtime.sampling.grammar import GrammarCompiler
+from langchain_localllm._runtime.sampling.sampler import Sampler
+from langchain_localllm._runtime.scheduling.runner import CacheFullError, Runner, SchedulerConfig
+from langchain_localllm._runtime.scheduling.scheduler import Scheduler
 from langchain_localllm._runtime.vocabulary import Vocabulary, any_of
 
 BOS, EOS = "<s>", "</s>"
-LIMITS = Limits(max_running=4, slots=8, step_tokens=512, shared_step_tokens=64, idle_bytes=10**6)
+CONFIG = SchedulerConfig(
+    max_running=4, slots=8, prefill_tokens=512, mixed_prefill_tokens=64, prefix_cache_bytes=10**6
+)
 
 
 class ByteVocabulary(Vocabulary):
@@ -47,7 +55,7 @@ def markers_in(text):
     return sorted({m for m in found if not re.search(r"""[{}'+=\\]|^<<|"(?!\|>)""", m)})
 
 
-class GreedySampler(NumpySampler):
+class GreedySampler(Sampler):
     def _draw(self, logits):
         return int(logits.argmax())
 
@@ -55,8 +63,8 @@ class GreedySampler(NumpySampler):
 class ChecksumRunner(Runner):
     """Its next token depends on all that a slot holds, so any mistake in a cache shows."""
 
-    def __init__(self, limits=LIMITS, *, capacity=10**9, can_rewind=True, vocabulary_size=258):
-        self.limits = limits
+    def __init__(self, config=CONFIG, *, capacity=10**9, can_rewind=True, vocabulary_size=258):
+        self.config = config
         self.capacity = capacity
         self.can_rewind = can_rewind
         self.vocabulary_size = vocabulary_size
@@ -70,21 +78,21 @@ class ChecksumRunner(Runner):
     def next_token(tokens):
         return ord("a") + hash(tuple(tokens)) % 26
 
-    def forward(self, feeds):
+    def forward(self, batch):
         if self.failures:
             raise self.failures.popleft()
-        if sum(map(len, self.slots.values())) + sum(len(f.tokens) for f in feeds) > self.capacity:
+        if sum(map(len, self.slots.values())) + sum(len(f.tokens) for f in batch) > self.capacity:
             raise CacheFullError
-        self.steps.append(list(feeds))
+        self.steps.append(list(batch))
         rows = []
-        for feed in feeds:
-            held = self.slots.setdefault(feed.slot, [])
-            assert len(held) == feed.position and 0 <= feed.slot < self.limits.slots
-            lora = feed.request.lora
-            assert not held or self.loras[feed.slot] == lora
-            held += feed.tokens
-            self.loras[feed.slot] = lora
-            ends = range(len(held) - feed.rows + 1, len(held) + 1)
+        for entry in batch:
+            held = self.slots.setdefault(entry.slot, [])
+            assert len(held) == entry.position and 0 <= entry.slot < self.config.slots
+            lora = entry.request.lora
+            assert not held or self.loras[entry.slot] == lora
+            held += entry.tokens
+            self.loras[entry.slot] = lora
+            ends = range(len(held) - entry.rows + 1, len(held) + 1)
             rows.append([self.logits(held[:end]) for end in ends])
         return rows
 
@@ -105,16 +113,13 @@ class ChecksumRunner(Runner):
         assert self.can_resume(slot, length)
         del self.slots[slot][length:]
 
-    def load_lora(self, lora):
-        pass
-
     def release(self, slot):
         self.slots.pop(slot, None)
 
     def size_of(self, slot):
         return len(self.slots[slot])
 
-    def sampler(self, request):
+    def prepare(self, request):
         return GreedySampler(request)
 
     def close(self):
@@ -122,7 +127,7 @@ class ChecksumRunner(Runner):
 
     @property
     def tokens_run(self):
-        return sum(len(feed.tokens) for step in self.steps for feed in step)
+        return sum(len(entry.tokens) for step in self.steps for entry in step)
 
 
 class _ScriptSampler(GreedySampler):
@@ -161,34 +166,43 @@ class Script(ChecksumRunner):
     def last_prompt(self):
         return b"".join(self.vocabulary.pieces[t] for t in self.prompts[-1]).decode()
 
-    def sampler(self, request):
-        self.prompts.append(list(request.prompt))
+    def prepare(self, request):
+        self.prompts.append(request.prompt.tokens)
         reply = self.replies.popleft() if len(self.replies) > 1 else self.replies[0]
         return _ScriptSampler(request, reply, self)
 
     def load(self):
-        facts = ModelFacts(
+        info = ModelInfo(
             self.vocabulary, GrammarCompiler(self.vocabulary), 32768, "raise `n_ctx`", 4, {}, {}
         )
-        return LoadedModel(Scheduler(self, self.vocabulary), facts)
+        return LoadedModel(Scheduler(self, self.vocabulary), info)
 
 
-class _Scripted(LocalModel):
-    provider: ClassVar[str] = "scripted"
+class _Scripted(ContextOptions):
     script: Any = Field(exclude=True)
 
-    def _check_engine(self):
-        pass
 
-    def _acquire(self):
-        return Lease(self.script, self.script.load)
+def loader(options):
+    return Loader(options.script, options.script.load)
 
 
-class ScriptedChat(_Scripted, LocalChatModel):
+SCRIPTED = EngineSpec(
+    name="scripted",
+    title="A script",
+    modules=(),
+    claims=lambda location: Claim.NONE,
+    honours=SCHEDULER_OPTIONS | {"lora", "speculate"},
+    loader=f"{__name__}:loader",
+)
+
+
+@runs_on(SCRIPTED)
+class ScriptedChat(LocalChatModel, _Scripted):
     pass
 
 
-class ScriptedLLM(_Scripted, LocalLLM):
+@runs_on(SCRIPTED)
+class ScriptedLLM(LocalLLM, _Scripted):
     pass
 
 

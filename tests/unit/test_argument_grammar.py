@@ -4,19 +4,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from langchain_localllm._chat.argument_grammar import argument_grammar
-from langchain_localllm._chat.argument_reader import read_arguments
 from langchain_localllm._chat.call_writer import _write_arguments
-from langchain_localllm._chat.cursor import Cursor
-from langchain_localllm._chat.lark import Lark
-from langchain_localllm._chat.schema import Schema
+from langchain_localllm._chat.grammar.arguments import argument_grammar
+from langchain_localllm._chat.grammar.lark import Lark
+from langchain_localllm._chat.parse.arguments import read_arguments
+from langchain_localllm._chat.parse.cursor import Cursor
+from langchain_localllm._chat.schema.schema import Schema
 from langchain_localllm._chat.syntax import (
     BraceArguments,
     JsonArguments,
     PythonArguments,
     TaggedArguments,
 )
-from langchain_localllm._runtime.constraint import GrammarCompiler
+from langchain_localllm._runtime.sampling.grammar import GrammarCompiler
 from tests.support.scripted import ByteVocabulary
 
 SYNTAXES = {
@@ -153,8 +153,10 @@ def test_untyped_tags_take_their_type_from_the_schema(node, text, value):
     ],
 )
 def test_text_takes_escapes_on_the_llguidance_that_vllm_pins(monkeypatch, schema, form):
-    for module in ("lark", "argument_grammar"):
-        monkeypatch.setattr(f"langchain_localllm._chat.{module}.has_unicode_escapes", lambda: False)
+    for module in ("lark", "arguments"):
+        monkeypatch.setattr(
+            f"langchain_localllm._chat.grammar.{module}.has_unicode_escapes", lambda: False
+        )
 
     def takes(text):
         source = {"type": "object", "properties": {"x": schema}}

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from benchmarks.bfcl import Case, is_right, load_cases
-from langchain_localllm._chat.families import FAMILIES
-from langchain_localllm._chat.grammar import reply_grammar
-from langchain_localllm._chat.parser import Start
-from langchain_localllm._chat.tools import Toolset
-from langchain_localllm._runtime.constraint import GrammarCompiler
+from langchain_localllm._chat.formats.families import FAMILIES
+from langchain_localllm._chat.grammar.reply import reply_grammar
+from langchain_localllm._chat.schema.tools import Toolset
+from langchain_localllm._chat.syntax import ReplyStart
+from langchain_localllm._runtime.sampling.grammar import GrammarCompiler
 from tests.support.calls import WEATHER
 from tests.support.scripted import ByteVocabulary
 
@@ -52,5 +52,7 @@ def test_slices_do_not_overlap():
 def test_real_schemas_compile_in_each_syntax(family):
     compiler = GrammarCompiler(ByteVocabulary())
     for case in load_cases(Path(os.environ["BFCL_DIR"]), "tune", 25):
-        source = reply_grammar(FAMILIES[family].syntax, Start(), Toolset.of(case.tools), None, {})
+        source = reply_grammar(
+            FAMILIES[family].syntax, Toolset.of(case.tools), None, {}, ReplyStart()
+        )
         assert compiler.compile(source).start(()).allowed().any()

@@ -8,8 +8,8 @@ from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 
 from langchain_localllm import ChatFormat
-from langchain_localllm._chat.families import FAMILIES
-from langchain_localllm._chat.styles import STYLES
+from langchain_localllm._chat.formats.families import FAMILIES
+from langchain_localllm._chat.formats.styles import STYLES
 from tests.support import templates
 from tests.support.calls import (
     HARD,

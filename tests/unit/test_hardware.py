@@ -5,9 +5,9 @@ import warnings
 import pytest
 import torch
 
-from langchain_localllm._backends import hardware
-from langchain_localllm._backends.llama_cpp import loading, native
-from langchain_localllm._backends.transformers import placement
+from langchain_localllm._engines import hardware
+from langchain_localllm._engines.llama_cpp import loading, native
+from langchain_localllm._engines.transformers import placement
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ def busy(llm):
     for stream in streams:
         next(stream)
     go_on, forward = threading.Event(), llm.script.forward
-    llm.script.forward = lambda feeds: go_on.wait() and forward(feeds)
+    llm.script.forward = lambda batch: go_on.wait() and forward(batch)
     try:
         yield
     finally:
@@ -104,7 +104,7 @@ def test_stream_outlives_the_last_reference_to_its_model():
 
 @pytest.mark.parametrize("is_terminal", [False, True])
 def test_progress_shows_only_where_someone_watches(is_terminal, capsys, monkeypatch):
-    monkeypatch.setattr("langchain_localllm._runtime.progress._DELAY_SECONDS", 0)
+    monkeypatch.setattr("langchain_localllm._common.progress._DELAY_SECONDS", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     for choice, is_shown in ((None, is_terminal), (True, True), (False, False)):
         scripted_llm("ok", progress=choice).batch(["a", "b"])

@@ -13,7 +13,7 @@ from langchain_core.messages import (
 )
 
 from langchain_localllm import ChatFormat
-from langchain_localllm._chat.guard import ESCAPE
+from langchain_localllm._chat.prompt.escaping import ESCAPE
 from tests.support.calls import chat_on
 from tests.support.templates import THINKER
 

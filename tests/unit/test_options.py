@@ -10,7 +10,7 @@ from langchain_core.runnables import ConfigurableField
 from pydantic import ValidationError
 
 from langchain_localllm import ChatHuggingFace, ChatLlamaCpp, HuggingFacePipeline, LlamaCpp
-from langchain_localllm._backends import sources
+from langchain_localllm._engines import spec
 from tests.support.calls import WEATHER
 from tests.support.scripted import scripted_chat, scripted_llm
 
@@ -65,7 +65,7 @@ def test_call_refuses_a_misspelt_or_a_load_option(make):
     ("cls", "extra"), list(zip(CLASSES, ["llamacpp"] * 2 + ["transformers"] * 2, strict=True))
 )
 def test_missing_engine_names_its_extra(cls, extra, monkeypatch):
-    monkeypatch.setattr(sources, "is_installed", lambda module: False)
+    monkeypatch.setattr(spec, "is_installed", lambda module: False)
     with pytest.raises(ImportError, match=rf"langchain-localllm\[{extra}\]"):
         cls(model="/no/such/model")
 

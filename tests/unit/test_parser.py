@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from langchain_localllm import ChatFormat
-from langchain_localllm._chat.cursor import ATOM
-from langchain_localllm._chat.families import FAMILIES
-from tests.support.calls import calls_of, dialect_of, parse_in_pieces
+from langchain_localllm._chat.formats.families import FAMILIES
+from langchain_localllm._chat.syntax import ATOM
+from tests.support.calls import calls_of, format_of, parse_in_pieces
 from tests.support.templates import THINKER
 
 FORMATS = {name: ChatFormat.from_template(THINKER, tool_format=name) for name in FAMILIES}
@@ -22,7 +22,7 @@ def outcome(message):
 @given(data=st.data(), cut=st.booleans(), prompt=st.sampled_from(["", "x", "<ponder>"]))
 def test_chunking_does_not_matter(name, data, cut, prompt):
     chat_format = FORMATS[name]
-    example, markup = chat_format.call_example, dialect_of(chat_format).syntax.literals()
+    example, markup = chat_format.call_example, format_of(chat_format).syntax.literals()
     fragments = [example, *markup.split("\n"), *ATOM.findall(example), " ", "\n", "word", "<"]
     fragment = st.sampled_from(fragments) | st.integers(0, len(example)).map(lambda n: example[:n])
     pieces = data.draw(st.lists(fragment, max_size=8))

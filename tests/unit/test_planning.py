@@ -2,7 +2,13 @@
 
 import pytest
 
-from langchain_localllm._backends.llama_cpp.planning import GIB, Memory, Wishes, plan_for, shape_of
+from langchain_localllm._engines.llama_cpp.planning import (
+    GIB,
+    Memory,
+    Overrides,
+    plan_for,
+    shape_of,
+)
 
 
 def shape(architecture, gigabytes, cache="f16", **keys):
@@ -44,7 +50,7 @@ def test_cost_of_each_kind_of_layer():
 @pytest.mark.parametrize("gigabytes", [8, 12, 24])
 def test_27b_model_gets_16k_tokens_and_fills_the_gpu(model, gigabytes):
     gpu = gigabytes * GIB
-    plan = plan_for(model, Memory(host=32 * GIB, gpu=gpu), Wishes())
+    plan = plan_for(model, Memory(host=32 * GIB, gpu=gpu), Overrides())
     total = model.weight_bytes + plan.cache_bytes(model)
     assert plan.pool >= plan.n_ctx >= 16384
     assert plan.slots > plan.max_running >= 2
@@ -56,24 +62,24 @@ def test_27b_model_gets_16k_tokens_and_fills_the_gpu(model, gigabytes):
 
 def test_unified_memory_is_not_counted_twice():
     memory = Memory(host=6.5 * GIB, gpu=int(6.5 * GIB), unified=True)
-    plan = plan_for(LLAMA_8B, memory, Wishes())
+    plan = plan_for(LLAMA_8B, memory, Overrides())
     assert plan.n_gpu_layers == -1
     assert LLAMA_8B.weight_bytes + plan.cache_bytes(LLAMA_8B) < memory.gpu
 
 
 @pytest.mark.parametrize(("gigabytes", "n_ctx"), [(4, 2048), (7, 8192), (8, 16384), (64, 32768)])
 def test_context_follows_the_hosts_memory(gigabytes, n_ctx):
-    plan = plan_for(LLAMA_8B, Memory(host=gigabytes * GIB), Wishes())
+    plan = plan_for(LLAMA_8B, Memory(host=gigabytes * GIB), Overrides())
     assert (plan.n_ctx, plan.n_gpu_layers) == (n_ctx, 0)
 
 
 def test_quantised_cache_puts_more_layers_on_the_gpu():
     memory = Memory(host=32 * GIB, gpu=12 * GIB)
-    plain, small = (plan_for(gemma_27b(cache), memory, Wishes()) for cache in ("f16", "q8_0"))
+    plain, small = (plan_for(gemma_27b(cache), memory, Overrides()) for cache in ("f16", "q8_0"))
     assert small.n_gpu_layers > plain.n_gpu_layers
 
 
 def test_what_the_user_sets_is_kept():
-    wishes = Wishes(n_ctx=100_000, n_gpu_layers=7, max_batch_size=3, prefix_cache_bytes=GIB)
-    plan = plan_for(LLAMA_8B, Memory(host=8 * GIB, gpu=8 * GIB), wishes)
+    overrides = Overrides(n_ctx=100_000, n_gpu_layers=7, max_batch_size=3, prefix_cache_bytes=GIB)
+    plan = plan_for(LLAMA_8B, Memory(host=8 * GIB, gpu=8 * GIB), overrides)
     assert (plan.n_ctx, plan.n_gpu_layers, plan.max_running, plan.pool) == (100_000, 7, 3, 108_192)

@@ -2,6 +2,7 @@
 
 import inspect
 
+import pytest
 from pydantic import BaseModel
 
 import langchain_localllm
@@ -12,6 +13,8 @@ OWN_METHODS = (
     *("tokenize", "detokenize", "from_model_id", "embed_documents", "embed_query"),
 )
 BASES = ("BaseLLM", "BaseChatModel", "BaseModel")
+EXPORTED = [getattr(langchain_localllm, name) for name in langchain_localllm.__all__]
+MODELS = [item for item in EXPORTED if hasattr(item, "close")]
 
 
 def parameters(function):
@@ -47,10 +50,22 @@ def test_snapshot(snapshot):
 
 def test_naming_a_class_does_not_load_the_template_engine():
     script = "import sys; from langchain_localllm import ChatLlamaCpp; print(*sys.modules)"
-    assert "langchain_localllm._chat.template" not in assert_runs(script).stdout.split()
+    assert "langchain_localllm._chat.prompt.template" not in assert_runs(script).stdout.split()
 
 
 def test_import_loads_no_engine():
     code = "import sys; from langchain_localllm import *; print(*sys.modules)"
     loaded = assert_runs(code)
     assert {"torch", "transformers", "llama_cpp"}.isdisjoint(loaded.stdout.split())
+
+
+def test_imports_follow_the_layers_in_pyproject():
+    assert_runs("from importlinter.cli import lint_imports_command as run; run(['--no-cache'])")
+
+
+@pytest.mark.parametrize("cls", MODELS)
+def test_help_shows_how_to_use_a_class(cls):
+    assert all(word in cls.__doc__ for word in ("pip install", f"{cls.__name__}(model="))
+    assert {"model", "revision"} <= inspect.signature(cls).parameters.keys()
+    inherited = next(base for base in cls.__mro__ if base.__name__ in BASES).model_fields
+    assert [n for n, f in cls.model_fields.items() if not (f.description or n in inherited)] == []

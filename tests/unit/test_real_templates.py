@@ -16,7 +16,7 @@ from tests.support.calls import (
     calls_of,
     chat_on,
     check_hard_calls,
-    dialect_of,
+    format_of,
     round_of,
     tool,
 )
@@ -112,7 +112,7 @@ def test_text_cannot_become_a_marker(name):
 
 def test_prose_streams_with_tools_bound(name):
     chat_format = templates.chat_format(name)
-    syntax = dialect_of(chat_format).syntax
+    syntax = format_of(chat_format).syntax
     prose = "It is mild, [1] or <b>{so}</b>.\n\nBye"
     written = after_reasoning(chat_format) + syntax.text_open + prose + "".join(syntax.hidden[:1])
     with chat_on(templates.source(name), written) as chat:
@@ -136,7 +136,7 @@ def test_cut_call_is_never_valid_and_leaves_no_markup(name):
 @pytest.mark.parametrize("are_controls", [True, False])
 def test_schema_and_tools_together(name, are_controls):
     chat_format = templates.chat_format(name)
-    lead, opener = after_reasoning(chat_format), dialect_of(chat_format).syntax.text_open
+    lead, opener = after_reasoning(chat_format), format_of(chat_format).syntax.text_open
     answer = '{"name": "<tool_call> Ann", "age": 3}'
     schema = {
         "type": "object",

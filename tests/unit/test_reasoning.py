@@ -5,7 +5,7 @@ from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.messages import AIMessage
 
 from tests.support import templates
-from tests.support.calls import TOOLS, calls_of, chat_on, dialect_of
+from tests.support.calls import TOOLS, calls_of, chat_on, format_of
 from tests.support.templates import THINKER
 from tests.unit.test_tools import OSLO, call, every_path
 
@@ -129,7 +129,7 @@ def test_template_variables_merge_and_unread_ones_warn():
 )
 def test_real_template_with_a_schema_and_thinking_on_off_and_capped(name):
     chat_format = templates.chat_format(name)
-    syntax = dialect_of(chat_format).syntax
+    syntax = format_of(chat_format).syntax
     schema = {"type": "object", "properties": {"n": {"const": 1}}, "required": ["n"]}
     answer = syntax.text_open + '{"n": 1}'
     with chat_on(templates.source(name), answer) as chat:

@@ -7,26 +7,27 @@ from hypothesis import given
 from hypothesis import strategies as st
 from langchain_core.exceptions import ContextOverflowError
 
-from langchain_localllm._runtime.request import Request, Sampling, Stopping
-from langchain_localllm._runtime.scheduler import Scheduler
-from tests.support.scripted import LIMITS, ByteVocabulary, ChecksumRunner
+from langchain_localllm._runtime.prompt import Media, Prompt
+from langchain_localllm._runtime.request import Request, SamplingParams, StopConditions
+from langchain_localllm._runtime.scheduling.scheduler import Scheduler
+from tests.support.scripted import CONFIG, ByteVocabulary, ChecksumRunner
 
 
 def request(prompt, tokens=4):
-    return Request(list(prompt.encode()), Sampling(temperature=0), Stopping(tokens))
+    return Request(Prompt(prompt.encode()), SamplingParams(temperature=0), StopConditions(tokens))
 
 
 def expected(asked):
-    tokens = list(asked.prompt)
+    tokens = list(asked.prompt.tokens)
     for _ in range(asked.stopping.max_tokens):
         tokens.append(ChecksumRunner.next_token(tokens))
     return bytes(tokens[len(asked.prompt) :]).decode()
 
 
 class Bench:
-    def __init__(self, capacity=10**9, can_rewind=True, **limits):
+    def __init__(self, capacity=10**9, can_rewind=True, **config):
         self.runner = ChecksumRunner(
-            replace(LIMITS, **limits), capacity=capacity, can_rewind=can_rewind
+            replace(CONFIG, **config), capacity=capacity, can_rewind=can_rewind
         )
         self.scheduler = Scheduler(self.runner, ByteVocabulary())
         self.texts, self.finals = {}, {}
@@ -65,15 +66,15 @@ def test_waiting_requests_start_in_order():
     assert list(bench.finals) == requests
 
 
-def test_running_stream_flows_while_a_long_prompt_is_read():
-    bench = Bench(shared_step_tokens=10)
+def test_running_stream_flows_while_a_long_prompt_is_prefilled():
+    bench = Bench(mixed_prefill_tokens=10)
     bench.add(stream := request("hi", 50))
     bench.step()
     bench.add(request("x" * 200))
     for count in range(2, 22):
         bench.step()
         assert len(bench.texts[stream]) == count
-        assert sum(len(feed.tokens) for feed in bench.runner.steps[-1]) == 11
+        assert sum(len(entry.tokens) for entry in bench.runner.steps[-1]) == 11
 
 
 @pytest.mark.parametrize("can_rewind", [True, False])
@@ -83,26 +84,45 @@ def test_several_conversations_stay_warm(can_rewind):
     for first in firsts:
         bench.run(first)
     for first in firsts:
-        [final] = bench.run(request(bytes(first.prompt).decode() + bench.texts[first] + "and?"))
+        [final] = bench.run(
+            request(bytes(first.prompt.tokens).decode() + bench.texts[first] + "and?")
+        )
         assert final.cached_tokens == 43
 
 
 def test_budget_drops_the_conversation_used_longest_ago():
-    bench = Bench(idle_bytes=100)
+    bench = Bench(prefix_cache_bytes=100)
     for letter in "abac":
         bench.run(request(letter * 40))
     assert sum(map(len, bench.runner.slots.values())) <= 100
     assert [bench.run(request(letter * 40))[0].cached_tokens for letter in "ab"] == [39, 0]
 
 
-def test_new_common_prefix_is_read_once():
+def test_new_common_prefix_is_prefilled_once():
     bench = Bench()
     bench.run(*(request("p" * 300 + letter, 1) for letter in "abcd"))
     assert bench.runner.tokens_run == 304
 
 
+def with_image(digest):
+    prompt = Prompt(b"a" * 20, Media(digest, [0] * 30), b"What is it?")
+    return Request(prompt, SamplingParams(temperature=0), StopConditions(1))
+
+
+def test_prefix_cache_tells_two_images_apart():
+    bench = Bench()
+    finals = [bench.run(with_image(digest))[0] for digest in ("cat", "dog", "cat")]
+    assert [final.cached_tokens for final in finals] == [0, 20, 60]
+
+
+def test_image_is_prefilled_in_one_piece():
+    bench = Bench(prefill_tokens=8)
+    bench.run(with_image("cat"))
+    assert [entry.position for [entry] in bench.runner.steps] == [0, 8, 16, 50, 58]
+
+
 def test_request_too_large_for_memory_fails_alone():
-    bench = Bench(capacity=100, step_tokens=20, shared_step_tokens=20)
+    bench = Bench(capacity=100, prefill_tokens=20, mixed_prefill_tokens=20)
     small, large = request("small", 30), request("x" * 150)
     fine, failed = bench.run(small, large)
     assert (fine.finish, bench.texts[small]) == ("length", expected(small))
@@ -127,14 +147,14 @@ _PROMPTS = st.lists(st.sampled_from(["a" * 20, "b" * 7, "c"]), min_size=1, max_s
     ),
     capacity=st.integers(72, 300),
     can_rewind=st.booleans(),
-    step_tokens=st.integers(1, 30),
-    idle_bytes=st.integers(0, 150),
+    prefill_tokens=st.integers(1, 30),
+    prefix_cache_bytes=st.integers(0, 150),
 )
 def test_any_schedule_gives_each_request_its_own_text(
-    arrivals, capacity, can_rewind, step_tokens, idle_bytes
+    arrivals, capacity, can_rewind, prefill_tokens, prefix_cache_bytes
 ):
-    steps = {"step_tokens": step_tokens, "shared_step_tokens": step_tokens}
-    bench = Bench(capacity, can_rewind, slots=5, idle_bytes=idle_bytes, **steps)
+    steps = {"prefill_tokens": prefill_tokens, "mixed_prefill_tokens": prefill_tokens}
+    bench = Bench(capacity, can_rewind, slots=5, prefix_cache_bytes=prefix_cache_bytes, **steps)
     for prompt, tokens, delay, abandoned in arrivals:
         bench.add(asked := request(prompt, tokens))
         for _ in range(delay):
@@ -145,4 +165,4 @@ def test_any_schedule_gives_each_request_its_own_text(
             del bench.texts[asked]
     bench.run()
     assert bench.texts == {asked: expected(asked) for asked in bench.texts}
-    assert sum(map(len, bench.runner.slots.values())) <= idle_bytes
+    assert sum(map(len, bench.runner.slots.values())) <= prefix_cache_bytes

@@ -6,9 +6,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from langchain_localllm._runtime.request import Lora, Request, Sampling, Stopping
-from langchain_localllm._runtime.scheduler import Scheduler
-from tests.support.scripted import LIMITS, ByteVocabulary, ChecksumRunner
+from langchain_localllm._runtime.prompt import Prompt
+from langchain_localllm._runtime.request import Lora, Request, SamplingParams, StopConditions
+from langchain_localllm._runtime.scheduling.scheduler import Scheduler
+from tests.support.scripted import CONFIG, ByteVocabulary, ChecksumRunner
 
 _PARTS = st.sampled_from([b"a" * 20, b"abcab" * 4, b"b" * 7, b"c"])
 _PROMPTS = st.lists(_PARTS, min_size=1, max_size=3).map(b"".join)
@@ -24,7 +25,7 @@ class Repeating(ChecksumRunner):
 
 
 def own_text(request):
-    tokens = list(request.prompt)
+    tokens = list(request.prompt.tokens)
     for _ in range(request.stopping.max_tokens):
         tokens.append(Repeating.next_token(tokens))
     return bytes(tokens[len(request.prompt) :]).decode()
@@ -36,22 +37,24 @@ class Machine(RuleBasedStateMachine):
         rewinds=st.booleans(),
         mixes=st.booleans(),
         step=st.integers(1, 40),
-        idle_bytes=st.integers(0, 200),
+        prefix_cache_bytes=st.integers(0, 200),
         slots=st.integers(3, 7),
     )
-    def start(self, capacity, rewinds, mixes, step, idle_bytes, slots):
-        limits = replace(
-            LIMITS, max_running=3, slots=slots, idle_bytes=idle_bytes, mixes_lengths=mixes,
-            step_tokens=step, shared_step_tokens=step, drafting=2 * rewinds,
-            needs_snapshots=not rewinds,
+    def start(self, capacity, rewinds, mixes, step, prefix_cache_bytes, slots):
+        config = replace(
+            CONFIG, max_running=3, slots=slots, prefix_cache_bytes=prefix_cache_bytes,
+            prefill_tokens=step, mixed_prefill_tokens=step, max_speculating=2 * rewinds,
+            needs_snapshots=not rewinds, mixes_lengths=mixes,
         )  # fmt: skip
-        self.runner = Repeating(limits, capacity=capacity, can_rewind=rewinds)
+        self.runner = Repeating(config, capacity=capacity, can_rewind=rewinds)
         self.scheduler = Scheduler(self.runner, ByteVocabulary())
         self.open = {}
 
     @rule(prompt=_PROMPTS, tokens=st.integers(1, 14), lora=st.sampled_from([None, Lora("a", "1")]))
     def add(self, prompt, tokens, lora):
-        request = Request(list(prompt), Sampling(temperature=0), Stopping(tokens), lora=lora)
+        request = Request(
+            Prompt(prompt), SamplingParams(temperature=0), StopConditions(tokens), lora=lora
+        )
         self.open[request] = ""
         self.scheduler.add(request)
 
@@ -82,17 +85,17 @@ class Machine(RuleBasedStateMachine):
         self.scheduler.close()
         old = self.runner
         assert old.closed
-        self.runner = Repeating(old.limits, capacity=old.capacity, can_rewind=old.can_rewind)
+        self.runner = Repeating(old.config, capacity=old.capacity, can_rewind=old.can_rewind)
         self.scheduler, self.open = Scheduler(self.runner, ByteVocabulary()), {}
 
     @invariant()
     def each_slot_is_accounted_for_once(self):
-        slots = self.scheduler._slots
+        slots = self.scheduler._cache
         places = [*slots._free, *slots._idle_sizes, *self.scheduler._running]
-        assert sorted(places) == list(range(self.runner.limits.slots))
-        assert {slot: held for slot, held in slots.tokens.items() if held} == self.runner.slots
-        idle = sum(len(slots.tokens[slot]) for slot in slots._idle_sizes)
-        assert idle <= self.runner.limits.idle_bytes
+        assert sorted(places) == list(range(self.runner.config.slots))
+        assert {slot: held for slot, held in slots.keys.items() if held} == self.runner.slots
+        idle = sum(len(slots.keys[slot]) for slot in slots._idle_sizes)
+        assert idle <= self.runner.config.prefix_cache_bytes
 
     def teardown(self):
         if hasattr(self, "open"):

@@ -4,9 +4,9 @@ import pytest
 from langchain_core.exceptions import ModelInvalidRequestError, ModelNotFoundError
 
 from langchain_localllm import load_chat_model
-from langchain_localllm._backends.llama_cpp.files import choose_file, find_gguf
-from langchain_localllm._backends.sources import HubId, locate
-from langchain_localllm._models.loader import _suitable_backend
+from langchain_localllm._engines.registry import engine_for
+from langchain_localllm._hub.gguf import choose_file, find_gguf
+from langchain_localllm._hub.sources import HubId, Source, locate
 
 FILES = [
     "README.md",
@@ -70,15 +70,15 @@ def test_no_match_lists_the_choices():
 def test_wrong_format_says_what_to_do(tmp_path, head, advice):
     (path := tmp_path / "m.gguf").write_bytes(head)
     with pytest.raises(ModelInvalidRequestError, match=advice):
-        find_gguf(path, None, None)
+        find_gguf(Source(path))
 
 
 def test_engine_suits_the_model(tmp_path):
-    assert _suitable_backend(HubId("owner/m-GGUF", None)) == "llamacpp"
-    assert _suitable_backend(HubId("owner/m", "Q8_0")) == "llamacpp"
-    assert _suitable_backend(HubId("owner/m", None)) == "transformers"
+    assert engine_for(HubId("owner/m-GGUF", None)).name == "llamacpp"
+    assert engine_for(HubId("owner/m", "Q8_0")).name == "llamacpp"
+    assert engine_for(HubId("owner/m", None)).name == "transformers"
     for name in ("m.gguf", "config.json"):
         (tmp_path / name).touch()
-    assert _suitable_backend(tmp_path) == "llamacpp"
+    assert engine_for(tmp_path).name == "llamacpp"
     with pytest.raises(ModelInvalidRequestError, match="llamacpp, transformers"):
         load_chat_model("owner/m", backend="llama")

@@ -10,7 +10,7 @@ from pydantic import BaseModel, field_validator
 from typing_extensions import TypedDict
 
 from langchain_localllm import OutputLengthError
-from langchain_localllm._chat.tools import schema_of, with_object_at_root
+from langchain_localllm._chat.schema.tools import schema_of, with_object_at_root
 from tests.support.calls import chat_on
 from tests.support.scripted import scripted_llm
 from tests.support.templates import THINKER

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from langchain_localllm._runtime.stop_strings import StopStrings
+from langchain_localllm._runtime.output.stop_strings import StopStrings
 from tests.support.scripted import scripted_llm
 
 

@@ -84,7 +84,7 @@ def test_chat_batch_and_generate_fill_the_batch():
 def test_only_the_worker_touches_the_engine():
     llm = scripted_llm("ok")
     threads, forward = set(), llm.script.forward
-    llm.script.forward = lambda feeds: threads.add(threading.current_thread()) or forward(feeds)
+    llm.script.forward = lambda batch: threads.add(threading.current_thread()) or forward(batch)
     llm.batch(["a", "b", "c"])
     asyncio.run(llm.ainvoke("d"))
     assert threads == {llm._lease().worker._thread}

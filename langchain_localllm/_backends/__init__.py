@@ -1,1 +1,0 @@
-"""One subpackage for each engine. Importing one of its modules may import that engine."""

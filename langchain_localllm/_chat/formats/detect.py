@@ -1,0 +1,68 @@
+"""Finds a template's format, from the probe and the families' records."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from ..family import Family
+from ..prompt.history import History
+from ..prompt.render import TemplateFormat
+from ..prompt.template import Template
+from ..syntax import ReplySyntax
+from .families import FALLBACK, FAMILIES
+from .probe import PROBE_TOOLS, ProbeResult, probe
+from .styles import STYLES, Style
+
+PROBED = "probed"
+
+
+def detect_format(source: str, bos_token: str, eos_token: str, name: str | None) -> TemplateFormat:
+    """`source` is Jinja text or a style, and `name` the caller's `tool_format`."""
+    check_tool_format(name)
+    style = STYLES.get(source) or Style(source)
+    found = probe(Template.compile(style.template, bos_token, eos_token))
+    own = _own_format(found)
+    name = name or style.tool_format or own
+    family = FAMILIES.get(name) or Family(found.syntax)
+    if own == FALLBACK and family.result_role == "tool":
+        family = replace(family, result_role=None)
+    # Templates disagree on ids that the model makes up, so such calls are always written by us.
+    writes_calls = found.writes_calls and name == own and not family.id_pattern
+    syntax = _combined(found.syntax, family.syntax, style.stops)
+    stops = (*found.syntax.stops, *style.stops) if family.stops_only_with_tools else syntax.stops
+    plain = syntax if own in FAMILIES and FAMILIES[own].always_applies else found.syntax
+    return TemplateFormat(
+        template=found.template,
+        tool_format=name,
+        family=family,
+        history=History(found.template, family, PROBE_TOOLS, writes_calls=writes_calls),
+        syntax=syntax,
+        syntax_without_tools=replace(plain, calls=(), stops=stops),
+        shows_tools=found.shows_tools and name == own != FALLBACK,
+        writes_calls=writes_calls,
+        markup="\n".join([found.template.source, found.markup, syntax.literals(), *syntax.stops]),
+    )
+
+
+def check_tool_format(name: str | None) -> None:
+    if name is not None and name not in FAMILIES:
+        raise ValueError(f"There is no tool_format {name!r}. Choose from: {', '.join(FAMILIES)}.")
+
+
+def _own_format(found: ProbeResult) -> str:
+    def named(sign: Callable[[Family], str]) -> str | None:
+        signs = {name: sign(family) for name, family in FAMILIES.items()}
+        present = [name for name, text in signs.items() if text and text in found.template.source]
+        return max(present, key=lambda name: len(signs[name]), default=None)
+
+    if name := named(lambda family: family.known_by):
+        return name
+    if calls := found.syntax.calls:
+        return next((n for n, f in FAMILIES.items() if f.syntax.calls[0] == calls[0]), PROBED)
+    return (found.shows_tools and named(lambda family: family.implied_by)) or FALLBACK
+
+
+def _combined(found: ReplySyntax, family: ReplySyntax, stops: Sequence[str]) -> ReplySyntax:
+    """A family that has its own way to reason lays out the whole reply. Others bring only calls."""
+    base = family if family.reasoning else replace(found, calls=family.calls)
+    every = dict.fromkeys([*found.stops, *family.stops, *stops])
+    return replace(base, stops=tuple(stop for stop in every if stop not in base.hidden))

@@ -1,0 +1,178 @@
+"""The chat layer's one entry: from messages, tools and options to a prompt, grammar and parser."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from langchain_core.exceptions import ModelInvalidRequestError
+from langchain_core.messages import BaseMessage
+
+from langchain_localllm._runtime.loaded import ModelInfo
+from langchain_localllm._runtime.prompt import Prompt
+from langchain_localllm._runtime.request import ReasoningBudget
+from langchain_localllm._runtime.vocabulary import Vocabulary
+
+from .formats.detect import detect_format
+from .grammar.reply import reply_grammar
+from .parse.message import MessageParser
+from .prompt.escaping import END, Escaper, PromptText
+from .prompt.instructions import with_guidance
+from .prompt.messages import to_turns
+from .prompt.template import Template
+from .schema.answers import Answer, JsonAnswer
+from .schema.tools import Toolset
+from .syntax import ATOM, ReplyStart, ReplySyntax
+from .turns import Turn
+
+_REASONING_SWITCHES = ("enable_thinking", "thinking")
+
+
+@dataclass(frozen=True)
+class ReplyOptions:
+    answer: Answer | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    reasoning: bool | None = None
+    reasoning_effort: str | None = None
+    reasoning_budget: int | None = None
+    continue_final_message: bool = False
+
+
+@dataclass(frozen=True)
+class PreparedChat:
+    prompt: Prompt
+    grammar: str | None
+    new_parser: Callable[[], MessageParser]
+    stops: Sequence[str]
+    """Markers or strings that end the reply, as the model's end tokens do."""
+    markup: frozenset[int]
+    """The control tokens that the parser needs to see."""
+    reasoning_budget: ReasoningBudget | None
+
+
+class Formatter:
+    """Serves one model. `ChatFormat` shows a small part of it to users."""
+
+    def __init__(
+        self,
+        templates: Mapping[str, str] | str,
+        bos_token: str,
+        eos_token: str,
+        tool_format: str | None = None,
+        vocabulary: Vocabulary | None = None,
+    ) -> None:
+        templates = {"default": templates} if isinstance(templates, str) else templates
+        detect = partial(detect_format, bos_token=bos_token, eos_token=eos_token, name=tool_format)
+        self.plain = detect(templates.get("default") or next(iter(templates.values())))
+        self.with_tools = detect(templates["tool_use"]) if "tool_use" in templates else self.plain
+        markup = self.plain.markup + self.with_tools.markup
+        self._escaper = Escaper(_markers(vocabulary, markup) if vocabulary else ())
+
+    def prepare(
+        self,
+        messages: Sequence[BaseMessage],
+        tools: Toolset,
+        options: ReplyOptions,
+        model: ModelInfo,
+    ) -> PreparedChat:
+        prompt, syntax, start = self.render(messages, tools, options)
+        vocabulary, answer, literals = model.vocabulary, options.answer, syntax.literals()
+        grammar_from = partial(reply_grammar, syntax, tools, answer, model.grammars.controls)
+        budget = None
+        if (
+            options.reasoning_budget
+            and (reasoning := syntax.reasoning)
+            and start.reasoning != "over"
+        ):
+            after = grammar_from(ReplyStart("over", needs_space=not reasoning.close[-1].isspace()))
+            budget = ReasoningBudget(
+                options.reasoning_budget,
+                opener="" if start.reasoning == "open" else reasoning.open.strip(),
+                closing_tokens=tuple(vocabulary.encode_inside(reasoning.close)),
+                closer=ATOM.findall(reasoning.close.strip() or reasoning.close)[0],
+                answer_grammar=model.grammars.compile(after) if after else None,
+            )
+        return PreparedChat(
+            prompt=Prompt(vocabulary.encode_prompt(prompt.text, prompt.cuts)),
+            grammar=grammar_from(start),
+            new_parser=partial(MessageParser, syntax, start, tools.schemas, answer),
+            # A constrained answer ends when it is complete, whatever words are in it.
+            stops=[stop for stop in syntax.stops if answer is None or stop in vocabulary.added],
+            markup=frozenset(t for text, t in vocabulary.controls.items() if text in literals),
+            reasoning_budget=budget,
+        )
+
+    def render(
+        self, messages: Sequence[BaseMessage], tools: Toolset, options: ReplyOptions
+    ) -> tuple[PromptText, ReplySyntax, ReplyStart]:
+        """The prompt's text, the syntax of the reply, and where in that the reply begins."""
+        escape = self._escaper.escape
+        turns = to_turns(messages, self._escaper)
+        # With tool_choice="none" the model is not shown what it may not use.
+        shown = escape(tools.definitions if tools.callable_names else ())
+        uses_tools = bool(shown) or any(turn.calls for turn in turns)
+        chosen = self.with_tools if uses_tools else self.plain
+        if options.continue_final_message:
+            turns[-1] = _left_open(turns[-1])
+        if not tools.must_call:
+            schema = (
+                escape(options.answer.schema.source)
+                if isinstance(options.answer, JsonAnswer)
+                else None
+            )
+            turns = with_guidance(turns, chosen.family, schema, has_tools=bool(shown))
+        syntax = chosen.syntax if tools.schemas or uses_tools else chosen.syntax_without_tools
+        syntax = syntax if tools.schemas else replace(syntax, calls=())
+        chosen.check_variables(options.variables)
+        variables = escape({**_reasoning_variables(chosen.template, options), **options.variables})
+        prompt = self._escaper.resolve(chosen.render(turns, shown, variables))
+        if options.continue_final_message:
+            return prompt, syntax, ReplyStart("over", in_text=True)
+        start, reasoning = ReplyStart.after(prompt.text, syntax), syntax.reasoning
+        if options.reasoning and reasoning is None:
+            raise ModelInvalidRequestError(
+                "reasoning=True needs a template with reasoning markers. This model's has none."
+            )
+        if options.reasoning is not False or reasoning is None or start.reasoning == "over":
+            return prompt, syntax, start
+        # Where the template has no switch, the prompt ends with reasoning that is already over.
+        text = (
+            prompt.text
+            + (reasoning.open if start.reasoning == "possible" else "")
+            + reasoning.close
+        )
+        return replace(prompt, text=text), syntax, ReplyStart("over", not text[-1].isspace())
+
+
+def _left_open(turn: Turn) -> Turn:
+    if turn.role != "assistant" or turn.calls:
+        raise ModelInvalidRequestError(
+            "continue_final_message needs the last message to be an AIMessage of text."
+        )
+    return replace(turn, text=turn.text + END)
+
+
+def _markers(vocabulary: Vocabulary, markup: str) -> list[str]:
+    """The tokens that a message must not produce. Added tokens such as `<table>` are plain text."""
+    return [
+        text
+        for text, token in vocabulary.added.items()
+        if len(text) > 1
+        and not text.isspace()
+        and (token in vocabulary.control_ids or text in markup or re.search("[|\uff5c]", text))
+    ]
+
+
+def _reasoning_variables(template: Template, options: ReplyOptions) -> dict[str, Any]:
+    variables: dict[str, Any] = {}
+    if options.reasoning is not None:
+        variables = dict.fromkeys(_REASONING_SWITCHES, options.reasoning)
+    if options.reasoning_effort is not None:
+        if not template.reads("reasoning_effort"):
+            raise ModelInvalidRequestError(
+                "This model's template has no `reasoning_effort`. Use `reasoning` to switch "
+                "reasoning on or off, and `reasoning_budget` to cap it."
+            )
+        variables["reasoning_effort"] = options.reasoning_effort
+    return variables

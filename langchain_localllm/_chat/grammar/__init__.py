@@ -1,0 +1,1 @@
+"""From a syntax and schemas to the reply's grammar, in llguidance's Lark."""

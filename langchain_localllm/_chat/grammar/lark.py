@@ -1,0 +1,117 @@
+"""Builds grammars in llguidance's dialect of Lark.
+
+Its lexer is greedy and never goes back, so two literals that begin alike can shut each other
+out. Literals are therefore written one character to a lexeme, which lets the parser choose.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any
+
+from langchain_localllm._runtime.vocabulary import any_of
+
+from ..syntax import ID, INDEX
+
+ANYTHING = "/(?s:.*)/"
+
+_SLOTS = {ID: "/[a-zA-Z0-9]{9}/", INDEX: "/[0-9]{1,4}/"}
+_CHARACTER = re.compile(".", re.DOTALL)
+# The lexemes of %json, for literals that compete with a JSON answer.
+_JSON_LEXEME = re.compile(r'"[\w./-]+"|[:,] |.', re.DOTALL)
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def either(options: Iterable[str]) -> str:
+    return f"({' | '.join(dict.fromkeys(option or quoted('') for option in options))})"
+
+
+def optional(expression: str) -> str:
+    return f"({expression})?" if expression else ""
+
+
+@cache
+def has_unicode_escapes() -> bool:
+    """vLLM and Aphrodite pin an llguidance from before this option."""
+    from llguidance import LLMatcher
+
+    probe = json.dumps({"x-guidance": {"json_allow_general_unicode_escapes": True}})
+    return not LLMatcher.validate_grammar(f"start: %json {probe}")
+
+
+class Lark:
+    def __init__(self, controls: Mapping[str, int]) -> None:
+        """Quoted text never matches a token in `controls`: those are written by id."""
+        self._controls = controls
+        self._control_pattern = re.compile(f"({any_of(controls).pattern})")
+        self._rules: list[str] = []
+        self._names: dict[tuple[str, str], str] = {}
+        self._count = 0
+
+    def new_name(self) -> str:
+        self._count += 1
+        return f"r{self._count}"
+
+    def define(self, head: str, body: str) -> None:
+        self._rules.append(f"{head}: {body or quoted('')}")
+
+    def rule(self, body: str, attributes: str = "") -> str:
+        if (body, attributes) not in self._names:
+            self._names[body, attributes] = name = self.new_name()
+            self.define(name + attributes, body)
+        return self._names[body, attributes]
+
+    def lazy(self, lexeme: str) -> str:
+        """A lexeme that ends as soon as it matches, and then wins over any that could go on."""
+        return self.rule(lexeme, "[lazy]")
+
+    def literal(self, text: str, *, like_json: bool = False) -> str:
+        items = []
+        for part in self._control_pattern.split(text):
+            if part in self._controls:
+                items.append(f"<[{self._controls[part]}]>")
+            else:
+                lexemes = (_JSON_LEXEME if like_json else _CHARACTER).findall(part)
+                items += [_SLOTS.get(lexeme) or quoted(lexeme) for lexeme in lexemes]
+        return " ".join(items)
+
+    def until(self, closer: str) -> str:
+        """Any text, and then `closer`, whether as control tokens or spelled in ordinary ones."""
+        return self._ending_in(closer, ANYTHING)
+
+    def leading(self, opener: str) -> str:
+        """`opener` at the very start, where it must win over free text."""
+        return self._ending_in(opener, r"/\s*/")
+
+    def json(self, schema: Mapping[str, Any], comma: str = ", ", colon: str = ": ") -> str:
+        # Whitespace is fixed, or a model could write it for ever. Leniency skips the keywords
+        # that cannot be enforced, which are checked afterwards.
+        options = {"item_separator": comma, "key_separator": colon, "whitespace_flexible": False}
+        options["lenient"] = True
+        # Many models write "\u96ea" for a character, and are led astray where they may not.
+        if has_unicode_escapes():
+            options["json_allow_general_unicode_escapes"] = True
+        guided = {**schema, "x-guidance": options}
+        return self.rule(f"%json {json.dumps(guided, ensure_ascii=False)}")
+
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._rules, ""])
+
+    def _ending_in(self, marker: str, before: str) -> str:
+        spelled = self.lazy(f"{before} {quoted(marker)}")
+        head, *rest = self._control_pattern.split(marker)
+        if not rest:
+            return spelled
+        lead = f"{before} {quoted(head)}" if head else before
+        name = self._terminal(lead)
+        return either([spelled, f"{name} {self.literal(''.join(rest))}"])
+
+    def _terminal(self, body: str) -> str:
+        if (body, "terminal") not in self._names:
+            self._names[body, "terminal"] = name = self.new_name().upper()
+            self.define(name, body)
+        return self._names[body, "terminal"]

@@ -1,0 +1,1 @@
+"""From a reply's text to reasoning, text and calls."""

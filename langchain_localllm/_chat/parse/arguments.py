@@ -1,0 +1,142 @@
+"""Reads a call's arguments in each syntax. Nothing that the model wrote is evaluated."""
+
+import ast
+import json
+import re
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from ..schema.schema import Schema
+from ..syntax import ArgumentSyntax, BraceArguments, JsonArguments, PythonArguments, TaggedArguments
+from .cursor import Cursor, MalformedError
+
+_WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
+_WORD = re.compile("|".join(_WORDS))
+_NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
+_QUOTED = re.compile(r"""(["'])(?:(?!\1)[^\\]|\\.)*\1""", re.DOTALL)
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not JSON")
+
+
+_JSON = json.JSONDecoder(strict=False, parse_constant=_refuse_constant)
+
+
+def read_arguments(syntax: ArgumentSyntax, cursor: Cursor, schema: Schema | None) -> dict[str, Any]:
+    match syntax:
+        case JsonArguments():
+            return read_json_object(cursor)
+        case PythonArguments():
+            cursor.expect("(")
+            return _Literals(cursor, quote=None).members("=", ")")
+        case BraceArguments():
+            cursor.expect("{")
+            return _Literals(cursor, syntax.quote).members(":", "}")
+        case TaggedArguments():
+            return _read_tagged(syntax, cursor, schema)
+
+
+def read_json_object(cursor: Cursor) -> dict[str, Any]:
+    cursor.skip_space()
+    try:
+        value, cursor.position = _JSON.raw_decode(cursor.text, cursor.position)
+    except ValueError:
+        raise MalformedError("the arguments are not valid JSON") from None
+    if not isinstance(value, dict):
+        raise MalformedError("the arguments are not an object")
+    return value
+
+
+class _Literals:
+    """Python's literals, or with `quote` the same shapes around unescaped strings."""
+
+    def __init__(self, cursor: Cursor, quote: str | None) -> None:
+        self._cursor = cursor
+        self._quote = quote
+
+    def members(self, colon: str, closer: str) -> dict[str, Any]:
+        def member() -> tuple[str, Any]:
+            key = self._string()
+            if key is None:
+                return self._cursor.until(colon).strip(), self.value()
+            self._cursor.expect(colon)
+            return key, self.value()
+
+        return dict(self._items(member, closer))
+
+    def value(self) -> Any:
+        cursor = self._cursor
+        if (string := self._string()) is not None:
+            return string
+        if cursor.take("{"):
+            return self.members(":", "}")
+        for opener, closer in ("[]", "()"):
+            if cursor.take(opener):
+                return self._items(self.value, closer)
+        if word := cursor.match(_WORD):
+            return _WORDS[word]
+        if number := cursor.match(_NUMBER):
+            return _JSON.decode(number)
+        raise MalformedError("expected a value")
+
+    def _items(self, read: Callable[[], Any], closer: str) -> list[Any]:
+        items = []
+        while not self._cursor.take(closer):
+            items.append(read())
+            if not self._cursor.take(",") and not self._cursor.sees(closer):
+                raise MalformedError(f"expected {closer!r}")
+        return items
+
+    def _string(self) -> str | None:
+        if self._quote:
+            return self._cursor.until(self._quote) if self._cursor.take(self._quote) else None
+        if (quoted := self._cursor.match(_QUOTED)) is None:
+            return None
+        try:
+            return str(_JSON.decode(quoted))
+        except ValueError:
+            return str(ast.literal_eval(quoted.replace("\n", "\\n")))
+
+
+def _read_tagged(syntax: TaggedArguments, cursor: Cursor, schema: Schema | None) -> dict[str, Any]:
+    arguments: dict[str, Any] = {}
+    key_close = syntax.string_open[0]
+    closer = syntax.value_close.strip()
+    while cursor.take((syntax.separator if arguments else "") + syntax.key_open):
+        key = cursor.until(key_close).strip()
+        cursor.position -= len(key_close)
+        is_string = cursor.take(syntax.string_open)
+        if not is_string:
+            cursor.expect(syntax.json_open)
+        # Only the padding that the syntax itself adds is not part of a string.
+        text = cursor.until(closer).removeprefix(_trailing_space(syntax.string_open))
+        text = text.removesuffix(syntax.value_close.partition(closer)[0])
+        if syntax.string_open == syntax.json_open:
+            arguments[key] = _typed_by_schema(text, key, schema)
+        else:
+            arguments[key] = text if is_string else _whole_literal(text)
+    return arguments
+
+
+def _trailing_space(literal: str) -> str:
+    return literal[len(literal.rstrip()) :]
+
+
+def _whole_literal(text: str) -> Any:
+    cursor = Cursor(text)
+    value = _Literals(cursor, quote=None).value()
+    if text[cursor.position :].strip():
+        raise MalformedError("expected one value")
+    return value
+
+
+def _typed_by_schema(text: str, key: str, schema: Schema | None) -> Any:
+    """Text is a string unless it reads as another value that the parameter accepts."""
+    try:
+        value = _whole_literal(text)
+    except (MalformedError, ValueError, SyntaxError):
+        return text
+    if isinstance(value, str) or (schema and not schema.accepts_property(key, value)):
+        return text
+    return value

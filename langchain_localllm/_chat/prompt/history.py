@@ -1,0 +1,168 @@
+"""Fits a conversation to a template, with the fewest repairs that lose none of it."""
+
+import hashlib
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+
+from langchain_core.exceptions import ModelInvalidRequestError
+
+from ..family import Family
+from ..schema.tools import ToolDefinition
+from ..turns import Call, Turn
+from . import repairs
+from .escaping import GLUE
+from .template import RenderError, Template
+
+Repair = Callable[[Sequence[Turn]], list[Turn]]
+
+_PLACEHOLDER = re.compile(r"zq[0-9]+qz")
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """All that a template's treatment of a turn can depend on, short of its words."""
+
+    role: str
+    has_text: bool
+    has_reasoning: bool
+    call_ids: tuple[int, ...]
+    answers: int
+
+
+class History:
+    def __init__(
+        self,
+        template: Template,
+        family: Family,
+        tools: Sequence[ToolDefinition],
+        *,
+        writes_calls: bool,
+    ) -> None:
+        """`tools` stand in for the real ones while a shape is tried."""
+        self._template = template
+        self._tools = tools
+        self._family = family
+        lead = GLUE if family.calls_follow_role else ""
+        calls_as_text = partial(repairs.calls_as_text, syntax=family.syntax.calls[0], lead=lead)
+        self._always: list[Repair] = [] if writes_calls else [calls_as_text]
+        if family.result_role is None:
+            self._always.append(repairs.results_as_user)
+        # From the mildest to the most drastic.
+        self._ladder: list[Repair] = [
+            repairs.merge_repeats,
+            repairs.later_system_as_user,
+            repairs.one_call_each,
+            repairs.text_before_calls,
+            repairs.system_as_user,
+            repairs.alternate,
+            calls_as_text,
+            repairs.results_as_user,
+            repairs.alternate,
+        ]
+        self._repairs_for = lru_cache(maxsize=256)(self._find_repairs)
+
+    def fit(self, turns: Sequence[Turn], *, has_tools: bool) -> list[Turn]:
+        turns = self._with_plain_ids(turns)
+        return self._apply(self._repairs_for(_shapes(turns), has_tools), turns)
+
+    def _apply(self, chosen: Sequence[Repair], turns: Sequence[Turn]) -> list[Turn]:
+        for repair in [*self._always, *chosen]:
+            turns = repair(turns)
+        role = self._family.result_role or "tool"
+        return [replace(turn, role=role) if turn.role == "tool" else turn for turn in turns]
+
+    def _find_repairs(self, shapes: tuple[_Shape, ...], has_tools: bool) -> list[Repair]:
+        skeleton, placeholders = _skeleton(shapes)
+        tools = self._tools if has_tools else ()
+
+        def problem_with(chosen: Sequence[Repair]) -> ModelInvalidRequestError | None:
+            try:
+                text = self._template.render(self._apply(chosen, skeleton), tools)
+            except RenderError as error:
+                return error
+            if placeholders <= set(_PLACEHOLDER.findall(text)):
+                return None
+            return ModelInvalidRequestError(
+                "The chat template leaves out some of these messages. Pass another `chat_template`."
+            )
+
+        chosen: list[Repair] = []
+        while problem := problem_with(chosen):
+            if len(chosen) == len(self._ladder):
+                raise problem
+            chosen.append(self._ladder[len(chosen)])
+        for at in reversed(range(len(chosen) - 1)):
+            if not problem_with(fewer := chosen[:at] + chosen[at + 1 :]):
+                chosen = fewer
+        return chosen
+
+    def _with_plain_ids(self, turns: Sequence[Turn]) -> list[Turn]:
+        """Ids that every template takes and that hold no markup. Results get their tool's name."""
+        result = []
+        known: dict[str, Call] = {}
+        count = 0
+        for turn in turns:
+            calls = []
+            for call in turn.calls:
+                known[call.id] = replace(call, id=self._plain_id(call, count))
+                calls.append(known[call.id])
+                count += 1
+            if turn.role == "tool":
+                answered = known.get(turn.call_id) or Call(turn.name, id=_hashed(turn.call_id))
+                turn = replace(turn, call_id=answered.id, name=answered.name or "tool")
+            result.append(replace(turn, calls=tuple(calls)))
+        return result
+
+    def _plain_id(self, call: Call, index: int) -> str:
+        if self._family.id_pattern:
+            return self._family.id_pattern.format(name=call.name, index=index)
+        return _hashed(call.id or str(index))
+
+
+def _hashed(call_id: str) -> str:
+    """Mistral's templates insist on nine letters or digits."""
+    if re.fullmatch("[a-zA-Z0-9]{9}", call_id):
+        return call_id
+    return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
+
+
+def _shapes(turns: Sequence[Turn]) -> tuple[_Shape, ...]:
+    numbers: dict[str, int] = {}
+
+    def number(call_id: str) -> int:
+        return numbers.setdefault(call_id, len(numbers))
+
+    return tuple(
+        _Shape(
+            turn.role,
+            bool(turn.text),
+            bool(turn.reasoning),
+            tuple(number(call.id) for call in turn.calls),
+            number(turn.call_id),
+        )
+        for turn in turns
+    )
+
+
+def _skeleton(shapes: Sequence[_Shape]) -> tuple[list[Turn], set[str]]:
+    """A conversation of the same shape, in which each thing that must survive is a unique word."""
+    placeholders: set[str] = set()
+
+    def placeholder() -> str:
+        placeholders.add(word := f"zq{len(placeholders)}qz")
+        return word
+
+    turns = [
+        Turn(
+            shape.role,
+            placeholder() if shape.has_text else "",
+            "thought" if shape.has_reasoning else "",
+            tuple(Call("toolqa", {"keyqa": placeholder()}, f"{n:09}") for n in shape.call_ids),
+            f"{shape.answers:09}" if shape.role == "tool" else "",
+            "toolqa" if shape.role == "tool" else "",
+        )
+        for shape in shapes
+    ]
+    return turns, placeholders

@@ -1,0 +1,70 @@
+"""Our own words, for telling a model what its template does not."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..call_writer import to_json, write_calls
+from ..family import Family
+from ..schema.schema import map_subschemas
+from ..schema.tools import ToolDefinition
+from ..syntax import CallSyntax
+from ..turns import Call, Turn, join, with_instructions
+
+
+def tool_instructions(tools: Sequence[ToolDefinition], syntax: CallSyntax) -> str:
+    if syntax.section_close:
+        syntax = replace(syntax, section_close=f"{syntax.separator}...{syntax.section_close}")
+    example = write_calls(syntax, [Call("tool_name", {"parameter": "value"}, "a1b2c3d4e")])
+    several = ", with one entry for each thing asked" if syntax.parallel else ""
+    # Small models call a tool for anything, unless the last thing they read is leave not to.
+    return (
+        "You are an assistant with tools. Call a tool only if it does exactly what the user asks "
+        "for. If none of the tools does, say so and answer in plain words.\n\n"
+        f"The tools:\n<tools>{to_json(tools)}</tools>\n\n"
+        f"If a tool fits, reply in this form{several}:\n{example}\n"
+        "If the tools are for something else, do not call any. "
+        "Reply that the request cannot be answered with these tools."
+    )
+
+
+def results_as_text(results: Sequence[Turn]) -> str:
+    # Without the last line, small models repeat the call or echo the result.
+    lines = [f"Tool result ({result.name}): {result.text}" for result in results]
+    return "\n".join([*lines, "Use it to answer in your own words, or call the next tool."])
+
+
+TOOL_REMINDER = "If none of the tools is made for this, answer without them."
+"""After each request, where a small model heeds it more than in the system message."""
+
+_JSON_REMINDER = "If you have what you need, write the answer now as a JSON object."
+"""After a result. A model that means to answer in prose, and may not, would call again."""
+
+
+def with_guidance(turns: list[Turn], family: Family, schema: Any, *, has_tools: bool) -> list[Turn]:
+    """For a reply that may be an answer. With a `schema`, that answer is JSON."""
+    if has_tools and family.reminder:
+        # On earlier requests too, or the cached prefix would end at the one before.
+        turns = [
+            replace(t, text=join(t.text, family.reminder)) if t.role == "user" else t for t in turns
+        ]
+    if schema is not None:
+        turns = with_instructions(turns, _schema_instructions(schema, has_tools=has_tools))
+        if has_tools and turns[-1].role == "tool" and family.result_role is None:
+            turns.append(Turn("user", _JSON_REMINDER))
+    return turns
+
+
+def _schema_instructions(schema: Any, *, has_tools: bool) -> str:
+    when = "Once you need no more tools, answer" if has_tools else "Answer"
+    if schema == {"type": "object"}:
+        return f"{when} with a JSON object only."
+    return f"{when} with JSON only, following this schema:\n{to_json(_without_titles(schema))}"
+
+
+def _without_titles(node: Any, keyword: str = "") -> Any:
+    """Pydantic gives each property a title that only repeats its name."""
+    result = map_subschemas(node, _without_titles)
+    if keyword == "properties" and isinstance(result, dict):
+        result.pop("title", None)
+    return result

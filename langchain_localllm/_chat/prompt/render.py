@@ -1,0 +1,64 @@
+"""One template and one family together: from turns and tools to a prompt's text."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from langchain_core.exceptions import ModelInvalidRequestError
+
+from ..family import Family
+from ..schema.tools import ToolDefinition
+from ..syntax import ReplySyntax
+from ..turns import Turn, with_instructions
+from .escaping import END
+from .history import History
+from .instructions import tool_instructions
+from .template import RenderError, Template
+
+
+@dataclass(frozen=True, kw_only=True)
+class TemplateFormat:
+    template: Template
+    tool_format: str
+    family: Family
+    history: History
+    syntax: ReplySyntax
+    syntax_without_tools: ReplySyntax
+    shows_tools: bool
+    writes_calls: bool
+    markup: str
+    """All text in which to look for the markers that this format uses."""
+
+    def render(
+        self, turns: Sequence[Turn], tools: Sequence[ToolDefinition], variables: Mapping[str, Any]
+    ) -> str:
+        """The turns and tools must be escaped, and so is the result."""
+        if self.family.present:
+            turns, tools = self.family.present(turns, tools), ()
+        variables = {"add_generation_prompt": not turns[-1].text.endswith(END), **variables}
+        if tools and self.shows_tools:
+            # Many templates walk a schema by hand, and trip over a rich one.
+            with suppress(RenderError):
+                fitted = self.history.fit(turns, has_tools=True)
+                text = self.template.render(fitted, tools, **variables)
+                if text and all(word in text for tool in tools for word in _words_of(tool)):
+                    return text
+        if tools:
+            turns = with_instructions(turns, tool_instructions(tools, self.syntax.calls[0]))
+        return self.template.render(self.history.fit(turns, has_tools=False), **variables)
+
+    def check_variables(self, variables: Mapping[str, Any]) -> None:
+        if "messages" in variables or "tools" in variables:
+            raise ModelInvalidRequestError("Pass `messages` and `tools` to the call itself.")
+        for name in variables:
+            if not self.template.reads(name) and name != "add_generation_prompt":
+                warnings.warn(f"The chat template does not read {name!r}.", stacklevel=2)
+
+
+def _words_of(tool: ToolDefinition) -> list[str]:
+    """The names that must be in the prompt, of those that no template would escape."""
+    function = tool["function"]
+    names = [function["name"], *function["parameters"]["properties"]]
+    return [name for name in names if name.isidentifier() and name.isascii()]

@@ -1,0 +1,141 @@
+"""A model's Jinja chat template, run in a sandbox with what template authors expect to find."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cache
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from langchain_core.exceptions import ModelInvalidRequestError
+
+from ..call_writer import to_json
+from ..schema.tools import ToolDefinition
+from ..turns import Turn
+from .escaping import ESCAPE
+from .sandbox import RunawayTemplateError, Sandbox, reset_steps
+
+_ESCAPE_IN_ASCII = json.dumps(ESCAPE).strip('"')
+_JSON_ESCAPE = re.compile(r"\\(?:u....|.)")
+# Templates disagree on what to call it.
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+Messages = list[dict[str, Any]]
+ExtraInputs = Callable[[Messages, Sequence[ToolDefinition]], Mapping[str, Any]]
+"""The variables that a template wants beside the usual ones, or instead of them."""
+
+
+class RenderError(ModelInvalidRequestError):
+    """The template refused its input, or failed on it."""
+
+
+@dataclass(frozen=True)
+class Template:
+    """A compiled template, and the form in which it takes turns and tools."""
+
+    source: str
+    compiled: jinja2.Template
+    special_tokens: Mapping[str, str]
+    extra_inputs: ExtraInputs | None = None
+    arguments_as_text: bool = False
+    no_text: str | None = ""
+    """The `content` of a turn that only has calls."""
+    no_tools: tuple[()] | None = None
+
+    @classmethod
+    def compile(cls, source: str, bos_token: str, eos_token: str) -> Template:
+        source = source.removeprefix("\ufeff")
+        try:
+            compiled = _environment().compile_bounded(source)
+        except TemplateSyntaxError as error:
+            raise ModelInvalidRequestError(
+                f"Line {error.lineno} of the chat template is not valid Jinja: {error.message} "
+                "Correct it, or pass another `chat_template`."
+            ) from None
+        return cls(source, compiled, {"bos_token": bos_token, "eos_token": eos_token})
+
+    def reads(self, variable: str) -> bool:
+        return any(
+            re.search(rf"(?<![\w.'\"<|/]){re.escape(variable)}\b", code)
+            for code in re.findall(r"\{[{%].*?[%}]\}", self.source, re.DOTALL)
+        )
+
+    def render(
+        self, turns: Sequence[Turn], tools: Sequence[ToolDefinition] = (), **variables: Any
+    ) -> str:
+        messages = [self._message(turn) for turn in turns]
+        inputs = {"messages": messages, "tools": list(tools) or self.no_tools}
+        extra = self.extra_inputs(messages, tools) if self.extra_inputs else {}
+        given = {**self.special_tokens, "add_generation_prompt": True, **inputs, **extra}
+        reset_steps()
+        try:
+            return self.compiled.render({**given, **variables})
+        except RunawayTemplateError:
+            raise
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise RenderError(
+                f"The chat template cannot render these messages: {error}. "
+                "Change them, or pass another `chat_template`."
+            ) from error
+
+    def _message(self, turn: Turn) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": turn.role, "content": turn.text}
+        if turn.name:
+            message["name"] = turn.name
+        if turn.call_id:
+            message["tool_call_id"] = turn.call_id
+        if turn.reasoning:
+            message |= dict.fromkeys(_REASONING_KEYS, turn.reasoning)
+        if turn.calls:
+            message["content"] = turn.text or self.no_text
+            write = to_json if self.arguments_as_text else dict
+            message["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": write(call.arguments)},
+                }
+                for call in turn.calls
+            ]
+        return message
+
+
+class _GenerationTag(Extension):
+    """Marks the tokens to train on. It has no effect on the text."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    text = json.dumps(value, ensure_ascii=ensure_ascii, default=str, **options)
+    if not ensure_ascii:
+        return text
+    return _JSON_ESCAPE.sub(lambda found: found[0].replace(_ESCAPE_IN_ASCII, ESCAPE), text)
+
+
+def _raise(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+@cache
+def _environment() -> Sandbox:
+    environment = Sandbox(
+        {"tojson": _to_json},
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=[loopcontrols, _GenerationTag],
+    )
+    environment.globals["raise_exception"] = _raise
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment

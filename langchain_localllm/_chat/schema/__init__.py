@@ -1,0 +1,1 @@
+"""JSON Schemas of tools and answers: their limits, normal form and validation."""

@@ -1,0 +1,84 @@
+"""What a caller can require of the answer's text: a schema, a pattern, a choice or a grammar."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from langchain_core.exceptions import ModelInvalidRequestError
+
+from ..call_writer import to_json
+from .limits import check_schema_size
+from .schema import Schema
+from .tools import schema_of
+
+
+@dataclass(frozen=True)
+class JsonAnswer:
+    schema: Schema
+    is_checked_by_caller: bool = False
+
+    @classmethod
+    def from_response_format(cls, response_format: Any) -> JsonAnswer | None:
+        """Take OpenAI's `response_format`, or a schema by itself."""
+        kind = response_format.get("type") if isinstance(response_format, Mapping) else None
+        if kind == "text":
+            return None
+        if kind == "json_object":
+            source = response_format.get("schema") or {"type": "object"}
+            return cls(Schema.of(schema_of({"schema": source})))
+        if kind != "json_schema":
+            return cls(Schema.of(schema_of(response_format)))
+        source = (response_format.get("json_schema") or {}).get("schema")
+        if not isinstance(source, Mapping):
+            raise ModelInvalidRequestError(
+                'This response_format has no schema. Write {"type": "json_schema", '
+                '"json_schema": {"name": ..., "schema": {...}}}.'
+            )
+        check_schema_size(source)
+        return cls(Schema.of(source), bool(response_format.get(CHECKED_BY_CALLER)))
+
+    def problem_with(self, text: str) -> str | None:
+        try:
+            return self.schema.problem_with(json.loads(text))
+        except ValueError as error:
+            return f"it is not JSON: {error}"
+
+
+CHECKED_BY_CALLER = "_checked_by_caller"
+"""Set in a response_format whose reply goes to a parser that reports problems itself."""
+
+
+@dataclass(frozen=True)
+class LarkAnswer:
+    source: str
+
+    @classmethod
+    def from_regex(cls, pattern: str) -> LarkAnswer:
+        from llguidance import regex_to_lark
+
+        # The whole reply must match, so anchors add nothing, and llguidance refuses them.
+        bare = re.sub(r"^\^|(?<!\\)\$$", "", pattern)
+        return cls(f"start: /{regex_to_lark(bare)}/")
+
+    @classmethod
+    def from_choices(cls, choices: Sequence[str]) -> LarkAnswer:
+        return cls(f"start: CHOICE\nCHOICE: {' | '.join(map(to_json, choices))}")
+
+    @classmethod
+    def from_grammar(cls, grammar: str) -> LarkAnswer:
+        from llguidance import gbnf_to_lark
+
+        text = "\n".join(re.split(r"\r?\n", grammar.removeprefix("\ufeff")))
+        if not re.search(r"^\s*root\s*::=", text, re.MULTILINE):
+            return cls(text)
+        try:
+            return cls(gbnf_to_lark.gbnf_to_lark(text))
+        except Exception as error:  # It raises a bare Exception for some mistakes.
+            raise ModelInvalidRequestError(f"`grammar` is not valid GBNF: {error}") from None
+
+
+Answer = JsonAnswer | LarkAnswer

@@ -1,0 +1,77 @@
+"""Two things that only ggml's C interface tells: a file's metadata, and the GPUs' free memory."""
+
+import ctypes
+import os
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_int8, c_int64, c_size_t, c_uint8, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+from llama_cpp._ctypes_extensions import load_shared_library
+
+INT32_MAX = 2**31 - 1
+
+_STRING, _ARRAY = 8, 9
+_NUMBERS: dict[int, Any] = {
+    **dict(enumerate((c_uint8, c_int8, ctypes.c_uint16, ctypes.c_int16, ctypes.c_uint32, c_int))),
+    **dict(enumerate((ctypes.c_float, c_bool), start=6)),
+    **dict(enumerate((ctypes.c_uint64, c_int64, ctypes.c_double), start=10)),
+}
+_LONGEST_PER_LAYER_ARRAY = 1024
+_DEDICATED_GPU, _INTEGRATED_GPU = 1, 2
+
+
+class _InitParameters(ctypes.Structure):
+    _fields_ = (("no_alloc", c_bool), ("ctx", c_void_p))
+
+
+@cache
+def _function(library: str, name: str, result: Any, *arguments: Any) -> Any:
+    function = getattr(load_shared_library(library, Path(llama_cpp.llama_cpp._base_path)), name)
+    function.restype, function.argtypes = result, arguments
+    return function
+
+
+def cache_type(name: str) -> int:
+    return {"bf16": 30}.get(name) or int(getattr(llama_cpp, f"GGML_TYPE_{name.upper()}"))
+
+
+def read_metadata(path: Path) -> dict[str, Any] | None:
+    """A GGUF file's keys, less its vocabulary. None if the file is damaged."""
+    open_file = _function("ggml-base", "gguf_init_from_file", c_void_p, c_char_p, _InitParameters)
+    file = open_file(os.fsencode(path), _InitParameters(no_alloc=True))
+    if not file:
+        return None
+
+    def get(what: str, result: Any, index: int) -> Any:
+        return _function("ggml-base", f"gguf_get_{what}", result, c_void_p, c_int64)(file, index)
+
+    metadata: dict[str, Any] = {}
+    for index in range(_function("ggml-base", "gguf_get_n_kv", c_int64, c_void_p)(file)):
+        key, kind = get("key", c_char_p, index).decode(), get("kv_type", c_int, index)
+        if kind == _STRING:
+            metadata[key] = get("val_str", c_char_p, index).decode(errors="replace")
+        elif kind != _ARRAY:
+            metadata[key] = get("val_data", POINTER(_NUMBERS[kind]), index)[0]
+        elif (item := _NUMBERS.get(get("arr_type", c_int, index))) and (
+            0 < (count := get("arr_n", c_size_t, index)) <= _LONGEST_PER_LAYER_ARRAY
+        ):
+            metadata[key] = get("arr_data", POINTER(item), index)[:count]
+    _function("ggml-base", "gguf_free", None, c_void_p)(file)
+    return metadata
+
+
+def free_gpu_memory() -> tuple[int, bool]:
+    """The free bytes on the GPUs that llama.cpp would use, and whether they are integrated."""
+    device_at = _function("ggml", "ggml_backend_dev_get", c_void_p, c_size_t)
+    type_of = _function("ggml-base", "ggml_backend_dev_type", c_int, c_void_p)
+    size = POINTER(c_size_t)
+    memory_of = _function("ggml-base", "ggml_backend_dev_memory", None, c_void_p, size, size)
+    by_type = dict.fromkeys((_DEDICATED_GPU, _INTEGRATED_GPU), 0)
+    for index in range(_function("ggml", "ggml_backend_dev_count", c_size_t)()):
+        device, free, total = device_at(index), c_size_t(), c_size_t()
+        memory_of(device, free, total)
+        by_type[type_of(device)] = by_type.get(type_of(device), 0) + free.value
+    dedicated = by_type[_DEDICATED_GPU]
+    return dedicated or by_type[_INTEGRATED_GPU], not dedicated

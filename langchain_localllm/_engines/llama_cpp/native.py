@@ -1,0 +1,275 @@
+"""Weights and contexts in the llama library, whose C interface changes between releases."""
+
+import ctypes
+import logging
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llama_cpp as lib
+import numpy as np
+from langchain_core.exceptions import ModelInvalidRequestError
+from numpy.typing import NDArray
+
+from langchain_localllm._common import progress
+from langchain_localllm._runtime.scheduling.runner import BatchEntry, CacheFullError
+
+Row = NDArray[np.float32]
+
+_logger = logging.getLogger("langchain_localllm.llama_cpp")
+_LOG_LEVEL_ERROR = 4
+_NO_FREE_CELLS = 1
+_errors: deque[str] = deque(maxlen=6)
+
+
+def _log(level: int, text: bytes, _user_data: Any) -> None:
+    line = text.decode(errors="replace").strip()
+    if level == _LOG_LEVEL_ERROR:
+        _errors.append(line)
+    _logger.debug("%s", line)
+
+
+_log_callback = lib.llama_log_callback(_log)
+
+
+@cache
+def initialize() -> None:
+    lib.llama_log_set(_log_callback, None)
+    lib.llama_backend_init()
+
+
+@contextmanager
+def log_on_stderr() -> Iterator[None]:
+    handler, level = logging.StreamHandler(), _logger.level
+    _logger.addHandler(handler)
+    _logger.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        _logger.removeHandler(handler)
+        _logger.setLevel(level)
+
+
+def load_mode(*, use_mmap: bool | None, use_mlock: bool) -> dict[str, Any]:
+    if use_mmap is None and not use_mlock:
+        return {}
+    wanted = {"MMAP": use_mmap is not False, "MLOCK": use_mlock}
+    name = "_".join(mode for mode, is_wanted in wanted.items() if is_wanted) or "NONE"
+    return {"load_mode": getattr(lib, f"LLAMA_LOAD_MODE_{name}")}
+
+
+def pooling_type(name: str) -> int:
+    return int(getattr(lib, f"LLAMA_POOLING_TYPE_{name.upper()}"))
+
+
+def supports_gpu() -> bool:
+    return bool(lib.llama_supports_gpu_offload())
+
+
+def take_errors() -> str:
+    """What llama.cpp has logged as errors since the last call: its only account of a failure."""
+    return "; ".join(_errors.popleft() for _ in range(len(_errors)))
+
+
+def model_parameter_names() -> set[str]:
+    return _plain_fields(lib.llama_model_params) | {"tensor_split"}
+
+
+def context_parameter_names() -> set[str]:
+    return _plain_fields(lib.llama_context_params)
+
+
+def _plain_fields(structure: Any) -> set[str]:
+    plain = (ctypes.c_bool, ctypes.c_int32, ctypes.c_uint32, ctypes.c_float, ctypes.c_size_t)
+    return {name for name, kind in structure._fields_ if kind in plain}
+
+
+def _with_fields(structure: Any, fields: Mapping[str, Any]) -> Any:
+    for name, value in fields.items():
+        try:
+            setattr(structure, name, value)
+        except TypeError as error:
+            raise ValueError(f"{name}={value!r} does not suit llama.cpp: {error}") from None
+    return structure
+
+
+def free_with(owner: object, free: Callable[[Any], None], handle: Any) -> Callable[[], Any]:
+    finalizer = weakref.finalize(owner, free, handle)
+    # At exit the workers free these, in order and once they have stopped using them.
+    finalizer.atexit = False
+    return finalizer
+
+
+class Weights:
+    """A model's weights and vocabulary, freed with the last reference."""
+
+    def __init__(
+        self, path: Path, parameters: Mapping[str, Any], shown: bool | None = False
+    ) -> None:
+        fields = dict(parameters)
+        if shares := fields.get("tensor_split"):
+            fields["tensor_split"] = (ctypes.c_float * lib.llama_max_devices())(*shares)
+        self._parameters = _with_fields(lib.llama_model_default_params(), fields)
+        take_errors()
+        with progress.bar(f"Loading {path.name}", 100, shown) as bar:
+
+            def report(done: float, _user_data: Any) -> bool:
+                bar.update(int(100 * done) - bar.n)
+                return True
+
+            self._parameters.progress_callback = lib.llama_progress_callback(report)
+            self.handle = lib.llama_model_load_from_file(os.fsencode(path), self._parameters)
+        if not self.handle:
+            raise _load_failure(path, take_errors())
+        free_with(self, lib.llama_model_free, self.handle)
+        self.n_gpu_layers = int(self._parameters.n_gpu_layers)
+        self.vocab = lib.llama_model_get_vocab(self.handle)
+        self.n_vocab = int(lib.llama_vocab_n_tokens(self.vocab))
+        self.bos, self.eos = lib.llama_vocab_bos(self.vocab), lib.llama_vocab_eos(self.vocab)
+        self.adds_bos = bool(lib.llama_vocab_get_add_bos(self.vocab))
+        model = self.handle
+        self.is_recurrent = lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(model)
+        self.window = int(lib.llama_model_n_swa(model))
+        is_other = lib.llama_model_has_encoder(model) or lib.llama_model_is_diffusion(model)
+        self.predicts_next_token = not is_other
+        self._loras: dict[object, Any] = {}
+
+    def lora(self, key: object, path: str) -> Any:
+        """An adapter, which is loaded once and freed with the weights."""
+        if key not in self._loras:
+            take_errors()
+            if not (adapter := lib.llama_adapter_lora_init(self.handle, os.fsencode(path))):
+                raise ModelInvalidRequestError(
+                    f"llama.cpp cannot use {path} as a LoRA of this model ({take_errors()}). "
+                    "Give an adapter for it that convert_lora_to_gguf.py has written."
+                )
+            self._loras[key] = adapter
+        return self._loras[key]
+
+    def tokenize(self, text: bytes, *, as_document: bool = False) -> list[int]:
+        """A document gets the model's opening and closing tokens, and no other control."""
+        kinds = as_document, not as_document
+        # At worst a token for each byte, and a space before each part.
+        ids = (lib.llama_token * (2 * len(text) + 8))()
+        count = lib.llama_tokenize(self.vocab, text, len(text), ids, len(ids), *kinds)
+        if count < 0:
+            ids = (lib.llama_token * -count)()
+            count = lib.llama_tokenize(self.vocab, text, len(text), ids, len(ids), *kinds)
+        return list(ids[:count])
+
+    def pieces(self) -> list[bytes]:
+        buffer = ctypes.create_string_buffer(1 << 14)
+        spell, vocab, size = lib.llama_token_to_piece, self.vocab, len(buffer)
+        view = memoryview(buffer)
+        return [bytes(view[: spell(vocab, t, buffer, size, 0, True)]) for t in range(self.n_vocab)]
+
+    def token_kinds(self) -> tuple[set[int], set[int], set[int]]:
+        """The control, user-defined and end-of-generation tokens."""
+        control = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
+        attributes = [lib.llama_vocab_get_attr(self.vocab, t) for t in range(self.n_vocab)]
+        controls = {t for t, a in enumerate(attributes) if a & control}
+        defined = {t for t, a in enumerate(attributes) if a & lib.LLAMA_TOKEN_ATTR_USER_DEFINED}
+        candidates = controls | defined | {max(0, self.eos)}
+        return controls, defined, {t for t in candidates if lib.llama_vocab_is_eog(self.vocab, t)}
+
+
+def _load_failure(path: Path, reason: str) -> ModelInvalidRequestError:
+    if "unknown model architecture" in reason or "unknown pre-tokenizer" in reason:
+        advice = (
+            f"llama-cpp-python {lib.__version__} does not know this architecture: upgrade it, "
+            "or run the original checkpoint with ChatHuggingFace."
+        )
+    elif "alloc" in reason:
+        advice = "Memory ran out: lower `n_gpu_layers`, or choose a smaller quantisation."
+    else:
+        advice = "If the file is cut short or damaged, download it again."
+    return ModelInvalidRequestError(f"llama.cpp cannot load {path} ({reason}). {advice}")
+
+
+class Context:
+    """The cache of many sequences, and the forward pass over them."""
+
+    def __init__(self, weights: Weights, parameters: Mapping[str, Any]) -> None:
+        fields = _with_fields(lib.llama_context_default_params(), parameters)
+        take_errors()
+        self.handle = lib.llama_init_from_model(weights.handle, fields)
+        if not self.handle:
+            raise ModelInvalidRequestError(
+                f"llama.cpp cannot create a cache of {fields.n_ctx} tokens ({take_errors()}). "
+                "Lower `n_ctx` or `max_batch_size`, or check `type_k`, `type_v` and `flash_attn`."
+            )
+        self._weights: Weights | None = weights
+        self._n_vocab = weights.n_vocab
+        self._width = int(lib.llama_model_n_embd_out(weights.handle))
+        self._lora: Any = None
+        self._memory = lib.llama_get_memory(self.handle)
+        self._batch = lib.llama_batch_ext_init(self.handle)
+        self.n_batch = int(lib.llama_n_batch(self.handle))
+
+    def decode(self, batch: Sequence[BatchEntry], lora: Any = None) -> list[list[Row]]:
+        """The logits are views of llama.cpp's own buffer."""
+        if lora is not self._lora:
+            adapters, scales = (lib.llama_adapter_lora_p_ctypes * 1)(lora), (ctypes.c_float * 1)(1)
+            lib.llama_set_adapters_lora(self.handle, adapters, int(bool(lora)), scales)
+            self._lora = lora
+        lib.llama_batch_ext_clear(self._batch)
+        rows = [self._append(e.slot, e.position, e.tokens, e.rows) for e in batch]
+        self._process()
+        logits = lib.llama_get_logits_ith
+        return [[_view(logits(self.handle, row), self._n_vocab) for row in own] for own in rows]
+
+    def embed(self, documents: Sequence[Sequence[int]]) -> list[Row]:
+        lib.llama_memory_clear(self._memory, False)
+        lib.llama_batch_ext_clear(self._batch)
+        for slot, tokens in enumerate(documents):
+            for row in self._append(slot, 0, tokens, len(tokens)):
+                lib.llama_batch_ext_set_output_embd(self._batch, row, True)
+        self._process()
+        pooled = (lib.llama_get_embeddings_seq(self.handle, s) for s in range(len(documents)))
+        return [_view(vector, self._width).copy() for vector in pooled]
+
+    def _append(self, slot: int, start: int, tokens: Sequence[int], outputs: int) -> range:
+        """Return the batch's rows of the last `outputs` tokens."""
+        batch, position = self._batch, lib.llama_pos()
+        for position.value, token in enumerate(tokens, start):
+            row = lib.llama_batch_ext_add_token(batch, slot, token)
+            if row < 0:
+                raise RuntimeError(f"llama.cpp refused token {token} with code {row}")
+            lib.llama_batch_ext_set_pos(batch, row, position)
+        rows = range(row + 1 - outputs, row + 1)
+        for row in rows:
+            lib.llama_batch_ext_set_output_logits(batch, row, True)
+        return rows
+
+    def _process(self) -> None:
+        status = lib.llama_process(self.handle, lib.LLAMA_PROCESS_TYPE_DECODE, self._batch)
+        if status == _NO_FREE_CELLS:
+            raise CacheFullError
+        if status:
+            raise RuntimeError(f"llama.cpp's decode failed with code {status}: {take_errors()}")
+
+    def share(self, source: int, target: int, length: int) -> None:
+        lib.llama_memory_seq_cp(self._memory, source, target, 0, length)
+
+    def remove(self, slot: int, start: int = -1) -> None:
+        lib.llama_memory_seq_rm(self._memory, slot, start, -1)
+
+    def held(self, slot: int) -> range:
+        """The positions that every layer still has."""
+        first = lib.llama_memory_seq_pos_min(self._memory, slot)
+        return range(max(0, first), lib.llama_memory_seq_pos_max(self._memory, slot) + 1)
+
+    def close(self) -> None:
+        lib.llama_batch_ext_free(self._batch)
+        lib.llama_free(self.handle)
+        self._weights = None
+
+
+def _view(pointer: Any, length: int) -> Row:
+    values = (ctypes.c_float * length).from_address(ctypes.addressof(pointer.contents))
+    return np.frombuffer(memoryview(values), np.float32)

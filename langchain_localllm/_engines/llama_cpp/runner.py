@@ -1,0 +1,97 @@
+"""llama.cpp as a Runner: each slot is a sequence in one cache, and sequences share cells."""
+
+from collections.abc import Sequence
+
+from langchain_localllm._runtime.request import Request
+from langchain_localllm._runtime.sampling.sampler import Sampler
+from langchain_localllm._runtime.scheduling.runner import (
+    BatchEntry,
+    CacheFullError,
+    ForksCache,
+    Rows,
+    Runner,
+    SchedulerConfig,
+)
+
+from .native import Context, Weights
+from .planning import Shape
+from .sampler import LlamaSampler
+
+_MOST_MIXED_CELLS = 1024
+_SHORT_ENTRY = 8
+
+
+class LlamaRunner(Runner, ForksCache):
+    def __init__(
+        self,
+        weights: Weights,
+        context: Context,
+        shape: Shape,
+        config: SchedulerConfig,
+        *,
+        on_gpu: bool,
+    ) -> None:
+        self.config = config
+        self._weights = weights
+        self._context = context
+        self._shape = shape
+        self._on_cpu = not on_gpu
+
+    def forward(self, batch: Sequence[BatchEntry]) -> list[Rows]:
+        *earlier, last = self._passes(batch)
+        logits: list[Rows] = []
+        try:
+            for part in earlier:  # Each pass overwrites the logits of the one before.
+                logits += [[row.copy() for row in rows] for rows in self._decode(part)]
+            return [*logits, *self._decode(last)]
+        except CacheFullError:
+            raise CacheFullError(logits) from None
+
+    def _decode(self, batch: Sequence[BatchEntry]) -> Sequence[Rows]:
+        lora = batch[0].request.lora
+        return self._context.decode(batch, lora and self._weights.lora(lora, lora.path))
+
+    def _passes(self, batch: Sequence[BatchEntry]) -> list[list[BatchEntry]]:
+        """In a pass of unequal entries, each token attends over the cells of all their sequences.
+
+        On a CPU that soon costs more than reading the weights once again.
+        """
+        passes: list[list[BatchEntry]] = []
+        cells = 0
+        for entry in batch:
+            cells += entry.position
+            is_costly = (
+                self._on_cpu and len(entry.tokens) > _SHORT_ENTRY and cells > _MOST_MIXED_CELLS
+            )
+            if not passes or is_costly or entry.request.lora != passes[-1][0].request.lora:
+                passes.append([])
+                cells = entry.position
+            passes[-1].append(entry)
+        return passes
+
+    def can_resume(self, slot: int, length: int) -> bool:
+        held = self._context.held(slot)
+        if self._weights.is_recurrent:
+            return length == held.stop
+        return held.start <= max(0, length - self._weights.window + 1)
+
+    def fork(self, source: int, target: int, length: int) -> None:
+        self._context.share(source, target, length)
+
+    def rewind(self, slot: int, length: int) -> None:
+        self._context.remove(slot, length)
+
+    def release(self, slot: int) -> None:
+        self._context.remove(slot)
+
+    def size_of(self, slot: int) -> int:
+        return self._shape.sequence_bytes(self._context.held(slot).stop)
+
+    def prepare(self, request: Request) -> Sampler:
+        if request.lora:
+            self._weights.lora(request.lora, request.lora.path)
+        return LlamaSampler(request)
+
+    def close(self) -> None:
+        self._context.close()
+        del self._weights

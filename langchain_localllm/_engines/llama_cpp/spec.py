@@ -1,0 +1,75 @@
+"""llama.cpp's record, and its load options."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from langchain_localllm._hub.lora import gguf_lora
+from langchain_localllm._hub.sources import HubId, Location
+
+from ..spec import SCHEDULER_OPTIONS, Claim, ContextOptions, EngineSpec, LoadOptions
+
+CacheType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"]
+
+
+class GgufOptions(LoadOptions):
+    n_gpu_layers: int | None = Field(default=None, ge=-1, frozen=True)
+    """Layers to put on the GPU: -1 for all, 0 for none. Unset, as many as fit."""
+    n_threads: int | None = Field(default=None, ge=1, le=512, frozen=True)
+    """Threads to compute on. Unset, one for each performance core."""
+    n_batch: int | None = Field(default=None, ge=1, le=65536, frozen=True)
+    """The most prompt tokens to prefill in one step."""
+    use_mlock: bool = Field(default=False, frozen=True)
+    """Keep the weights from being swapped out."""
+
+
+class LlamaCppOptions(ContextOptions, GgufOptions):
+    flash_attn: bool | None = Field(default=None, frozen=True)
+    """Unset, flash attention is used where the device has it."""
+    type_k: CacheType = Field(default="f16", frozen=True)
+    """The type of the KV cache's keys. "q8_0" nearly halves their memory."""
+    type_v: CacheType = Field(default="f16", frozen=True)
+    """The same for its values. A quantised type needs flash attention."""
+    use_mmap: bool | None = Field(default=None, frozen=True)
+    """False reads the file instead of mapping it. True also loads one that exceeds the memory."""
+    vocab_only: bool = Field(default=False, frozen=True)
+    """Load no weights, to count tokens only."""
+    draft_model: str | Path | None = Field(default=None, frozen=True)
+    """A smaller GGUF with the same vocabulary, whose drafts this one verifies."""
+
+
+class LlamaCppEmbeddingOptions(GgufOptions):
+    n_ctx: int | None = Field(default=None, ge=4, frozen=True)
+    """The most tokens of a text. Unset, the trained length up to 2,048."""
+    pooling: Literal["mean", "cls", "last"] | None = Field(default=None, frozen=True)
+    """How the tokens become one vector. Unset, as the file says, or else their mean."""
+    cache_type: CacheType = Field(default="f16", frozen=True)
+    """The type of the KV cache, which only decoder models have."""
+    verbose: bool = False
+    """Show llama.cpp's log while the model loads."""
+
+
+def _claims(location: Location) -> Claim:
+    if isinstance(location, HubId):
+        return (
+            Claim.CERTAIN
+            if "gguf" in location.name
+            else Claim.LIKELY
+            if location.variant
+            else Claim.NONE
+        )
+    # It also explains what is wrong with a file of any other kind.
+    return Claim.LIKELY if location.is_file() or any(location.rglob("*.gguf")) else Claim.NONE
+
+
+LLAMA_CPP = EngineSpec(
+    name="llamacpp",
+    title="llama.cpp",
+    modules=("llama_cpp",),
+    claims=_claims,
+    honours=SCHEDULER_OPTIONS | {"lora", "speculate"},
+    loader=f"{__package__}.loading:loader",
+    embedding_loader=f"{__package__}.embedder:loader",
+    find_lora=gguf_lora,
+)

@@ -1,0 +1,15 @@
+"""The engines, by name."""
+
+from langchain_localllm._hub.sources import Location
+
+from .ctransformers.spec import CTRANSFORMERS
+from .llama_cpp.spec import LLAMA_CPP
+from .spec import EngineSpec
+from .transformers.spec import TRANSFORMERS
+from .vllm.spec import APHRODITE, VLLM
+
+ENGINES = {spec.name: spec for spec in (LLAMA_CPP, TRANSFORMERS, VLLM, APHRODITE, CTRANSFORMERS)}
+
+
+def engine_for(location: Location) -> EngineSpec:
+    return max(ENGINES.values(), key=lambda spec: (spec.claims(location), spec.is_preferred()))

@@ -1,0 +1,152 @@
+"""All that the layers above know of an engine: its record, and its load options."""
+
+import importlib
+import json
+import os
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from langchain_core.utils import secret_from_env
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
+
+from langchain_localllm._hub.lora import peft_lora
+from langchain_localllm._hub.sources import Location, Source, locate
+from langchain_localllm._runtime.request import Lora
+
+
+class LoadOptions(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        protected_namespaces=(),
+        hide_input_in_errors=True,
+        defer_build=True,
+        use_attribute_docstrings=True,
+    )
+
+    model: str | Path = Field(frozen=True)
+    """A local path, or a Hugging Face id."""
+    revision: str | None = Field(default=None, frozen=True)
+    """For a Hugging Face id: a branch, tag or commit."""
+    token: SecretStr | None = Field(default_factory=secret_from_env("HF_TOKEN", default=None))
+    """For gated and private repositories. By default HF_TOKEN, or the stored login."""
+    progress: bool | None = None
+    """Show progress bars. Unset, they show in a terminal or a notebook, and not in logs."""
+
+    @field_validator("model")
+    @classmethod
+    def _as_text(cls, model: str | Path) -> str:
+        if not model:
+            raise ValueError("Give the path or the Hugging Face id of a model.")
+        return os.fspath(model)
+
+    @property
+    def _is_preloaded(self) -> bool:
+        """Whether the user has loaded the model, so that `model` is only its name."""
+        return False
+
+    @property
+    def _secret_token(self) -> str | None:
+        return (self.token and self.token.get_secret_value()) or None
+
+    @property
+    def _source(self) -> Source:
+        return Source(locate(str(self.model)), self.revision, self._secret_token)
+
+
+class ContextOptions(LoadOptions):
+    """Those of a model that generates."""
+
+    n_ctx: int | None = Field(default=None, ge=2, frozen=True)
+    """The tokens that one request may use, prompt and reply together."""
+    max_batch_size: int | None = Field(default=None, ge=1, le=254, frozen=True)
+    """How many requests run at once. Others wait their turn."""
+    prefix_cache_bytes: int | None = Field(default=None, ge=0, frozen=True)
+    """The memory of the prefix cache, where finished requests stay warm. 0 keeps none."""
+    model_kwargs: dict[str, Any] = Field(default_factory=dict, frozen=True)
+    """Further load options, under the engine's own names."""
+
+    @field_validator("model_kwargs")
+    @classmethod
+    def _refuse_named_options(cls, model_kwargs: dict[str, Any]) -> dict[str, Any]:
+        for name in model_kwargs.keys() & cls.model_fields.keys():
+            raise ValueError(f"Pass {name!r} to {cls.__name__} itself, not in model_kwargs.")
+        return model_kwargs
+
+
+Options = TypeVar("Options", bound=LoadOptions)
+
+
+def detach(options: Options, kind: type[Options]) -> tuple[Options, str]:
+    """A copy that holds no LangChain object, and a key that is equal where the load would be."""
+    values = {name: getattr(options, name) for name in kind.model_fields}
+    shaping = {
+        n: v for n, v in values.items() if n not in ("model", "token", "progress", "verbose")
+    }
+    return kind.model_construct(**values), json.dumps(shaping, sort_keys=True, default=repr)
+
+
+T = TypeVar("T")
+
+RARE_SAMPLERS = frozenset(
+    (
+        *("typical_p", "top_a", "tfs", "eta_cutoff", "epsilon_cutoff"),
+        *("xtc_probability", "xtc_threshold", "mirostat_mode", "mirostat_tau", "mirostat_eta"),
+        *("dry_multiplier", "dry_base", "dry_allowed_length", "dry_range", "dry_sequence_breakers"),
+    )
+)
+SCHEDULER_OPTIONS = RARE_SAMPLERS | {"last_n_tokens"}
+"""What any `Runner` honours, since our own sampler applies it."""
+
+
+class Claim(IntEnum):
+    """How well an engine suits a model, going by its name or its files."""
+
+    NONE = 0
+    POSSIBLE = 1
+    LIKELY = 2
+    CERTAIN = 3
+
+
+@dataclass(frozen=True)
+class Loader(Generic[T]):
+    key: Hashable
+    """Loaders with equal keys share one model."""
+    load: Callable[[], T]
+    """It must hold no LangChain object, which could then never be collected."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSpec:
+    name: str
+    """Its `backend`, its provider and its extra."""
+    title: str
+    modules: tuple[str, ...]
+    """What the extra installs for it."""
+    claims: Callable[[Location], Claim]
+    honours: Collection[str]
+    """Its share of the options that not every engine has."""
+    loader: str
+    """The "module:function" from its options to a `Loader`. Only a load imports that module."""
+    embedding_loader: str = ""
+    embedding_modules: tuple[str, ...] = ()
+    """Where embeddings need others than `modules`."""
+    find_lora: Callable[[str, str | None], Lora] = peft_lora
+    is_preferred: Callable[[], bool] = lambda: False
+    """Whether, on this machine, it goes before earlier engines with an equal claim."""
+
+
+def is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def require_engine(extra: str, *modules: str) -> None:
+    for module in modules:
+        if not is_installed(module):
+            raise ImportError(
+                f"This class needs `{module}`, which is not installed. Install the extra "
+                f'"langchain-localllm[{extra}]": in a clone, run pip install ".[{extra}]"',
+                name=module,
+            )

@@ -1,0 +1,49 @@
+"""Attention for a few tokens at once, without a copy of the cache.
+
+Given a mask and several tokens, transformers repeats all keys and values for each query head
+that shares them. Drafts, forced tokens and the ends of prompts would pay that at every pass.
+"""
+
+from typing import Any
+
+import torch
+import transformers
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+# Some other models choose their own code by the name "sdpa", which they would lose.
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5_text", "gemma3_text", "lfm2")
+_NAME = "localllm_sdpa"
+# Beyond this, repeating the mask costs about what repeating the cache does.
+_MOST_TOKENS = 64
+
+
+def share_keys_between_heads(model: Any) -> None:
+    config = model.config.get_text_config(decoder=True)
+    if config.model_type in MODEL_TYPES and config._attn_implementation == "sdpa":
+        transformers.AttentionInterface.register(_NAME, _attend)
+        transformers.AttentionMaskInterface.register(_NAME, sdpa_mask)
+        config._attn_implementation = _NAME
+
+
+def _attend(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    **options: Any,
+) -> Any:
+    """The heads that share keys go in as further tokens of one head."""
+    rows, heads, tokens, width = query.shape
+    group = heads // key.shape[1]
+    if attention_mask is None or group == 1 or not 1 < tokens <= _MOST_TOKENS:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    output = torch.nn.functional.scaled_dot_product_attention(
+        query.reshape(rows, -1, group * tokens, width),
+        key,
+        value,
+        attention_mask.repeat(1, 1, group, 1),
+        scale=options.get("scaling"),
+    )
+    return output.reshape(rows, heads, tokens, -1).transpose(1, 2).contiguous(), None

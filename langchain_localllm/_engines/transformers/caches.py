@@ -1,0 +1,207 @@
+"""Stacks, splits and copies transformers' caches. A stack pads its rows on the left."""
+
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy, deepcopy
+from typing import Any
+
+import torch
+from transformers import cache_utils
+
+Cache = Any
+
+_SPARE_TOKENS = 128
+
+
+class _GrowingLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
+    """Appends into spare room, where its base copies all keys and values at every step."""
+
+    keys: torch.Tensor
+    values: torch.Tensor
+    buffers: Sequence[torch.Tensor] = ()
+    lent = 0
+    """Other caches read this many of the buffers' tokens, which must not be overwritten."""
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
+        if not self.is_initialized:
+            self.lazy_initialization(keys, values)
+        start = self.get_seq_length()
+        end = start + keys.shape[-2]
+        if not self.buffers or self.buffers[0].shape[-2] < end or start < self.lent:
+            self.buffers, self.lent = [_with_room(t, len(t), end) for t in (keys, values)], 0
+            if start:
+                self.buffers[0][..., :start, :] = self.keys
+                self.buffers[1][..., :start, :] = self.values
+        self.buffers[0][..., start:end, :] = keys
+        self.buffers[1][..., start:end, :] = values
+        self.keys, self.values = (buffer[..., :end, :] for buffer in self.buffers)
+        return self.keys, self.values
+
+
+def _with_room(like: torch.Tensor, rows: int, tokens: int) -> torch.Tensor:
+    room = tokens + max(_SPARE_TOKENS, tokens // 8)
+    return like.new_empty(rows, *like.shape[1:-2], room, like.shape[-1])
+
+
+_ATTENTION = (_GrowingLayer, cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
+_UNDERSTOOD = (
+    *_ATTENTION,
+    cache_utils.LinearAttentionLayer,
+    cache_utils.LinearAttentionAndFullAttentionLayer,
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+    cache_utils.DummyLayer,
+)
+_PER_TOKEN = ("keys", "values")
+_PER_SEQUENCE = ("conv_states", "recurrent_states")
+
+
+def new(config: Any) -> Cache:
+    cache = cache_utils.DynamicCache(config=config)
+    plain = cache_utils.DynamicLayer
+    cache.layers = [_GrowingLayer() if type(layer) is plain else layer for layer in cache.layers]
+    return cache
+
+
+def always_rewinds(cache: Cache) -> bool:
+    return all(type(layer) in (_GrowingLayer, cache_utils.DummyLayer) for layer in cache.layers)
+
+
+def can_stack(cache: Cache) -> bool:
+    return all(type(layer) in _UNDERSTOOD for layer in cache.layers)
+
+
+def has_attention(cache: Cache) -> bool:
+    return any(isinstance(layer, _ATTENTION) for layer in cache.layers)
+
+
+def recurrent_states(cache: Cache) -> list[torch.Tensor]:
+    by_layer = (getattr(layer, "recurrent_states", {}) for layer in cache.layers)
+    return [state for states in by_layer for state in states.values() if state is not None]
+
+
+def size_of(cache: Cache) -> int:
+    """With the spare room."""
+    storages = (t.untyped_storage() for layer in cache.layers for t in _tensors(layer))
+    return sum(storage.nbytes() for storage in storages)
+
+
+def size_of_row(cache: Cache) -> int:
+    """With the spare room, and without the rows that have left a stack."""
+    tensors = (t for layer in cache.layers for t in _tensors(layer) if t.ndim)
+    return sum(max(t.stride(0), t[0].numel()) * t.element_size() for t in tensors if len(t))
+
+
+def stack(caches: Sequence[Cache], lengths: Sequence[int]) -> Cache:
+    def pad_and_join(tensors: list[torch.Tensor]) -> torch.Tensor:
+        width = max(tensor.shape[-2] for tensor in tensors)
+        buffer = _with_room(tensors[0], len(tensors), width)
+        for row, tensor in zip(buffer, tensors, strict=True):
+            padding = width - tensor.shape[-2]
+            row[:, :padding], row[:, padding:width] = 0, tensor[0]
+        joined = buffer[:, :, :width]
+        buffers[joined] = buffer
+        return joined
+
+    buffers: dict[torch.Tensor, torch.Tensor] = {}
+    stacked = _rebuild(caches, max(lengths), pad_and_join, torch.cat)
+    for layer in _growing_layers(stacked):
+        layer.buffers = [buffers[layer.keys], buffers[layer.values]]
+    return stacked
+
+
+def take_row(stacked: Cache, row: int, length: int) -> Cache:
+    """Copy one sequence out of a stack."""
+    return _rebuild(
+        [stacked],
+        length,
+        lambda tensors: tensors[0][row : row + 1, :, -length:].clone(),
+        lambda tensors: tensors[0][row : row + 1].clone(),
+    )
+
+
+def shrink(stacked: Cache, rows: Sequence[int], length: int) -> Cache:
+    """These rows of a stack, in its own memory. No row may move to where a kept one was."""
+
+    def gather(tensor: torch.Tensor) -> torch.Tensor:
+        for place, row in enumerate(rows):
+            if place != row:
+                tensor[place] = tensor[row]
+        return tensor[: len(rows)]
+
+    shrunk = _rebuild(
+        [stacked], length, lambda t: gather(t[0][:, :, -length:]), lambda t: gather(t[0])
+    )
+    for old, layer in zip(_growing_layers(stacked), _growing_layers(shrunk), strict=True):
+        padding = old.get_seq_length() - length
+        layer.buffers = [buffer[: len(rows), :, padding:] for buffer in old.buffers]
+    return shrunk
+
+
+def can_rewind(cache: Cache, held: int) -> bool:
+    return all(_holds_every_token(layer, held) for layer in cache.layers)
+
+
+def prefix(cache: Cache, length: int) -> Cache:
+    """A copy of the first `length` tokens."""
+    if not can_stack(cache):
+        return deepcopy(cache)
+    return _rebuild([cache], length, lambda t: t[0][:, :, :length].clone(), lambda t: t[0].clone())
+
+
+def lend_prefix(cache: Cache, length: int) -> Cache:
+    """The first `length` tokens of a cache that always rewinds, copied only when they grow."""
+    for layer in _growing_layers(cache):
+        layer.lent = max(layer.lent, length)
+    return _rebuild([cache], length, lambda t: t[0][:, :, :length], lambda t: t[0].clone())
+
+
+def rewind(cache: Cache, length: int) -> None:
+    for layer in cache.layers:
+        if getattr(layer, "keys", None) is not None:
+            layer.keys, layer.values = layer.keys[:, :, :length], layer.values[:, :, :length]
+        if hasattr(layer, "cumulative_length"):
+            layer.cumulative_length = length
+
+
+def _growing_layers(cache: Cache) -> list[_GrowingLayer]:
+    return [each for each in cache.layers if type(each) is _GrowingLayer and each.is_initialized]
+
+
+def _holds_every_token(layer: Any, held: int) -> bool:
+    if type(layer) is cache_utils.DummyLayer:
+        return True
+    return type(layer) in _ATTENTION and (layer.keys is None or layer.keys.shape[-2] >= held)
+
+
+def _tensors(layer: Any) -> Iterator[torch.Tensor]:
+    for value in vars(layer).values():
+        for item in value.values() if isinstance(value, dict) else [value]:
+            if isinstance(item, torch.Tensor):
+                yield item
+
+
+Combine = Callable[[list[torch.Tensor]], torch.Tensor]
+
+
+def _rebuild(caches: Sequence[Cache], length: int, tokens: Combine, states: Combine) -> Cache:
+    """A new cache of `length` tokens, whose tensors are made from those of `caches`."""
+    result = copy(caches[0])
+    result.layers = []
+    for layers in zip(*(cache.layers for cache in caches), strict=True):
+        layer = copy(layers[0])
+        fields = vars(layer)
+        fields.pop("buffers", None)
+        fields.pop("lent", None)
+        fields.update({name: dict(v) for name, v in fields.items() if isinstance(v, dict)})
+        for name in _PER_TOKEN:
+            if fields.get(name) is not None:
+                fields[name] = tokens([getattr(source, name) for source in layers])
+        for name in _PER_SEQUENCE:
+            for index, state in fields.get(name, {}).items():
+                if state is not None:
+                    fields[name][index] = states([getattr(s, name)[index] for s in layers])
+        if "cumulative_length" in fields:
+            layer.cumulative_length = length
+        if "cumulative_length_linear" in fields:
+            layer.cumulative_length_linear = layer.cumulative_length_linear.new_tensor(length)
+        result.layers.append(layer)
+    return result

@@ -1,0 +1,163 @@
+"""Loads a checkpoint onto the best device."""
+
+import json
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from langchain_core.exceptions import ModelInvalidRequestError, ModelNotFoundError
+from safetensors import SafetensorError
+
+from .. import hardware
+from ..spec import require_engine
+from .attention import share_keys_between_heads
+from .placement import choose_device_map, choose_dtype
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Everything that decides which weights are loaded, and where."""
+
+    name: str
+    dtype: Any
+    device_map: Any
+    hub_kwargs: Mapping[str, Any]
+    model_kwargs: Mapping[str, Any]
+    tokenizer: Any = None
+
+
+def load_checkpoint(checkpoint: Checkpoint) -> tuple[Any, Any]:
+    """The model and its tokenizer."""
+    name, hub_kwargs = checkpoint.name, checkpoint.hub_kwargs
+    base = _base_of_adapter(name, hub_kwargs)
+    # An adapter's revision says nothing about its base.
+    base_kwargs = {**hub_kwargs, "revision": None} if base else hub_kwargs
+    model = _load_model(checkpoint, _load_config(base or name, base_kwargs))
+    if base and not isinstance(_find_file(name, "tokenizer_config.json", hub_kwargs), Path):
+        name, hub_kwargs = base, base_kwargs
+    if checkpoint.tokenizer is not None:
+        return model, checkpoint.tokenizer
+    return model, transformers.AutoTokenizer.from_pretrained(name, **hub_kwargs)
+
+
+def _find_file(name: str, file: str, hub_kwargs: Mapping[str, Any]) -> Path | Exception:
+    """The file, or the reason why it is not there."""
+    if Path(name).is_dir():
+        path = Path(name, hub_kwargs.get("subfolder", ""), file)
+        return path if path.exists() else FileNotFoundError(path)
+    try:
+        where = {key: value for key, value in hub_kwargs.items() if key != "trust_remote_code"}
+        return Path(hf_hub_download(name, file, **where))
+    except EntryNotFoundError as error:
+        return error
+
+
+def _base_of_adapter(name: str, hub_kwargs: Mapping[str, Any]) -> str | None:
+    if isinstance(_find_file(name, "config.json", hub_kwargs), Path):
+        return None
+    adapter = _find_file(name, "adapter_config.json", hub_kwargs)
+    if isinstance(adapter, LocalEntryNotFoundError):
+        raise adapter
+    if isinstance(adapter, Exception):
+        raise ModelNotFoundError(
+            f"{name} has no config.json, so it is not a transformers model. Give the folder or "
+            "id of one; for GGUF files, use ChatLlamaCpp or LlamaCpp."
+        )
+    require_engine("transformers", "peft")
+    return str(json.loads(adapter.read_bytes())["base_model_name_or_path"])
+
+
+def _load_config(name: str, hub_kwargs: Mapping[str, Any]) -> Any:
+    try:
+        return transformers.AutoConfig.from_pretrained(name, **hub_kwargs)
+    except ValueError as error:
+        raise ModelInvalidRequestError(
+            f"transformers {transformers.__version__} does not know the architecture of {name}. "
+            "Upgrade transformers, or pass trust_remote_code=True if the model brings its own "
+            f"code and you trust it. ({str(error).splitlines()[0]})"
+        ) from error
+
+
+def _model_class(name: str, config: Any) -> Any:
+    saved_as = (config.architectures or [""])[0]
+    wrapper = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    decoder = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    is_remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if config.is_encoder_decoder:
+        if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+            return transformers.AutoModelForSeq2SeqLM
+    elif not saved_as.endswith("ForMaskedLM"):
+        if decoder or is_remote:
+            return transformers.AutoModelForCausalLM
+        if wrapper:
+            return transformers.AutoModelForImageTextToText
+    raise ModelInvalidRequestError(
+        f"{name} is a {saved_as or config.model_type} model. Choose one that generates text from "
+        "text, or for embeddings use HuggingFaceEmbeddings."
+    )
+
+
+def _load_model(checkpoint: Checkpoint, config: Any) -> Any:
+    model_class = _model_class(checkpoint.name, config)
+    device_map = choose_device_map() if checkpoint.device_map is None else checkpoint.device_map
+    is_quantised = "quantization_config" in {*vars(config), *checkpoint.model_kwargs}
+    is_in_host_memory = str(device_map) == "cpu" and not is_quantised
+    count = _parameter_count(model_class, config, checkpoint) if is_in_host_memory else 0
+    free = hardware.free_memory()
+    dtype = checkpoint.dtype or choose_dtype(
+        device_map,
+        saved=config.dtype or config.get_text_config().dtype,
+        quantised=is_quantised,
+        fits_in_float32=lambda: (
+            4 * (count or _parameter_count(model_class, config, checkpoint)) < free * 0.7
+        ),
+    )
+    # The system would kill the process, and say nothing.
+    if (needed := count * (4 if str(dtype).endswith("float32") else 2)) > free:
+        raise ModelInvalidRequestError(
+            f"{checkpoint.name} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free. "
+            'Run a quantised GGUF build with ChatLlamaCpp, or pass device_map="auto" and an '
+            "`offload_folder` in model_kwargs."
+        )
+    try:
+        model, report = model_class.from_pretrained(
+            checkpoint.name,
+            dtype=dtype,
+            device_map=device_map,
+            output_loading_info=True,
+            **checkpoint.hub_kwargs,
+            **checkpoint.model_kwargs,
+        )
+    except (SafetensorError, UnpicklingError) as error:
+        raise ModelInvalidRequestError(
+            f"The weights of {checkpoint.name} are cut short or damaged ({error}). Download them "
+            "again; in a Git clone, run `git lfs pull`."
+        ) from error
+    except torch.OutOfMemoryError as error:
+        raise ModelInvalidRequestError(
+            f"{checkpoint.name} does not fit on the GPU. Choose a quantised checkpoint, or pass "
+            'device_map="auto" to put the rest on the CPU.'
+        ) from error
+    # transformers would fill these with random numbers and carry on.
+    if missing := sorted(report["missing_keys"]):
+        raise ModelInvalidRequestError(
+            f"{checkpoint.name} lacks {len(missing)} of the weights of {type(model).__name__}, "
+            f"such as {missing[0]}. Choose a checkpoint that was saved for text generation."
+        )
+    if "attn_implementation" not in checkpoint.model_kwargs:
+        share_keys_between_heads(model)
+    return model.eval()
+
+
+def _parameter_count(model_class: Any, config: Any, checkpoint: Checkpoint) -> int:
+    is_trusted = checkpoint.hub_kwargs["trust_remote_code"]
+    with torch.device("meta"):
+        empty = model_class.from_config(deepcopy(config), trust_remote_code=is_trusted)
+    return int(empty.num_parameters())

@@ -1,0 +1,121 @@
+"""A Runner over `model.generate`, for encoder-decoders and models that cannot be run step by step.
+
+`generate` runs on a thread of its own, in lockstep with the worker: it hands over each position's
+logits, and waits to be told the token. Sampling, grammars and stops are thus the usual ones.
+"""
+
+from __future__ import annotations
+
+import gc
+import math
+import sys
+import threading
+from collections.abc import Sequence
+from queue import SimpleQueue
+
+import torch
+
+from langchain_localllm._runtime.request import Request
+from langchain_localllm._runtime.sampling.sampler import Sampler
+from langchain_localllm._runtime.scheduling.runner import BatchEntry, Rows, Runner, SchedulerConfig
+from langchain_localllm._runtime.worker import THREAD_NAME
+
+from . import placement
+from .sampler import TorchSampler
+from .weights import Weights
+
+
+class _Ended(Exception):
+    pass
+
+
+class _Lockstep:
+    def __init__(self, weights: Weights, prompt: Sequence[int], most_tokens: int) -> None:
+        self._tokens: SimpleQueue[int | None] = SimpleQueue()
+        self._results: SimpleQueue[torch.Tensor | Exception] = SimpleQueue()
+        self._thread = threading.Thread(
+            target=self._run, args=[weights, prompt, most_tokens], name=THREAD_NAME, daemon=True
+        )
+        self._thread.start()
+
+    def logits(self) -> torch.Tensor:
+        if isinstance(result := self._results.get(), Exception):
+            raise result
+        return result
+
+    def logits_after(self, token: int) -> torch.Tensor:
+        self._tokens.put(token)
+        return self.logits()
+
+    def end(self) -> None:
+        self._tokens.put(None)
+        self._thread.join()
+
+    def _run(self, weights: Weights, prompt: Sequence[int], most_tokens: int) -> None:
+        try:
+            ids = torch.tensor([prompt], device=weights.device)
+            weights.model.generate(
+                input_ids=ids,
+                attention_mask=torch.ones_like(ids),
+                logits_processor=[self._hand_over],
+                max_new_tokens=most_tokens,
+                do_sample=False,
+                num_beams=1,
+                num_return_sequences=1,
+                repetition_penalty=1.0,
+                eos_token_id=None,
+            )
+            raise RuntimeError("`generate` has ended before the reply")
+        except Exception as error:
+            self._results.put(error.with_traceback(None))
+
+    def _hand_over(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self._results.put(scores[0].clone())
+        if (token := self._tokens.get()) is None:
+            raise _Ended
+        only = torch.full_like(scores, -math.inf)
+        only[0, token] = 0
+        return only
+
+
+class GenerateRunner(Runner):
+    def __init__(self, weights: Weights, max_running: int) -> None:
+        self.config = SchedulerConfig(max_running, max_running, sys.maxsize, sys.maxsize)
+        self._weights = weights
+        self._runs: dict[int, _Lockstep] = {}
+
+    def forward(self, batch: Sequence[BatchEntry]) -> list[Rows]:
+        return [[self._run(entry)][: entry.rows] for entry in batch]
+
+    def release(self, slot: int) -> None:
+        if run := self._runs.pop(slot, None):
+            run.end()
+
+    def prepare(self, request: Request) -> Sampler:
+        if request.lora:
+            self._weights.load_lora(request.lora)
+        return TorchSampler(request)
+
+    def close(self) -> None:
+        for slot in list(self._runs):
+            self.release(slot)
+        del self._weights
+        gc.collect()
+        placement.return_cached_memory()
+
+    def _run(self, entry: BatchEntry) -> torch.Tensor | None:
+        request, logits = entry.request, None
+        # The prompt is prefilled whole, with the entry that completes it.
+        length = len(request.prompt) - request.given_reply
+        if entry.position + len(entry.tokens) < length:
+            return None
+        with self._weights.running(request.lora):
+            if entry.slot not in self._runs:
+                most = request.given_reply + request.stopping.max_tokens + 1
+                self._runs[entry.slot] = _Lockstep(
+                    self._weights, request.prompt.tokens[:length], most
+                )
+                logits = self._runs[entry.slot].logits()
+            for token in entry.tokens[max(0, length - entry.position) :]:
+                logits = self._runs[entry.slot].logits_after(token)
+        return logits

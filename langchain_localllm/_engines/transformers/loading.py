@@ -1,0 +1,157 @@
+"""Loads a transformers checkpoint into a scheduler."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import transformers
+
+from langchain_localllm._common import progress
+from langchain_localllm._hub.errors import explain_hub_errors
+from langchain_localllm._hub.sources import checkpoint_name, identity, version_of
+from langchain_localllm._runtime.loaded import LoadedModel, ModelInfo
+from langchain_localllm._runtime.sampling.grammar import GrammarCompiler
+from langchain_localllm._runtime.scheduling.runner import Runner, SchedulerConfig
+from langchain_localllm._runtime.scheduling.scheduler import Scheduler
+from langchain_localllm._runtime.worker import THREAD_NAME
+
+from ..spec import Loader, detach
+from . import caches, placement
+from .checkpoints import Checkpoint, load_checkpoint
+from .generate_runner import GenerateRunner
+from .runner import TransformersRunner
+from .spec import TransformersOptions
+from .weights import Weights
+
+_logger = logging.getLogger("langchain_localllm.transformers")
+_weights: weakref.WeakValueDictionary[Hashable, Weights] = weakref.WeakValueDictionary()
+
+_SAMPLING_NAMES = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
+_AT_ITS_LIMIT = "choose a model with a longer context, since `n_ctx` is at this one's limit"
+_UNSTATED_CONTEXT = 32768
+_MOST_IDLE_BYTES = 2 << 30
+
+
+_Opener = Callable[[], tuple[Any, Any]]
+
+_HUB_KWARGS = ("cache_dir", "local_files_only", "subfolder")
+
+
+def loader(options: TransformersOptions) -> Loader[LoadedModel]:
+    key, opener = _users_model(options) if options._is_preloaded else _checkpoint(options)
+    context = options.n_ctx, options.max_batch_size, options.prefix_cache_bytes
+    own, _ = detach(options, TransformersOptions)
+    return Loader((key, context), partial(_load, key, opener, own))
+
+
+def _users_model(options: TransformersOptions) -> tuple[Hashable, _Opener]:
+    for name in ("dtype", "device_map", "revision", "model_kwargs"):
+        if getattr(options, name) not in (None, {}):
+            raise ValueError(f"The model is already loaded, so `{name}` cannot apply to it.")
+    model = options.pipeline.model
+    tokenizer = options.pipeline.tokenizer if options.tokenizer is None else options.tokenizer
+    if tokenizer is None:
+        raise ValueError("A loaded model needs its `tokenizer` too.")
+    return (identity(model), identity(tokenizer)), lambda: (model, tokenizer)
+
+
+def _checkpoint(options: TransformersOptions) -> tuple[Hashable, _Opener]:
+    location = options._source.location
+    model_kwargs = dict(sorted(options.model_kwargs.items()))
+    hub_kwargs = {key: model_kwargs.pop(key) for key in _HUB_KWARGS if key in model_kwargs}
+    hub_kwargs |= {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
+    loading = options.dtype, options.device_map, hub_kwargs, model_kwargs
+    tokenizer = None if options.tokenizer is None else identity(options.tokenizer)
+    key = version_of(location), repr(loading), tokenizer
+    hub_kwargs["token"] = options._secret_token
+    checkpoint = Checkpoint(checkpoint_name(location, "transformers"), *loading, options.tokenizer)
+    return key, partial(load_checkpoint, checkpoint)
+
+
+def _load(key: Hashable, opener: _Opener, options: TransformersOptions) -> LoadedModel:
+    name, weights = str(options.model), _weights.get(key)
+    if weights is None:
+        with quiet(options.progress), explain_hub_errors(name):
+            weights = _weights[key] = Weights(*opener())
+    trained = getattr(weights.text_config, "max_position_embeddings", None)
+    if trained and options.n_ctx and options.n_ctx > trained:
+        raise ValueError(
+            f"n_ctx={options.n_ctx} is more than the {trained} positions that {name} has. "
+            "Lower it, or leave it unset."
+        )
+    runner = _runner(options, weights)
+    n_ctx = options.n_ctx or trained or _UNSTATED_CONTEXT
+    info = ModelInfo(
+        vocabulary=weights.vocabulary,
+        grammars=GrammarCompiler(weights.vocabulary),
+        context_length=n_ctx,
+        context_advice="raise `n_ctx`" if n_ctx != trained else _AT_ITS_LIMIT,
+        max_running=runner.config.max_running,
+        chat_templates=weights.tokenizer.chat_template,
+        sampling_defaults=_sampling_defaults(weights.model.generation_config),
+    )
+    on_idle = runner.return_freed_memory if isinstance(runner, TransformersRunner) else None
+    return LoadedModel(Scheduler(runner, weights.vocabulary, on_idle=on_idle), info)
+
+
+def _runner(options: TransformersOptions, weights: Weights) -> Runner:
+    if not weights.can_step:
+        return GenerateRunner(weights, options.max_batch_size or 4)
+    free = placement.free_memory({parameter.device for parameter in weights.model.parameters()})
+    running, budget = options.max_batch_size or 32, options.prefix_cache_bytes
+    on_gpu, rewinds = weights.device.type != "cpu", caches.always_rewinds(weights.new_cache())
+    config = SchedulerConfig(
+        max_running=running,
+        slots=running + 32,
+        prefill_tokens=2048 if on_gpu else 1024,
+        mixed_prefill_tokens=512 if on_gpu else 128,
+        prefix_cache_bytes=min(free // 8, _MOST_IDLE_BYTES) if budget is None else budget,
+        max_speculating=int(rewinds),
+        needs_snapshots=not rewinds,
+        mixes_lengths=False,
+    )
+    if not weights.resumes_in_chunks:
+        config = replace(config, prefill_tokens=sys.maxsize, mixed_prefill_tokens=sys.maxsize)
+    # Restacking holds the old and the new copy of a cache for a moment.
+    return TransformersRunner(weights, config, running_bytes=free // 3)
+
+
+def _sampling_defaults(config: Any) -> dict[str, Any]:
+    found = {name: getattr(config, name, None) for name in _SAMPLING_NAMES}
+    if config.do_sample is False:
+        found["temperature"] = 0.0
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def _divert_our_records(record: logging.LogRecord) -> bool:
+    """Keep what transformers logs on our threads out of stderr, and leave the program's alone."""
+    if threading.current_thread().name != THREAD_NAME:
+        return True
+    _logger.debug("%s", record.getMessage())
+    return False
+
+
+@contextmanager
+def quiet(shown: bool | None) -> Iterator[None]:
+    loader = threading.current_thread()
+
+    def hide_our_bars(factory: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if threading.current_thread() is loader and not progress.is_shown(shown):
+            return factory(*args, **{**kwargs, "disable": True})
+        return previous(factory, args, kwargs) if previous else factory(*args, **kwargs)
+
+    for handler in transformers.logging.get_logger().handlers:
+        handler.addFilter(_divert_our_records)
+    previous = transformers.logging.set_tqdm_hook(hide_our_bars)
+    try:
+        yield
+    finally:
+        transformers.logging.set_tqdm_hook(previous)

@@ -1,0 +1,59 @@
+"""Chooses the device and the dtype where the user has not."""
+
+import ctypes
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import hardware
+
+
+def choose_device_map() -> str:
+    if torch.cuda.is_available() or torch.xpu.is_available():
+        return "auto"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def choose_dtype(
+    device_map: Any, *, saved: Any, quantised: bool, fits_in_float32: Callable[[], bool]
+) -> Any:
+    if quantised:
+        return "auto"  # The quantiser decides, and its weights must not be cast.
+    device = _main_device(device_map)
+    if device == "cpu":
+        # Most CPUs only emulate half precision.
+        return torch.float32 if fits_in_float32() else torch.bfloat16
+    if device == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.float16
+    return torch.float16 if saved == torch.float16 else torch.bfloat16
+
+
+def free_memory(devices: set[torch.device]) -> int:
+    gpus = [device for device in devices if device.type == "cuda"]
+    # What torch has reserved and is not using counts as free.
+    unused = sum(torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu) for gpu in gpus)
+    return unused + sum(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus) or hardware.free_memory()
+
+
+def return_cached_memory() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()
+    return_freed_heap()
+
+
+def return_freed_heap() -> None:
+    """glibc keeps most freed tensors for the process, until it is asked."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def _main_device(device_map: Any) -> str:
+    places = device_map.values() if isinstance(device_map, dict) else [device_map]
+    place = next((p for p in places if str(p) not in ("cpu", "disk")), "cpu")
+    if isinstance(place, int) or place in ("auto", "balanced", "balanced_low_0", "sequential"):
+        return "cuda" if torch.cuda.is_available() else choose_device_map().replace("auto", "xpu")
+    return str(torch.device(place).type)

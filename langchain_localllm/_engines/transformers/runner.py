@@ -1,0 +1,210 @@
+"""transformers as a Runner. Sequences that are decoding stay stacked from step to step."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from langchain_localllm._runtime.request import Request
+from langchain_localllm._runtime.sampling.sampler import Sampler
+from langchain_localllm._runtime.scheduling.runner import (
+    BatchEntry,
+    CacheFullError,
+    ForksCache,
+    Rows,
+    Runner,
+    SchedulerConfig,
+)
+
+from . import caches, placement
+from .caches import Cache
+from .sampler import TorchSampler
+from .weights import Weights
+
+_LONGEST_STACKED = 32
+# Reading the weights once more takes about as long as this many further tokens in a pass.
+_TOKENS_PER_PASS = 16
+
+
+class TransformersRunner(Runner, ForksCache):
+    def __init__(self, weights: Weights, config: SchedulerConfig, running_bytes: int) -> None:
+        self.config = config
+        self._weights = weights
+        self._running_bytes = running_bytes
+        self._tokens: dict[int, list[int]] = {}
+        # A slot's cache is either by itself or a row of the stack.
+        self._alone: dict[int, Cache] = {}
+        self._rows: dict[int, int] = {}
+        self._stack: Cache | None = None
+        self._stack_height = 0
+        self._has_stacked = False
+        empty = weights.new_cache()
+        self._can_stack = caches.can_stack(empty)
+        self._rewinds = caches.always_rewinds(empty)
+        self._needs_mask = caches.has_attention(empty) or not empty.layers
+
+    def forward(self, batch: Sequence[BatchEntry]) -> list[Rows]:
+        self._check_memory(batch)
+        together = self._stackable(batch)
+        logits = dict(self._run_stacked(self._levelled(together))) if len(together) > 1 else {}
+        for entry in batch:
+            if entry.slot not in logits:
+                logits[entry.slot] = self._run_alone(entry)
+        return [list(logits[entry.slot])[: entry.rows] for entry in batch]
+
+    def can_resume(self, slot: int, length: int) -> bool:
+        cache = self._stack if slot in self._rows else self._alone[slot]
+        held = len(self._tokens[slot])
+        return length == held or caches.can_rewind(cache, held)
+
+    def fork(self, source: int, target: int, length: int) -> None:
+        tokens = self._tokens[source]
+        # A small part would keep the whole alive, and is quickly copied.
+        is_most = 4 * length > 3 * len(tokens)
+        take = caches.lend_prefix if self._rewinds and is_most else caches.prefix
+        self._alone[target] = take(self._cache_of(source), length)
+        self._tokens[target] = tokens[:length]
+
+    def rewind(self, slot: int, length: int) -> None:
+        caches.rewind(self._unstacked(slot), length)
+        del self._tokens[slot][length:]
+
+    def release(self, slot: int) -> None:
+        self._tokens.pop(slot, None)
+        self._alone.pop(slot, None)
+        self._leave_stack(slot)
+
+    def size_of(self, slot: int) -> int:
+        # Asked of a slot that falls idle, which must not hold on to the whole stack.
+        return caches.size_of(self._unstacked(slot))
+
+    def prepare(self, request: Request) -> Sampler:
+        if request.lora:
+            self._weights.load_lora(request.lora)
+        return TorchSampler(request)
+
+    def return_freed_memory(self) -> None:
+        """Stacks of ever-changing sizes leave the heap as large as the busiest moment made it."""
+        if self._has_stacked:
+            self._has_stacked = False
+            placement.return_freed_heap()
+
+    def close(self) -> None:
+        for slot in list(self._tokens):
+            self.release(slot)
+        del self._weights
+        gc.collect()
+        placement.return_cached_memory()
+
+    def _check_memory(self, batch: Sequence[BatchEntry]) -> None:
+        """Padded, every row costs what the longest does. One request alone is always tried."""
+        longest = max(batch, key=lambda entry: entry.position)
+        if len(batch) == 1 or not longest.position:
+            return
+        cache = self._stack if longest.slot in self._rows else self._alone[longest.slot]
+        if caches.size_of_row(cache) * len(batch) > self._running_bytes:
+            raise CacheFullError
+
+    def _stackable(self, batch: Sequence[BatchEntry]) -> list[BatchEntry]:
+        """The entries of one token, and the other short ones if levelling them saves time."""
+        begun = [e for e in batch if e.position and e.rows <= 1 and self._can_stack]
+        short = [e for e in begun if len(e.tokens) <= _LONGEST_STACKED]
+        short = [e for e in short if e.request.lora == short[0].request.lora]
+        single = [e for e in short if len(e.tokens) == 1]
+        width = max((len(e.tokens) for e in short), default=0)
+        if not self._rewinds or any(e.position + len(e.tokens) <= width for e in short):
+            return single
+        passes_saved = len(short) - max(1, len(single))
+        repeated = sum(width - len(e.tokens) for e in short)
+        return short if repeated <= passes_saved * _TOKENS_PER_PASS else single
+
+    def _levelled(self, batch: Sequence[BatchEntry]) -> list[BatchEntry]:
+        """Shorter entries read their last tokens again, since padding would leave holes."""
+        width, levelled = max(len(entry.tokens) for entry in batch), []
+        for entry in batch:
+            if (start := entry.position + len(entry.tokens) - width) == entry.position:
+                levelled.append(entry)
+                continue
+            tokens = [*self._tokens[entry.slot][start:], *entry.tokens]
+            self.rewind(entry.slot, start)
+            levelled.append(replace(entry, position=start, tokens=tokens))
+        return levelled
+
+    def _run_alone(self, entry: BatchEntry) -> torch.Tensor:
+        if not entry.position:
+            self._alone[entry.slot], self._tokens[entry.slot] = self._weights.new_cache(), []
+        device = self._weights.device
+        ids = torch.tensor([entry.tokens], device=device)
+        positions = torch.arange(entry.position, entry.position + len(entry.tokens), device=device)
+        cache = self._unstacked(entry.slot)
+        size = len(entry.tokens) if self._weights.resumes_in_chunks or not entry.position else 1
+        for part, places in zip(ids.split(size, 1), positions[None].split(size, 1), strict=True):
+            logits = self._weights.forward(
+                part, places, None, cache, max(1, entry.rows), entry.request.lora
+            )
+        self._tokens[entry.slot] += entry.tokens
+        return logits[0]
+
+    def _run_stacked(self, batch: Sequence[BatchEntry]) -> list[tuple[int, torch.Tensor]]:
+        self._arrange([entry.slot for entry in batch])
+        batch = sorted(batch, key=lambda entry: self._rows[entry.slot])
+        device = self._weights.device
+        ids = torch.tensor([entry.tokens for entry in batch], device=device)
+        starts = torch.tensor([[entry.position] for entry in batch], device=device)
+        held, new = max(entry.position for entry in batch), ids.shape[1]
+        mask = (torch.arange(held + new, device=device) >= held - starts).long()
+        logits = self._weights.forward(
+            ids,
+            starts + torch.arange(new, device=device),
+            mask if self._needs_mask else None,
+            self._stack,
+            1,
+            batch[0].request.lora,
+        )
+        for entry in batch:
+            self._tokens[entry.slot] += entry.tokens
+        return [(entry.slot, rows) for entry, rows in zip(batch, logits, strict=True)]
+
+    def _arrange(self, slots: list[int]) -> None:
+        """Make the stack hold these slots and no others."""
+        if not self._rows.keys() >= set(slots):
+            self._restack(slots)
+        elif len(slots) < self._stack_height:
+            self._shrink(slots)
+
+    def _shrink(self, slots: list[int]) -> None:
+        """The last rows fill the gaps, so that a reply's end does not copy every other one."""
+        for slot in self._rows.keys() - set(slots):
+            self._unstacked(slot)
+        kept, height = {row: slot for slot, row in self._rows.items()}, len(slots)
+        last = [row for row in kept if row >= height]
+        rows = [place if place in kept else last.pop() for place in range(height)]
+        length = max(len(self._tokens[slot]) for slot in slots)
+        self._stack = caches.shrink(self._stack, rows, length)
+        self._rows = {kept[row]: place for place, row in enumerate(rows)}
+        self._stack_height = height
+
+    def _restack(self, slots: list[int]) -> None:
+        for slot in list(self._rows):
+            self._unstacked(slot)
+        lengths = [len(self._tokens[slot]) for slot in slots]
+        self._stack = caches.stack([self._alone.pop(slot) for slot in slots], lengths)
+        self._rows = {slot: row for row, slot in enumerate(slots)}
+        self._stack_height = len(slots)
+        self._has_stacked = True
+
+    def _cache_of(self, slot: int) -> Cache:
+        if slot in self._rows:
+            return caches.take_row(self._stack, self._rows[slot], len(self._tokens[slot]))
+        return self._alone[slot]
+
+    def _unstacked(self, slot: int) -> Cache:
+        self._alone[slot] = self._cache_of(slot)
+        self._leave_stack(slot)
+        return self._alone[slot]
+
+    def _leave_stack(self, slot: int) -> None:
+        self._rows.pop(slot, None)
+        if not self._rows:
+            self._stack = None

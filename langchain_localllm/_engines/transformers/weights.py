@@ -1,0 +1,125 @@
+"""A loaded transformers model, which several workers may share, and its forward pass."""
+
+import inspect
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import Any
+
+import torch
+from langchain_core.exceptions import ModelInvalidRequestError
+
+from langchain_localllm._runtime.request import Lora
+
+from . import caches
+from .vocabulary import TokenizerVocabulary
+
+_CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
+
+
+class Weights:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self.model, self.tokenizer = model, tokenizer
+        self.text_config = model.config.get_text_config(decoder=True)
+        self.has_encoder = bool(model.config.is_encoder_decoder)
+        ends = model.generation_config.eos_token_id
+        self.vocabulary = TokenizerVocabulary(
+            tokenizer,
+            self.text_config.vocab_size,
+            ends if isinstance(ends, list) else [ends],
+            encodes=self.has_encoder,
+        )
+        # With disk offload the first weights are on "meta", and hooks move the inputs.
+        self.device = model.device if model.device.type != "meta" else torch.device("cpu")
+        # PEFT's wrapper passes its arguments on.
+        inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self._accepted = set(inspect.signature(inner.forward).parameters)
+        self._cache_keyword = next((k for k in _CACHE_KEYWORDS if k in self._accepted), "")
+        # Offload hooks, dynamic RoPE and LoRAs change the model as it runs.
+        self._running = threading.Lock()
+        self._own_adapters = list(getattr(model, "peft_config", ()))
+        self._adapter_names: dict[Lora, str] = {}
+        self._active: list[str] | None = self._own_adapters
+        self.can_step = self._can_step()
+        self.resumes_in_chunks = self.can_step and self._resumes_in_chunks()
+
+    def new_cache(self) -> Any:
+        return caches.new(self.model.config)
+
+    def load_lora(self, lora: Lora) -> None:
+        with self._running:
+            if lora in self._adapter_names:
+                return
+            name, self._active = f"lora{len(self._adapter_names)}_{lora.version[-8:]}", None
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "Already found a `peft_config`")
+                    report = self.model.load_adapter(lora.path, adapter_name=name)
+                if unused := sorted(report.unexpected_keys):
+                    raise ValueError(f"the model has no place for {unused[0]}")
+            except Exception as error:
+                if name in getattr(self.model, "peft_config", ()):
+                    self.model.delete_adapter(name)
+                raise ModelInvalidRequestError(
+                    f"{lora.path} cannot be used as a LoRA of this model ({error}). Give a PEFT "
+                    "adapter that was trained on it."
+                ) from error
+            self._adapter_names[lora] = name
+
+    @contextmanager
+    def running(self, lora: Lora | None) -> Iterator[None]:
+        with self._running:
+            wanted = (
+                [*self._own_adapters, self._adapter_names[lora]] if lora else self._own_adapters
+            )
+            if wanted != self._active and getattr(self.model, "peft_config", None):
+                if wanted:
+                    self.model.enable_adapters()
+                    self.model.set_adapter(wanted)
+                else:
+                    self.model.disable_adapters()
+                self.model.eval()
+            self._active = wanted
+            yield
+
+    def forward(
+        self,
+        ids: torch.Tensor,
+        positions: torch.Tensor,
+        mask: torch.Tensor | None,
+        cache: Any,
+        rows: int = 1,
+        lora: Lora | None = None,
+    ) -> torch.Tensor:
+        """The float32 logits after the last `rows` tokens of each sequence."""
+        optional = {"position_ids": positions, "attention_mask": mask, "logits_to_keep": rows}
+        inputs = {name: value for name, value in optional.items() if name in self._accepted}
+        with self.running(lora), torch.no_grad():
+            output = self.model(ids, use_cache=True, **{self._cache_keyword: cache}, **inputs)
+        return output.logits[:, -rows:].float()
+
+    def _can_step(self) -> bool:
+        """Models with their own code may take a cache of their own kind, or none."""
+        if self.has_encoder or not self._cache_keyword:
+            return False
+        ids = torch.arange(2, device=self.device)[None]
+        try:
+            self.forward(ids, ids, None, cache := self.new_cache())
+        except (AttributeError, TypeError, LookupError, ValueError):
+            return False
+        return caches.size_of(cache) > 0
+
+    def _resumes_in_chunks(self) -> bool:
+        """Mamba's code forgets its recurrent state when it is given several tokens at once."""
+        cache = self.new_cache()
+        if not any(cache.is_linear):
+            return True
+        ids = torch.arange(2, device=self.device)[None]
+        self.forward(ids, ids, None, cache)
+        altered = deepcopy(cache)
+        for state in caches.recurrent_states(altered):
+            state += 1
+        usual, other = (self.forward(ids, ids + 2, None, each) for each in (cache, altered))
+        return not caches.recurrent_states(cache) or not torch.equal(usual, other)

@@ -1,0 +1,228 @@
+"""Drives an `LLMEngine` step by step, so that concurrent calls land in its own batch."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from langchain_core.exceptions import ModelError, ModelInvalidRequestError
+
+from langchain_localllm._hub.lora import check_width
+from langchain_localllm._runtime.output.processor import OutputProcessor
+from langchain_localllm._runtime.request import Delta, Event, Lora, Request, SampledToken, nan_error
+from langchain_localllm._runtime.sampling.grammar import Grammar
+from langchain_localllm._runtime.vocabulary import Vocabulary
+
+from . import parameters
+from .grammars import ending_in
+
+
+@dataclass(eq=False)
+class _Sequence:
+    reply: OutputProcessor
+    params: Any
+    id: str = ""
+    """The engine's request, while there is one."""
+    core_id: str = ""
+    """The name that the engine gives it inside."""
+
+
+class VllmEngine:
+    def __init__(
+        self, package: str, engine: Any, vocabulary: Vocabulary, eos: int, close: Callable[[], None]
+    ) -> None:
+        self._package = package
+        self._types = import_module(f"{package}.sampling_params")
+        self._on_cpu = import_module(f"{package}.platforms").current_platform.is_cpu()
+        self._engine = engine
+        self._vocabulary = vocabulary
+        self._eos = eos
+        self._close = close
+        self._ids = map(str, itertools.count())
+        self._sequences: dict[Request, _Sequence] = {}
+        self._waiting: deque[_Sequence] = deque()
+        self._running: dict[str, _Sequence] = {}
+        self._loras: dict[Lora | None, Any] = {None: None}
+        self._with_nans = _watch_for_nans(engine.engine_core)
+
+    def add(self, request: Request) -> None:
+        package = self._package
+        config = getattr(self._engine, f"{package}_config")
+        if request.speculate is False and config.speculative_config:
+            raise ModelInvalidRequestError(
+                f"With `speculative_config`, {package} drafts for every request. Take out "
+                "either that or speculate=False."
+            )
+        if request.lora and not config.lora_config:
+            raise ModelInvalidRequestError(
+                f"{package} must be loaded for LoRAs. Give `lora` to the constructor, or "
+                f'{package}_kwargs={{"enable_lora": True}}.'
+            )
+        if request.lora and request.lora not in self._loras:
+            self._load_lora(request.lora)
+        reply = OutputProcessor(request, self._vocabulary)
+        self._sequences[request] = sequence = _Sequence(reply, self._params(reply, request.grammar))
+        self._waiting.append(sequence)
+
+    def abort(self, request: Request) -> None:
+        sequence = self._sequences.pop(request)
+        if sequence.id:
+            self._withdraw(sequence)
+        else:
+            self._waiting.remove(sequence)
+
+    def step(self) -> list[Event]:
+        events = self._admit()
+        for output in self._engine.step() if self._running else ():
+            if sequence := self._running.get(output.request_id):
+                events += self._guarded(sequence, self._process_output, output)
+        return events
+
+    def close(self) -> None:
+        del self._engine.engine_core.get_output, self._engine
+        self._close()
+
+    def _load_lora(self, lora: Lora) -> None:
+        """Now, since a failure in mid-step would end every request."""
+        number = int(next(self._ids)) + 1
+        kind = import_module(f"{self._package}.lora.request").LoRARequest
+        request = kind(lora.version, number, lora.path)
+        try:
+            check_width(lora, self._engine.model_config.get_hidden_size())
+            self._engine.add_lora(request)
+        except Exception as error:
+            raise ModelInvalidRequestError(
+                f"{lora.path} cannot be used as a LoRA of this model ({error}). Give a PEFT "
+                "adapter that was trained on it, with a rank within `max_lora_rank`."
+            ) from error
+        self._loras[lora] = request
+
+    def _admit(self) -> list[Event]:
+        events: list[Event] = []
+        while self._waiting:
+            running = next(iter(self._running.values()), self._waiting[0])
+            if self._batch_kind(running) != self._batch_kind(self._waiting[0]):
+                break
+            events += self._guarded(self._waiting.popleft(), self._submit)
+        return events
+
+    def _batch_kind(self, sequence: _Sequence) -> tuple[bool, bool]:
+        """Requests of different kinds would spoil each other in one batch.
+
+        Mirostat switches off Aphrodite's other samplers for all. On a CPU, both engines give a
+        request that has no LoRA its neighbour's.
+        """
+        request = sequence.reply.request
+        return parameters.uses_mirostat(request.sampling), self._on_cpu and bool(request.lora)
+
+    def _guarded(
+        self, sequence: _Sequence, action: Callable[..., list[Delta]], *args: Any
+    ) -> list[Event]:
+        try:
+            deltas = action(sequence, *args)
+        except Exception as error:
+            deltas = [Delta(error=error)]
+        if deltas and deltas[-1].is_final:
+            del self._sequences[sequence.reply.request]
+            self._withdraw(sequence)
+        return [(sequence.reply.request, delta) for delta in deltas]
+
+    def _params(self, reply: OutputProcessor, grammar: Grammar | None) -> Any:
+        request = reply.request
+        fields = parameters.shared_parameters(request, len(reply.tokens))
+        if self._package == "aphrodite":
+            fields |= parameters.aphrodite_parameters(request.sampling)
+        if grammar:
+            source = ending_in(grammar.source, request.stopping.tokens - {self._eos})
+            fields["structured_outputs"] = self._types.StructuredOutputsParams(grammar=source)
+        try:
+            kind = self._types.RequestOutputKind.DELTA
+            return self._types.SamplingParams(**fields, output_kind=kind)
+        except Exception as error:
+            raise self._refusal(error) from None
+
+    def _submit(self, sequence: _Sequence) -> list[Delta]:
+        tokens = [*sequence.reply.request.prompt.tokens, *sequence.reply.tokens]
+        name = next(self._ids)
+        try:
+            prompt = {"type": "token", "prompt_token_ids": tokens}
+            lora = self._loras[sequence.reply.request.lora]
+            sequence.core_id = self._engine.add_request(
+                name, prompt, sequence.params, lora_request=lora
+            )
+        except Exception as error:
+            raise self._refusal(error) from error
+        sequence.id, self._running[name] = name, sequence
+        return []
+
+    def _withdraw(self, sequence: _Sequence) -> None:
+        if self._running.pop(sequence.id, None):
+            self._engine.abort_request([sequence.id])
+        sequence.id = ""
+
+    def _process_output(self, sequence: _Sequence, output: Any) -> list[Delta]:
+        if sequence.core_id in self._with_nans:
+            raise nan_error()
+        reply, [completion] = sequence.reply, output.outputs
+        sampling = reply.request.sampling
+        if not reply.tokens:
+            reply.cached_tokens = output.num_cached_tokens or 0
+        if output.prompt_logprobs and sampling.prompt_logprobs is not None:
+            found = zip(
+                reply.request.prompt.tokens[1:], list(output.prompt_logprobs)[1:], strict=True
+            )
+            reply.prompt_choices = tuple(_choice(*pair, sampling.prompt_logprobs) for pair in found)
+        deltas = []
+        for index, token in enumerate(completion.token_ids):
+            scores = None if sampling.logprobs is None else completion.logprobs[index]
+            deltas.append(reply.append(_choice(token, scores, sampling.logprobs or 0)))
+            if deltas[-1].is_final:
+                return deltas
+            if closing := reply.overdue_closing():
+                return deltas + self._close_reasoning(sequence, closing)
+        if output.finished:
+            raise ModelError(
+                f"The engine ended this request early ({completion.finish_reason}), most often "
+                f"for a grammar that it cannot follow. The `{self._package}` logger says more."
+            )
+        return deltas
+
+    def _close_reasoning(self, sequence: _Sequence, closing: tuple[int, ...]) -> list[Delta]:
+        """The engine cannot be made to write given tokens, so it starts anew after them."""
+        reply, budget = sequence.reply, sequence.reply.request.reasoning_budget
+        self._withdraw(sequence)
+        deltas = []
+        for token in closing:
+            deltas.append(reply.append(SampledToken(token, 0.0)))
+            if deltas[-1].is_final:
+                return deltas
+        sequence.params = self._params(reply, budget.answer_grammar if budget else None)
+        return deltas + self._submit(sequence)
+
+    def _refusal(self, error: Exception) -> ModelInvalidRequestError:
+        return ModelInvalidRequestError(f"{self._package} refuses this request: {error}")
+
+
+def _watch_for_nans(core: Any) -> set[str]:
+    """The requests of the latest step that had NaN logits. `LLMEngine` does not pass this on."""
+    get_output, found = core.get_output, set[str]()
+
+    def watched() -> Any:
+        step = get_output()
+        found.clear()
+        found.update(output.request_id for output in step.outputs if output.num_nans_in_logits)
+        return step
+
+    core.get_output = watched
+    return found
+
+
+def _choice(token: int, scores: Mapping[int, Any] | None, alternatives: int) -> SampledToken:
+    if scores is None:
+        return SampledToken(token)
+    best = sorted(scores.items(), key=lambda item: -item[1].logprob)[:alternatives]
+    return SampledToken(
+        token, scores[token].logprob, tuple((t, score.logprob) for t, score in best)
+    )

@@ -1,0 +1,213 @@
+"""Starts and stops vLLM or Aphrodite."""
+
+import dataclasses
+import gc
+import inspect
+import logging
+import os
+import random
+import secrets
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from functools import cache, partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from langchain_core.exceptions import ModelInvalidRequestError
+
+from langchain_localllm._common import progress
+from langchain_localllm._common.checks import refuse_unknown, set_once
+from langchain_localllm._hub.lora import rank_of
+from langchain_localllm._hub.sources import check_on_hub, checkpoint_name, version_of
+from langchain_localllm._runtime.loaded import LoadedModel, ModelInfo
+from langchain_localllm._runtime.request import Lora
+from langchain_localllm._runtime.worker import wait_for_closing_models
+
+from ..spec import ContextOptions, Loader
+from .spec import ServingOptions
+
+_ENVIRONMENT = {
+    # In this process, so that a script needs no `__main__` guard.
+    "ENABLE_V1_MULTIPROCESSING": "0",
+    "NO_USAGE_STATS": "1",
+    "CONFIGURE_LOGGING": "0",
+    "COMPUTE_NANS_IN_LOGITS": "1",
+}
+_DEFAULTS = {
+    "max_model_len": -1,  # As long as fits in memory.
+    "max_logprobs": 256,
+    "tokenizer_mode": "hf",
+    "structured_outputs_config": {"backend": "guidance"},
+}
+# What a named option decides, and what would take away text, grammars or true log-probabilities.
+_MANAGED = {
+    *("self", "kwargs", "model", "hf_token", "chat_template", "skip_tokenizer_init"),
+    *("structured_outputs_config", "logprobs_mode"),
+}
+_LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)
+_SECONDS_TO_DIE = 30
+_SAMPLING_NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+_in_process: dict[str, str] = {}
+"""For each package, the model that its global state belongs to."""
+
+
+@cache
+def _import(package: str) -> Any:
+    """The engines read these variables as they are imported. The user's own values win."""
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(f"{package.upper()}_{name}", value)
+    if package == "aphrodite":
+        # The newer runner's sampler never reads the options that only Aphrodite has.
+        os.environ.setdefault("APHRODITE_USE_V2_MODEL_RUNNER", "0")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    logging.getLogger(package).addHandler(logging.NullHandler())
+    return import_module(package)
+
+
+def loader(options: Any) -> Loader[LoadedModel]:
+    package, source, lora = options.provider, options._source, options._lora(options)
+    name, arguments = checkpoint_name(source.location, package), _arguments(package, options, lora)
+    check_on_hub(source)
+    key = repr([package, version_of(source.location), sorted(arguments.items())])
+    return Loader(key, partial(load, package, name, arguments, source.token, options.progress))
+
+
+def _arguments(package: str, options: ServingOptions, lora: Lora | None) -> dict[str, Any]:
+    """For the engine's `LLM`, under its own names."""
+    if options.prefix_cache_bytes:
+        raise ValueError(
+            f"{package} keeps finished requests in whatever its cache has free, so "
+            "`prefix_cache_bytes` can only be 0. Size the cache with `gpu_memory_utilization`."
+        )
+    own = ServingOptions.model_fields.keys() - ContextOptions.model_fields.keys()
+    arguments = {
+        **{name: getattr(options, name) for name in own},
+        "download_dir": options.download_dir and str(Path(options.download_dir).expanduser()),
+        "revision": options.revision,
+        "max_num_seqs": options.max_batch_size,
+        "enable_prefix_caching": None if options.prefix_cache_bytes is None else False,
+    }
+    arguments = {name: value for name, value in arguments.items() if value is not None}
+    for more in (getattr(options, f"{package}_kwargs"), options.model_kwargs):
+        refuse_unknown(more, argument_names(package), f"{package}_kwargs")
+        for name, value in more.items():
+            set_once(arguments, name, value)
+    if lora:
+        set_once(arguments, "enable_lora", True)
+        rank = rank_of(lora)
+        arguments.setdefault("max_lora_rank", next((r for r in _LORA_RANKS if r >= rank), rank))
+    if options.n_ctx and 0 < arguments.setdefault("max_model_len", options.n_ctx) < options.n_ctx:
+        raise ValueError(f"n_ctx={options.n_ctx} is above `max_model_len`. Give only one.")
+    return arguments
+
+
+def argument_names(package: str) -> set[str]:
+    module = _import(package)
+    fields = {field.name for field in dataclasses.fields(module.EngineArgs)}
+    return (fields | set(inspect.signature(module.LLM.__init__).parameters)) - _MANAGED
+
+
+def load(
+    package: str, name: str, arguments: Mapping[str, Any], token: str | None, shown: bool | None
+) -> LoadedModel:
+    module = _import(package)
+    from ..transformers.vocabulary import TokenizerVocabulary
+    from .engine import VllmEngine
+    from .grammars import EngineGrammars
+
+    _claim_process(package, name)
+    core = None
+    try:
+        # The engine's fixed default seed would give every process the same unseeded replies.
+        given = {
+            **_DEFAULTS,
+            "seed": secrets.randbits(31),
+            "use_tqdm_on_load": progress.is_shown(shown),
+            **arguments,
+        }
+        # Aphrodite asks stdout for its file descriptor, which a notebook's may not have.
+        stdout = sys.__stdout__ if package == "aphrodite" else sys.stdout
+        with _keeping_random_state(), redirect_stdout(stdout):
+            llm = module.LLM(model=name, hf_token=token, **given)
+        engine, config, tokenizer = llm.llm_engine, llm.model_config, llm.get_tokenizer()
+        core = engine.engine_core
+        if config.runner_type != "generate" or config.is_encoder_decoder:
+            raise ValueError("it is not a decoder-only model that generates text")
+        generation = config.try_get_generation_config()
+        ends = generation.get("eos_token_id")
+        vocabulary = TokenizerVocabulary(
+            tokenizer, config.get_vocab_size(), ends if isinstance(ends, list) else [ends]
+        )
+    except Exception as error:
+        _shut_down(package, [core])
+        raise ModelInvalidRequestError(f"{package} cannot load {name}: {error}") from error
+    defaults = config.get_diff_sampling_param()
+    greedy = {"temperature": 0.0} if generation.get("do_sample") is False else {}
+    info = ModelInfo(
+        vocabulary=vocabulary,
+        grammars=EngineGrammars(vocabulary, tokenizer),
+        context_length=config.max_model_len,
+        context_advice="raise `n_ctx` or `max_model_len`, and if need be `gpu_memory_utilization`",
+        max_running=getattr(engine, f"{package}_config").scheduler_config.max_num_seqs,
+        chat_templates=tokenizer.chat_template,
+        sampling_defaults={**{n: defaults[n] for n in _SAMPLING_NAMES if n in defaults}, **greedy},
+    )
+    close = partial(_shut_down, package, [core])
+    return LoadedModel(VllmEngine(package, engine, vocabulary, tokenizer.eos_token_id, close), info)
+
+
+def _claim_process(package: str, name: str) -> None:
+    """Stopping an engine resets globals that a second one in the process would still need."""
+    if getattr(import_module(f"{package}.envs"), f"{package.upper()}_ENABLE_V1_MULTIPROCESSING"):
+        return
+    if package in _in_process:
+        gc.unfreeze()  # The engine hides all older objects from the collector.
+        gc.collect()
+        wait_for_closing_models()
+    if package in _in_process:
+        raise ModelInvalidRequestError(
+            f"{package} runs one model in a process, and {_in_process[package]} is still open "
+            "with other load options. Call close() on its objects first. Or set "
+            f"{package.upper()}_ENABLE_V1_MULTIPROCESSING=1 before the first, which gives each "
+            "model a process of its own and needs an `if __name__ == '__main__'` guard."
+        )
+    _in_process[package] = name
+
+
+def _shut_down(package: str, cores: list[Any]) -> None:
+    """The list is emptied, so that no reference keeps the weights."""
+    from ..transformers import placement
+
+    try:
+        if core := cores.pop():
+            processes = _processes_of(core)
+            core.shutdown()
+            for process in processes:  # The engine kills a slow one, and does not wait for it.
+                process.join(_SECONDS_TO_DIE)
+        del core
+    finally:
+        if _in_process.pop(package, None):
+            # It collects garbage and empties torch's cache, which only helps now.
+            import_module(f"{package}.distributed.parallel_state").cleanup_dist_env_and_memory()
+            placement.return_cached_memory()
+
+
+def _processes_of(core: Any) -> list[Any]:
+    manager = core.resources.engine_manager if hasattr(core, "resources") else None
+    return list(getattr(manager, "processes", ()))
+
+
+@contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    """The engine seeds the generators of the whole program. It samples only from torch's."""
+    import numpy as np
+
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

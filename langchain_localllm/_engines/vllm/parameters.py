@@ -1,0 +1,86 @@
+"""A request in the terms of the engine's `SamplingParams`."""
+
+import math
+from typing import Any
+
+from langchain_core.exceptions import ModelInvalidRequestError
+
+from langchain_localllm._runtime.request import Request, SamplingParams
+
+_SHARED = (
+    *("temperature", "top_k", "top_p", "min_p", "logprobs"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+_APHRODITE_DRY = ("dry_multiplier", "dry_base", "dry_allowed_length", "dry_range")
+_APHRODITE_FILTERS = (
+    *("typical_p", "top_a", "tfs", "eta_cutoff", "epsilon_cutoff"),
+    *("xtc_probability", "xtc_threshold"),
+)
+_APHRODITE_MIROSTAT = ("mirostat_mode", "mirostat_tau", "mirostat_eta")
+# On a GPU, vLLM finds more than this only in mid-step, where the error ends every request.
+_MOST_BIASES = 1024
+_MOST_STOP_TOKENS = 120
+_SEEDS = 2**63
+_NEGLIGIBLE = 1e-9
+
+
+def shared_parameters(request: Request, written: int) -> dict[str, Any]:
+    """`written` tokens of the reply are already part of the engine's prompt."""
+    sampling, stopping = request.sampling, request.stopping
+    if len(sampling.logit_bias) > _MOST_BIASES or len(stopping.tokens) > _MOST_STOP_TOKENS:
+        raise ModelInvalidRequestError(
+            f"This engine takes {_MOST_BIASES} tokens in `logit_bias` and `custom_token_bans` "
+            f"together, and {_MOST_STOP_TOKENS} end tokens. Give fewer."
+        )
+    return {
+        **_named(sampling, _SHARED),
+        "seed": None if sampling.seed is None else sampling.seed % _SEEDS,
+        "logit_bias": dict(sampling.logit_bias) or None,
+        "prompt_logprobs": None if written else sampling.prompt_logprobs,
+        "max_tokens": stopping.max_tokens - written,
+        "min_tokens": max(0, stopping.min_tokens - written),
+        # The request names its own end tokens, and its text is made outside the engine.
+        "stop_token_ids": sorted(stopping.tokens),
+        "ignore_eos": True,
+        "detokenize": False,
+    }
+
+
+def aphrodite_parameters(sampling: SamplingParams) -> dict[str, Any]:
+    """What is added to the shared ones, or differs from them."""
+    is_left_to_chance = uses_mirostat(sampling) or 0 < sampling.xtc_probability < 1
+    if sampling.seed is not None and sampling.temperature and is_left_to_chance:
+        raise ModelInvalidRequestError(
+            "Aphrodite's Mirostat and XTC do not draw from `seed`. Leave it unset, or use "
+            "llama.cpp, transformers or ctransformers."
+        )
+    if sampling.top_a > 1:
+        raise ModelInvalidRequestError(
+            f"On Aphrodite, top_a={sampling.top_a:g} could drop every token. Give at most 1."
+        )
+    if uses_mirostat(sampling):
+        if sampling.dry_multiplier:
+            raise ModelInvalidRequestError(
+                "Aphrodite skips DRY under Mirostat. Use one of them, or another engine."
+            )
+        # Aphrodite 0.24.1 skips Mirostat unless a penalty makes it keep the reply's tokens.
+        penalty = {"presence_penalty": sampling.presence_penalty or _NEGLIGIBLE}
+        return {**_named(sampling, _APHRODITE_MIROSTAT), **penalty}
+    return {
+        # Aphrodite 0.24.1 applies the three penalties twice, except under Mirostat.
+        "repetition_penalty": math.sqrt(sampling.repetition_penalty),
+        "presence_penalty": sampling.presence_penalty / 2,
+        "frequency_penalty": sampling.frequency_penalty / 2,
+        **_named(sampling, _APHRODITE_DRY),
+        "dry_sequence_breaker_ids": sorted(sampling.dry_breakers),
+        # It would apply them at temperature 0 too, where they can drop the likeliest token.
+        **_named(sampling, _APHRODITE_FILTERS if sampling.temperature else ()),
+    }
+
+
+def uses_mirostat(sampling: SamplingParams) -> bool:
+    return bool(sampling.mirostat_mode and sampling.temperature)
+
+
+def _named(sampling: SamplingParams, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: getattr(sampling, name) for name in names}

@@ -1,0 +1,39 @@
+"""Explains what goes wrong with the hub, in LangChain's errors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from langchain_core import exceptions
+
+
+@contextmanager
+def explain_hub_errors(repo: str) -> Iterator[None]:
+    """Also sees through transformers, which wraps the hub's errors in OSError."""
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except Exception as error:
+        cause = error.__cause__ if type(error) is OSError and error.__cause__ else error
+        if isinstance(cause, errors.GatedRepoError):
+            raise exceptions.ModelPermissionDeniedError(
+                f"{repo} is gated. Ask for access at https://huggingface.co/{repo}, then run "
+                "`hf auth login` or set HF_TOKEN."
+            ) from error
+        if isinstance(cause, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
+            raise exceptions.ModelNotFoundError(
+                f"{repo!r} is neither a path here nor a Hugging Face repository with that "
+                "revision. Check its spelling; for a private one, set HF_TOKEN."
+            ) from error
+        if isinstance(cause, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled):
+            raise exceptions.ModelConnectionError(
+                f"{repo!r} is neither a path here nor in the Hugging Face cache, and the hub "
+                "cannot be reached. Check the name and the connection, and unset HF_HUB_OFFLINE."
+            ) from error
+        # The hub's HTTP library differs between its releases.
+        is_transport = any(kind.__name__ == "TransportError" for kind in type(cause).__mro__)
+        if is_transport or "Consistency check failed" in str(cause):
+            raise exceptions.ModelConnectionError(
+                f"The download of {repo!r} was interrupted ({cause}). Try again."
+            ) from error
+        raise

@@ -1,0 +1,49 @@
+"""Finds the GGML file that `model` and `model_file` mean, downloading it if need be."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from langchain_core.exceptions import ModelNotFoundError
+
+from .download import download, sizes_in
+from .sources import HubId, Source
+
+_SUFFIXES = (".bin", ".gguf")
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: Path
+    config: Mapping[str, Any]
+    """The `config.json` that came with it, which names its type and sampling defaults."""
+
+
+def find_ggml(source: Source, name: str | None) -> ModelFile:
+    location = source.location
+    if isinstance(location, HubId):
+        choose = partial(_choose, name or location.variant, location.repo)
+        path = download(source, location.repo, choose)
+        folder = next(parent for parent in path.parents if parent.parent.name == "snapshots")
+    elif location.is_dir():
+        folder, path = location, location / _choose(name, str(location), sizes_in(location))[0]
+    elif name and name != location.name:
+        raise ValueError(f"`model` is already the file {location}. Leave `model_file` unset.")
+    else:
+        return ModelFile(location, {})
+    config = folder / "config.json"
+    return ModelFile(path, json.loads(config.read_bytes()) if config.exists() else {})
+
+
+def _choose(name: str | None, where: str, sizes: Mapping[str, int]) -> list[str]:
+    """Without a name, the smallest file, as ctransformers chooses."""
+    models = sorted((n for n in sizes if n.endswith(_SUFFIXES)), key=sizes.__getitem__)
+    if name in sizes or (models and not name):
+        return [name or models[0], *sizes.keys() & {"config.json"}]
+    raise ModelNotFoundError(
+        f"{where} has no {name or 'GGML file'}. "
+        + (f"Set `model_file` to one of: {', '.join(models)}." if models else "Check `model`.")
+    )

@@ -1,0 +1,68 @@
+"""Finds the GGUF file that `model` means, downloading it if need be."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from langchain_core.exceptions import ModelInvalidRequestError, ModelNotFoundError
+
+from .download import download, sizes_in
+from .sources import GGML_MAGICS, HubId, Source
+
+_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
+_PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_0", "MXFP4", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16")
+
+
+def find_gguf(source: Source) -> Path:
+    """The model's file, or the first of its parts."""
+    path = source.location
+    if isinstance(path, HubId):
+        repo, variant = path.repo, path.variant
+        path = download(source, repo, lambda sizes: parts_of(choose_file(sizes, variant, repo)))
+    elif path.is_dir():
+        path /= choose_file(sizes_in(path), None, str(path))
+    _check_format(path)
+    return path
+
+
+def parts_of(name: str) -> list[str]:
+    if not (match := _PART.search(name)):
+        return [name]
+    return [_PART.sub(f"-{n + 1:05}-of-{match[2]}", name) for n in range(int(match[2]))]
+
+
+def choose_file(names: Iterable[str], variant: str | None, where: str) -> str:
+    choices = sorted({parts_of(n)[0] for n in names if n.endswith(".gguf") and "mmproj" not in n})
+    if not choices:
+        raise ModelNotFoundError(
+            f"{where} holds no GGUF model. Look for a GGUF build of it (often under the same name "
+            "with -GGUF), or run it with ChatHuggingFace or HuggingFacePipeline."
+        )
+    if variant is None and len(choices) == 1:
+        return choices[0]
+    for wanted in [variant] if variant else _PREFERRED:
+        if matches := _matching(choices, wanted):
+            return min(matches, key=len)
+    raise ModelNotFoundError(
+        f"{where} has no file for {variant or 'a usual quantisation'}. "
+        f"Name one of these: {', '.join(choices)}."
+    )
+
+
+def _matching(names: Iterable[str], variant: str) -> list[str]:
+    pattern = re.compile(rf"(^|[-./_]){re.escape(variant)}($|[-./])", re.IGNORECASE)
+    return [name for name in names if pattern.search(name)]
+
+
+def _check_format(path: Path) -> None:
+    with path.open("rb") as file:
+        head = file.read(32)
+    if head.startswith(b"GGUF"):
+        return
+    if head.startswith(b"version https://git-lfs"):
+        advice = "It is a Git LFS pointer: run `git lfs pull` to get the weights."
+    elif head[:4] in GGML_MAGICS:
+        advice = "It has the old GGML format, which CTransformers reads. Or get a GGUF build."
+    else:
+        advice = "Get a GGUF build, or give a transformers model's folder to ChatHuggingFace."
+    raise ModelInvalidRequestError(f"{path} is not a GGUF file. {advice}")

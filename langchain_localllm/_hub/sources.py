@@ -1,0 +1,107 @@
+"""Tells a path from a Hugging Face id."""
+
+import hashlib
+import re
+import uuid
+import weakref
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from langchain_core.exceptions import ModelInvalidRequestError, ModelNotFoundError
+
+from .errors import explain_hub_errors
+
+_HUB_ID = re.compile(r"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]+)(?::(?P<variant>[\w.-]+))?", re.ASCII)
+_FILE_SUFFIXES = (".gguf", ".bin", ".safetensors")
+GGML_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"ccgg")
+
+
+@dataclass(frozen=True)
+class HubId:
+    repo: str
+    variant: str | None
+    """What follows the colon: a quantisation or a file's name."""
+
+    @property
+    def name(self) -> str:
+        """Without the owner, whose own name says nothing of the format."""
+        return self.repo.rpartition("/")[2].lower()
+
+
+Location = Path | HubId
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a model's files are, and what it takes to fetch them."""
+
+    location: Location
+    revision: str | None = None
+    token: str | None = field(default=None, repr=False)
+
+
+def magic_of(file: Path) -> bytes:
+    with file.open("rb") as opened:
+        return opened.read(4)
+
+
+def digest(text: str) -> str:
+    return "sha256:" + hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+
+
+def version_of(source: Location) -> str:
+    """A name that changes with the file, or with any file in the folder."""
+    if isinstance(source, HubId) or not (path := source.expanduser()).exists():
+        return str(source)
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    stats = [file.stat() for file in files if file.is_file()]
+    return digest(repr([str(path), *((stat.st_size, stat.st_mtime_ns) for stat in stats)]))
+
+
+def locate(model: str) -> Location:
+    """An existing path wins. Otherwise only text shaped like `owner/repo:variant` is an id."""
+    path = Path(model).expanduser()
+    if path.exists():
+        return path.resolve()
+    match = _HUB_ID.fullmatch(model)
+    if match and not match["repo"].endswith(_FILE_SUFFIXES):
+        return HubId(match["repo"], match["variant"])
+    raise ModelNotFoundError(
+        f"No model at {model!r} (looked for {path.absolute()}). Give the path of a model "
+        'that exists, or a Hugging Face id such as "owner/repo".'
+    )
+
+
+def checkpoint_name(location: Location, engine: str) -> str:
+    """For the engines that load a folder or a whole repository."""
+    if isinstance(location, Path) and location.is_dir():
+        return str(location)
+    if isinstance(location, Path) or location.variant:
+        shown = location if isinstance(location, Path) else f"{location.repo}:{location.variant}"
+        raise ModelInvalidRequestError(
+            f"{shown} names one file, and {engine} loads a folder or a repository. "
+            "Give the folder that holds config.json; for GGUF, use ChatLlamaCpp or LlamaCpp."
+        )
+    return location.repo
+
+
+def check_on_hub(source: Source) -> None:
+    """For engines whose own errors hide that a repository is missing, gated or out of reach."""
+    from huggingface_hub import errors, hf_hub_download
+
+    if isinstance(hub_id := source.location, HubId):
+        with explain_hub_errors(hub_id.repo), suppress(errors.RemoteEntryNotFoundError):
+            hf_hub_download(
+                hub_id.repo, "config.json", revision=source.revision, token=source.token
+            )
+
+
+_names: dict[int, str] = {}
+
+
+def identity(thing: object) -> str:
+    """Unlike `id`, it never comes again for another object or in another process."""
+    if id(thing) not in _names:
+        weakref.finalize(thing, _names.pop, id(thing), None)
+    return _names.setdefault(id(thing), uuid.uuid4().hex)

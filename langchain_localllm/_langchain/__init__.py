@@ -1,0 +1,1 @@
+"""The public classes: LangChain's methods, callbacks and results."""

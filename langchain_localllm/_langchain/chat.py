@@ -1,0 +1,264 @@
+"""Chat on any engine.
+
+Templates and parsers are imported with the first chat model: they are half of the import time,
+and the modules of the LLM and embedding classes import this one too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import aclosing
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+from uuid import UUID
+
+from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
+from langchain_core.language_models import BaseChatModel, LanguageModelInput, ModelProfile
+from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages
+from langchain_core.outputs import ChatGenerationChunk, ChatResult, LLMResult
+from langchain_core.runnables import Runnable, run_in_executor
+from langchain_core.tools import BaseTool
+from pydantic import Field, field_validator
+
+from langchain_localllm._chat.schema.tools import Toolset, schema_of
+from langchain_localllm._session.fan_out import fan_out
+from langchain_localllm._session.options import ChatCall, ChatOptions
+
+from .language_model import LocalLanguageModel
+from .structured import structured_output
+
+if TYPE_CHECKING:
+    from langchain_localllm._chat.chat_format import ChatFormat
+    from langchain_localllm._chat.formatter import Formatter
+    from langchain_localllm._session.chat import ChatRun
+
+
+class LocalChatModel(LocalLanguageModel, ChatOptions, BaseChatModel):
+    """A message's content is always text: it never becomes a control token."""
+
+    chat_template: str | Path | None = Field(default=None, frozen=True)
+    """Instead of the model's own: Jinja text, its file, or the name of a prompt style."""
+    tool_format: str | None = Field(default=None, frozen=True)
+    """The name of a call syntax, instead of the one found in the template."""
+
+    @field_validator("chat_template")
+    @classmethod
+    def _read_template(cls, template: str | Path | None) -> str | None:
+        from langchain_localllm._session.templates import template_text
+
+        return None if template is None else template_text(template)
+
+    @field_validator("tool_format")
+    @classmethod
+    def _check_tool_format(cls, name: str | None) -> str | None:
+        from langchain_localllm._chat.formats.detect import check_tool_format
+
+        check_tool_format(name)
+        return name
+
+    def _after_loading(self) -> None:
+        self._formatter()
+        # Past __setattr__, so that a copy does not take it for the user's own.
+        vars(self)["profile"] = self.profile or self._resolve_model_profile()
+
+    @property
+    def chat_format(self) -> ChatFormat:
+        """How this model writes conversations, calls and reasoning."""
+        from langchain_localllm._chat.chat_format import ChatFormat
+
+        return ChatFormat(self._formatter())
+
+    def _formatter(self) -> Formatter:
+        from langchain_localllm._session.templates import formatter_for
+
+        template = str(self.chat_template) if self.chat_template else None
+        return formatter_for(self._lease().info, template, self.tool_format)
+
+    def bind_tools(
+        self,
+        tools: Sequence[Mapping[str, Any] | type | Callable[..., Any] | BaseTool],
+        *,
+        tool_choice: str | bool | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        strict: bool | None = None,
+        **kwargs: Any,
+    ) -> Runnable[LanguageModelInput, AIMessage]:
+        """Let the model call tools.
+
+        Args:
+            tools: Functions, `BaseTool`s, Pydantic classes, TypedDicts or JSON Schemas.
+            tool_choice: "auto", "any" (or "required"), "none", or the name of the tool to call.
+            parallel_tool_calls: False allows at most one call in a reply.
+            strict: Accepted as on hosted models. Arguments are always held to their schema.
+            kwargs: Any other option of a call, such as `response_format`.
+        """
+        definitions = list(Toolset.of(tools, tool_choice).definitions)
+        given = {"tool_choice": tool_choice, "parallel_tool_calls": parallel_tool_calls}
+        chosen = {name: value for name, value in given.items() if value is not None}
+        return self.bind(tools=definitions, **chosen, **kwargs)
+
+    def with_structured_output(
+        self,
+        schema: dict[str, Any] | type | None = None,
+        *,
+        method: Literal["json_schema", "function_calling", "json_mode"] = "json_schema",
+        include_raw: bool = False,
+        strict: bool | None = None,
+        **kwargs: Any,
+    ) -> Runnable[LanguageModelInput, Any]:
+        """Make the model answer with data that fits a schema.
+
+        Args:
+            schema: A Pydantic class or a dataclass, which give instances, or a TypedDict or a
+                JSON Schema, which give dicts. Under `json_mode`, None gives any JSON object.
+            method: `function_calling` has the answer written as a tool call, the others as JSON.
+            include_raw: Return `raw`, `parsed` and `parsing_error`, instead of raising.
+            strict: Accepted as on hosted models. The schema is always enforced.
+            kwargs: Any other option of a call.
+
+        A reply that `max_tokens` or the context has cut short raises `OutputLengthError`.
+        """
+        return structured_output(self, schema, method, include_raw, kwargs)
+
+    def get_num_tokens_from_messages(
+        self, messages: Sequence[BaseMessage], tools: Sequence[Any] | None = None, **kwargs: Any
+    ) -> int:
+        """Exactly the `input_tokens` of a call with these messages, tools and options."""
+        from langchain_localllm._session.chat import chat_inputs
+
+        given = {**kwargs, "tools": list(tools) if tools else None}
+        inputs = chat_inputs(self._options(ChatCall, given))
+        prompt, _, _ = self._formatter().render(convert_to_messages(messages), *inputs)
+        return len(self._lease().info.vocabulary.encode_prompt(prompt.text, prompt.cuts))
+
+    def generate(
+        self,
+        messages: list[list[BaseMessage]],
+        *args: Any,
+        run_id: UUID | None = None,
+        **kwargs: Any,
+    ) -> LLMResult:
+        """Run the conversations in one continuous batch. LangChain's own would take turns."""
+        generate = super().generate
+        if len(messages) < 2:
+            return generate(messages, *args, run_id=run_id, **kwargs)
+        kwargs = self._queuing_anyway(kwargs)
+        calls = [
+            partial(generate, [one], *args, run_id=None if index else run_id, **kwargs)
+            for index, one in enumerate(messages)
+        ]
+        results = fan_out(calls, self._batch_width())
+        return LLMResult(
+            generations=[result.generations[0] for result in results],
+            llm_output=self._combine_llm_outputs([result.llm_output for result in results]),
+            run=[run for result in results for run in result.run or ()],
+        )
+
+    async def agenerate(
+        self, messages: list[list[BaseMessage]], *args: Any, **kwargs: Any
+    ) -> LLMResult:
+        options = self._queuing_anyway(kwargs) if len(messages) > 1 else kwargs
+        return await super().agenerate(messages, *args, **options)
+
+    def _start(self, messages: list[BaseMessage], given: Mapping[str, Any]) -> ChatRun:
+        from langchain_localllm._session.chat import ChatRun
+
+        chat, given = self._serving(given)
+        options = self._options(ChatCall, given)
+        names = {"model_name": str(chat.model), "model_provider": self.provider}
+        lora = self._lora(options)
+        return ChatRun(chat._lease(), chat._formatter(), messages, options, lora, names)
+
+    def _generate(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: CallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> ChatResult:
+        run = self._start(messages, {**kwargs, "stop": stop})
+        for _ in run.chunks([run_manager]):
+            pass
+        return run.result()
+
+    async def _agenerate(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: AsyncCallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> ChatResult:
+        run = await run_in_executor(None, self._start, messages, {**kwargs, "stop": stop})
+        async for _ in run.achunks([run_manager]):
+            pass
+        return run.result()
+
+    def _stream(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: CallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> Iterator[ChatGenerationChunk]:
+        run = self._start(messages, {**kwargs, "stop": stop})
+        run.refuse_many()
+        yield from run.chunks([run_manager])
+
+    async def _astream(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: AsyncCallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> AsyncIterator[ChatGenerationChunk]:
+        run = await run_in_executor(None, self._start, messages, {**kwargs, "stop": stop})
+        run.refuse_many()
+        async with aclosing(run.achunks([run_manager])) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    def _streaming_disabled(self, **kwargs: Any) -> bool:
+        # A streaming handler must not turn `generate` with n > 1 into a single stream.
+        wants_many = (kwargs.get("n") or self.n or 1) != 1 and not kwargs.get("stream")
+        return wants_many or super()._streaming_disabled(**kwargs)
+
+    @property
+    def _llm_type(self) -> str:
+        return f"{self.provider}-chat"
+
+    def _get_llm_string(self, stop: list[str] | None = None, **kwargs: Any) -> str:
+        # LangChain's own would go on using the options that the object had at its first call.
+        call = self._call_key(kwargs)
+        if isinstance(call.get("response_format"), type):
+            call["response_format"] = schema_of(call["response_format"])
+        return repr([self._llm_type, self._identifying_params, stop, sorted(call.items())])
+
+    def _combine_llm_outputs(self, llm_outputs: list[dict[str, Any] | None]) -> dict[str, Any]:
+        outputs = [output for output in llm_outputs if output]
+        if not outputs:
+            return {}
+        usages = [output["token_usage"] for output in outputs]
+        totals = {key: sum(usage[key] for usage in usages) for key in usages[0]}
+        return {**outputs[0], "token_usage": totals}
+
+    def _resolve_model_profile(self) -> ModelProfile:
+        context = self._lease().info.context_length
+        return ModelProfile(
+            name=str(self.model),
+            open_weights=True,
+            max_input_tokens=context,
+            max_output_tokens=context,
+            text_inputs=True,
+            image_inputs=False,
+            audio_inputs=False,
+            video_inputs=False,
+            pdf_inputs=False,
+            text_outputs=True,
+            reasoning_output=self.chat_format.reasoning_markers is not None,
+            tool_calling=True,
+            tool_choice=True,
+            tool_call_streaming=False,
+            structured_output=True,
+            temperature=True,
+        )

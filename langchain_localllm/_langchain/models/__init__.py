@@ -1,0 +1,1 @@
+"""The public classes, one module for each engine."""

@@ -1,0 +1,180 @@
+"""Hugging Face checkpoints on transformers and sentence-transformers."""
+
+from typing import Any
+
+from pydantic import Field, field_validator
+from typing_extensions import Self
+
+from langchain_localllm._common.checks import refuse_unknown
+from langchain_localllm._engines.transformers import spec
+from langchain_localllm._migration import huggingface
+
+from ..base import runs_on
+from ..chat import LocalChatModel
+from ..embeddings import LocalEmbeddings
+from ..llm import LocalLLM
+
+_ENCODE_KWARGS = (
+    *("prompt", "prompt_name", "batch_size", "normalize_embeddings", "precision", "truncate_dim"),
+    *("device", "task", "convert_to_numpy", "convert_to_tensor"),
+)
+
+
+class _OnTransformers(spec.TransformersOptions):
+    @classmethod
+    def from_model_id(
+        cls, model_id: str, task: str | None = None, backend: str | None = None, **options: Any
+    ) -> Self:
+        """langchain-huggingface's way to write `cls(model=model_id, **options)`."""
+        return cls.model_validate({"model": model_id, "task": task, "backend": backend, **options})
+
+    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
+        shared = {id(thing): thing for thing in (self.pipeline, self.tokenizer)}
+        return super().__deepcopy__({**(memo or {}), **shared})
+
+
+@runs_on(spec.TRANSFORMERS, huggingface.HUGGING_FACE_PIPELINE)
+class HuggingFacePipeline(LocalLLM, _OnTransformers):
+    """Text completion with a transformers model, in this process.
+
+    The prompt is raw: control tokens in it are read as such.
+
+    Install:
+        In a clone of the project: `pip install ".[transformers]"`
+
+    Construct:
+        ```python
+        from langchain_localllm import HuggingFacePipeline
+
+        llm = HuggingFacePipeline(model="distilbert/distilgpt2", max_tokens=64)
+        ```
+
+    Invoke:
+        ```python
+        llm.invoke("The three primary colours are", stop=["\\n"])
+        llm.batch(["The capital of Peru is", "The capital of Chad is"])
+        ```
+
+    Stream:
+        ```python
+        for text in llm.stream("Once upon a time"):
+            print(text, end="")
+        ```
+
+    Constrain:
+        ```python
+        llm.invoke("Is ice cold? ", choices=["yes", "no"])
+        ```
+
+    Main options:
+        model: A checkpoint's folder, or its Hugging Face id.
+        dtype, device_map: Unset, they suit the hardware.
+        pipeline: A ready-made pipeline, instead of `model`.
+        max_tokens, temperature, top_p, top_k, seed, stop: Sampling. A call can set them too.
+        n_ctx: The tokens that one request may use, prompt and reply together.
+
+    Each field has a description. `close()`, or the end of a `with` block, frees the model.
+    """
+
+
+@runs_on(spec.TRANSFORMERS, huggingface.CHAT_HUGGING_FACE)
+class ChatHuggingFace(LocalChatModel, _OnTransformers):
+    """Chat, tools and structured output with a transformers model, in this process.
+
+    Install:
+        In a clone of the project: `pip install ".[transformers]"`
+
+    Construct:
+        ```python
+        from langchain_localllm import ChatHuggingFace
+
+        chat = ChatHuggingFace(model="HuggingFaceTB/SmolLM2-1.7B-Instruct", temperature=0)
+        ```
+
+    Invoke:
+        ```python
+        chat.invoke([("system", "Be brief."), ("user", "Why is the sky blue?")]).text
+        chat.batch(["Name a river.", "Name a lake."])  # These share each forward pass.
+        ```
+
+    Stream:
+        ```python
+        for chunk in chat.stream("Tell me about tides."):
+            print(chunk.text, end="")
+        ```
+
+    Call tools:
+        ```python
+        def get_weather(city: str) -> str:
+            '''Look up the weather in a city.'''
+            return "7 degrees and raining"
+
+        chat.bind_tools([get_weather]).invoke("Is it raining in Oslo?").tool_calls
+        ```
+
+    Fill a schema:
+        ```python
+        from pydantic import BaseModel
+
+        class Person(BaseModel):
+            name: str
+            age: int
+
+        chat.with_structured_output(Person).invoke("Ann is 31 years old.")
+        ```
+
+    Main options:
+        model: A checkpoint's folder, or its Hugging Face id.
+        dtype, device_map: Unset, they suit the hardware.
+        pipeline: A ready-made pipeline, instead of `model`.
+        max_tokens, temperature, top_p, top_k, seed, stop: Sampling. A call can set them too.
+        n_ctx: The tokens that one request may use, prompt and reply together.
+        chat_template: Jinja text, its file, or a prompt style, instead of the model's own.
+        reasoning, reasoning_budget: Switch reasoning on or off, or cap it.
+
+    Each field has a description. `close()`, or the end of a `with` block, frees the model.
+    """
+
+
+@runs_on(spec.TRANSFORMERS, huggingface.HUGGING_FACE_EMBEDDINGS)
+class HuggingFaceEmbeddings(spec.SentenceTransformersOptions, LocalEmbeddings):
+    """Embeddings from a sentence-transformers model, in this process.
+
+    Install:
+        In a clone of the project: `pip install ".[transformers]"`
+
+    Construct:
+        ```python
+        from langchain_localllm import HuggingFaceEmbeddings
+
+        embeddings = HuggingFaceEmbeddings(model="sentence-transformers/all-MiniLM-L6-v2")
+        ```
+
+    Embed:
+        ```python
+        embeddings.embed_query("Where is Oslo?")
+        embeddings.embed_documents(["Oslo is in Norway.", "Lima is in Peru."])
+        ```
+
+    Main options:
+        model: A folder, or a Hugging Face id.
+        device: Such as "cpu" or "cuda:1". Unset, a GPU if there is one.
+        query_prefix, document_prefix: Put before each text, for models trained with them.
+        normalize: Scale each vector to length 1.
+
+    Each field has a description. `close()`, or the end of a `with` block, frees the model.
+    """
+
+    encode_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Arguments of its `encode`, such as `prompt_name` or `truncate_dim`."""
+    query_encode_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """For queries, instead of `encode_kwargs`."""
+
+    @field_validator("encode_kwargs", "query_encode_kwargs")
+    @classmethod
+    def _check_encode_kwargs(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
+        refuse_unknown(kwargs, _ENCODE_KWARGS, "`encode`")
+        return kwargs
+
+    def _engine_options(self, *, is_query: bool) -> dict[str, Any]:
+        return dict((is_query and self.query_encode_kwargs) or self.encode_kwargs)

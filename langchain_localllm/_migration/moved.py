@@ -1,0 +1,30 @@
+"""The private names in the pickles of release 0.1.0, and where they are now."""
+
+import sys
+from importlib import import_module
+from types import ModuleType
+
+_PACKAGE = "langchain_localllm"
+# Any other name in these modules is a public one.
+_MODULES = (
+    *("_backends", "_backends.sources", "_openai", "_openai.chat", "_openai.text"),
+    *("_models", "_models.handle", "_models.loader", "_models.structured", "_runtime.repetition"),
+    *("_models.ctransformers", "_models.llama_cpp", "_models.transformers", "_models.vllm"),
+)
+_PRIVATE_NAMES = {
+    "Handle": "_session.handle",
+    "HubId": "_hub.sources",
+    "_Parser": "_langchain.structured",
+}
+
+
+def _find(name: str) -> object:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(import_module(f".{_PRIVATE_NAMES.get(name, '')}", _PACKAGE), name)
+
+
+def add_old_modules() -> None:
+    for name in _MODULES:
+        module = sys.modules[f"{_PACKAGE}.{name}"] = ModuleType(f"{_PACKAGE}.{name}")
+        vars(module)["__getattr__"] = _find

@@ -1,0 +1,36 @@
+"""Turns one reply's tokens into text, a whole character at a time."""
+
+import codecs
+
+from ..request import Request
+from ..vocabulary import Vocabulary
+
+
+class Detokenizer:
+    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
+        self._request = request
+        self._vocabulary = vocabulary
+        self._previous: int | None = None
+        self._incomplete = b""
+
+    @property
+    def is_inside_character(self) -> bool:
+        return bool(self._incomplete)
+
+    def add(self, token: int) -> str:
+        spaced = self._request.spaced_controls
+        gap = b" " if token in spaced and self._previous in spaced else b""
+        data = self._incomplete + gap + self.piece(token)
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        if self._previous is None and self._vocabulary.closing_ids:
+            text = text.removeprefix(" ")  # An encoder's prompt is not continued.
+        self._previous, self._incomplete = token, data[used:]
+        return text
+
+    def flush(self) -> str:
+        return self._incomplete.decode(errors="replace")
+
+    def piece(self, token: int) -> bytes:
+        is_hidden = token in self._vocabulary.control_ids
+        is_hidden = is_hidden and token not in self._request.spelled_controls
+        return b"" if is_hidden else self._vocabulary.pieces[token]

@@ -1,0 +1,86 @@
+"""One reply as it grows: from sampled tokens to text, and the decision to stop."""
+
+from __future__ import annotations
+
+from copy import copy
+
+from ..request import Delta, FinishReason, Request, SampledToken
+from ..vocabulary import Vocabulary
+from .detokenizer import Detokenizer
+from .repetition import LoopDetector
+from .stop_strings import StopStrings
+
+
+class OutputProcessor:
+    """Every engine's tokens pass through this, so stops and text mean the same on all of them."""
+
+    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
+        self.request = request
+        self.tokens: list[int] = []
+        self.cached_tokens = 0
+        self.prompt_choices: tuple[SampledToken, ...] = ()
+        grammar = request.grammar
+        self.matcher = grammar.start(request.stopping.tokens) if grammar else None
+        self._detokenizer = Detokenizer(request, vocabulary)
+        self._stop_strings = StopStrings(request.stopping.strings)
+        self._budget = request.reasoning_budget
+        limits = request.stopping.repetition
+        self._loops = LoopDetector(limits, vocabulary.pieces) if limits else None
+
+    @property
+    def may_stop(self) -> bool:
+        # A grammar that has run out leaves nothing else to choose.
+        exhausted = self.matcher is not None and self.matcher.is_exhausted
+        return exhausted or len(self.tokens) >= self.request.stopping.min_tokens
+
+    def append(self, choice: SampledToken, *, is_last: bool = False) -> Delta:
+        token, stopping = choice.token, self.request.stopping
+        self.tokens.append(token)
+        if token in stopping.tokens:
+            return self._finish("stop", "", choice)
+        if self.matcher:
+            self.matcher.accept(token)
+        text = self._detokenizer.add(token)
+        if len(self.tokens) > stopping.min_tokens:
+            text = self._stop_strings.feed(text)
+        is_complete = self.matcher and self.matcher.is_exhausted
+        if is_last or is_complete or self._stop_strings.found:
+            return self._finish("stop", text, choice)
+        if self._loops and self._loops.loops_with(token):
+            return self._finish("repetition", text, choice)
+        if len(self.tokens) >= stopping.max_tokens:
+            return self._finish("length", text, choice)
+        return Delta(text, (choice,))
+
+    def overdue_closing(self) -> tuple[int, ...]:
+        """The tokens that must come next if reasoning has used its budget. They are given once."""
+        budget = self._budget
+        inside_character = self._detokenizer.is_inside_character
+        if budget is None or len(self.tokens) < budget.tokens or inside_character:
+            return ()
+        text = b"".join(map(self._detokenizer.piece, self.tokens)).decode(errors="replace").lstrip()
+        if budget.opener.startswith(text) and text != budget.opener:
+            return ()  # It is too early to tell whether the model reasons.
+        self._budget = None
+        is_reasoning = text.startswith(budget.opener) and budget.closer not in text
+        return budget.closing_tokens if is_reasoning else ()
+
+    def fork(self) -> OutputProcessor:
+        """A copy that can go on differently. The request must have no grammar."""
+        other = copy(self)
+        other.tokens = list(self.tokens)
+        other._detokenizer = copy(self._detokenizer)
+        other._stop_strings = copy(self._stop_strings)
+        other._loops = copy(self._loops)
+        return other
+
+    def _finish(self, reason: FinishReason, text: str, choice: SampledToken) -> Delta:
+        if not self._stop_strings.found:
+            text += self._stop_strings.flush() + self._detokenizer.flush()
+        return Delta(
+            text,
+            (choice,),
+            reason,
+            cached_tokens=self.cached_tokens,
+            prompt_choices=self.prompt_choices,
+        )

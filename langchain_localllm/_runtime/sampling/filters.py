@@ -1,0 +1,101 @@
+"""Draws a token in numpy, for the filters that an engine has no sampler of its own for."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..request import SamplingParams
+
+Floats = NDArray[np.float64]
+Kept = slice | NDArray[np.intp]
+
+
+class Filters:
+    """Each filter sees the probabilities that the one before left, likeliest first."""
+
+    def __init__(self, sampling: SamplingParams) -> None:
+        self._sampling = sampling
+        self._random = np.random.default_rng(sampling.seed)
+        self._most_surprise = 2 * sampling.mirostat_tau
+
+    def draw(self, logits: NDArray[np.float32]) -> int:
+        sampling = self._sampling
+        ids = np.argsort(-logits)
+        temperature = 1 if sampling.mirostat_mode else sampling.temperature
+        weights = np.exp((logits[ids].astype(np.float64) - logits[ids[0]]) / temperature)
+        ids, weights = ids[weights > 0], weights[weights > 0]
+        if sampling.mirostat_mode:
+            return int(ids[self._mirostat(weights / weights.sum())])
+        for keep in (
+            *(self._top_a, self._tail_free, self._eta, self._epsilon),
+            *(self._top_k, self._top_p, self._min_p, self._typical, self._exclude_top),
+        ):
+            kept = keep(weights / weights.sum())
+            ids, weights = ids[kept], weights[kept]
+        return int(ids[self._pick(weights)])
+
+    def _pick(self, weights: Floats) -> int:
+        return int(self._random.choice(len(weights), p=weights / weights.sum()))
+
+    def _mirostat(self, p: Floats) -> int:
+        index = self._pick(p[_at_least(p, 2 ** -max(self._most_surprise, 0))])
+        error = -math.log2(p[index]) - self._sampling.mirostat_tau
+        self._most_surprise -= self._sampling.mirostat_eta * error
+        return index
+
+    def _top_a(self, p: Floats) -> Kept:
+        return _at_least(p, self._sampling.top_a * p[0] ** 2)
+
+    def _tail_free(self, p: Floats) -> Kept:
+        if self._sampling.tfs == 1:
+            return slice(None)
+        curvature = np.abs(np.diff(p, n=2)).cumsum()
+        if len(p) < 3 or not curvature[-1]:
+            return slice(None)
+        return slice(1 + np.count_nonzero(curvature <= self._sampling.tfs * curvature[-1]))
+
+    def _eta(self, p: Floats) -> Kept:
+        eta = self._sampling.eta_cutoff
+        return _at_least(p, eta and min(eta, math.sqrt(eta) * math.exp(-_entropy(p))))
+
+    def _epsilon(self, p: Floats) -> Kept:
+        return _at_least(p, self._sampling.epsilon_cutoff)
+
+    def _top_k(self, p: Floats) -> Kept:
+        return slice(self._sampling.top_k if self._sampling.top_k > 0 else None)
+
+    def _top_p(self, p: Floats) -> Kept:
+        return _reaching(p, self._sampling.top_p)
+
+    def _min_p(self, p: Floats) -> Kept:
+        return _at_least(p, self._sampling.min_p * p[0])
+
+    def _typical(self, p: Floats) -> Kept:
+        if self._sampling.typical_p == 1:
+            return slice(None)
+        order = np.argsort(np.abs(_surprise(p) - _entropy(p)))
+        return np.sort(order[_reaching(p[order], self._sampling.typical_p)])
+
+    def _exclude_top(self, p: Floats) -> Kept:
+        """XTC: of the tokens above the threshold, only the least likely stays."""
+        if self._random.random() >= self._sampling.xtc_probability:
+            return slice(None)
+        return slice(np.count_nonzero(p[1:] >= self._sampling.xtc_threshold), None)
+
+
+def _at_least(p: Floats, floor: float) -> slice:
+    return slice(max(1, int(np.count_nonzero(p >= floor))))
+
+
+def _reaching(p: Floats, total: float) -> slice:
+    return slice(1 + int(np.searchsorted(p.cumsum(), total)) if total < 1 else None)
+
+
+def _surprise(p: Floats) -> Floats:
+    surprise: Floats = -np.log(p.clip(min=np.finfo(np.float64).tiny))
+    return surprise
+
+
+def _entropy(p: Floats) -> float:
+    return float((p * _surprise(p)).sum())

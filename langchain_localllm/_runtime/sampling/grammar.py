@@ -1,0 +1,180 @@
+"""Grammars, compiled by llguidance into a mask of the tokens that may come next."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
+
+from langchain_core.exceptions import ModelInvalidRequestError
+
+from ..vocabulary import Vocabulary, check_text
+
+if TYPE_CHECKING:
+    import numpy as np
+    from llguidance import LLMatcher, LLTokenizer
+    from numpy.typing import NDArray
+
+    Mask = NDArray[np.bool_]
+
+
+_PUNCTUATION = re.compile(rb"[!-/:-@\[-`{-~]*")
+
+
+class Spellings:
+    """The ways in which a vocabulary can begin to write some bytes."""
+
+    def __init__(self, pieces: Sequence[bytes]) -> None:
+        self.pieces = pieces
+
+    def first_tokens(self, text: bytes) -> list[int]:
+        return [
+            token
+            for token in self._by_first_byte[text[:1]]
+            if self.pieces[token].startswith(text) or text.startswith(self.pieces[token])
+        ]
+
+    @cached_property
+    def _by_first_byte(self) -> dict[bytes, list[int]]:
+        tokens = defaultdict(list)
+        for token, piece in enumerate(self.pieces):
+            tokens[piece[:1]].append(token)
+        return tokens
+
+
+class GrammarMatcher:
+    """One reply's progress through a grammar."""
+
+    def __init__(
+        self, matcher: LLMatcher, spellings: Spellings, stop_tokens: Collection[int]
+    ) -> None:
+        self._matcher = matcher
+        self._spellings = spellings
+        self._stop_tokens = list(stop_tokens)
+        self._next_run: tuple[list[int], bytes] | None = None
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether nothing but the end of the reply can follow."""
+        return self._matcher.is_stopped()
+
+    def allowed(self) -> Mask:
+        import numpy as np
+
+        mask: Mask = np.frombuffer(self._matcher.compute_logit_bias(), dtype=np.uint8) != 0
+        self._check()
+        if self._matcher.is_accepting():
+            mask[self._stop_tokens] = True
+            return mask
+        forced, run = self._forced_run()
+        if run and not forced:
+            tokens = self._spellings.first_tokens(run)
+            mask[[token for token in tokens if self._matcher.validate_tokens([token])]] = True
+        return mask
+
+    def forced(self) -> list[int]:
+        """The tokens that must come next, as the tokenizer would split their text."""
+        return [] if self._matcher.is_accepting() else self._forced_run()[0]
+
+    def _forced_run(self) -> tuple[list[int], bytes]:
+        self._next_run = self._next_run or self._find_forced_run()
+        return self._next_run
+
+    def _find_forced_run(self) -> tuple[list[int], bytes]:
+        """The forced tokens, and the punctuation after them whose split is left to the model.
+
+        `"}}` splits as `"` and `}}`, but `"}},` as `"}` and `},`. Forcing the `"` would tell the
+        model that no further call is coming.
+        """
+        tokens, pieces = self._matcher.compute_ff_tokens(), self._spellings.pieces
+        if not tokens:
+            return [], b""
+        text, covered = self._matcher.compute_ff_bytes(), b"".join(pieces[t] for t in tokens)
+        run = text[len(covered) :]
+        if not run or not text.startswith(covered):  # The latter: a control token is among them.
+            return tokens, b""
+        count = len(tokens)
+        while tokens and _PUNCTUATION.fullmatch(pieces[tokens[-1]] + run):
+            run = pieces[tokens.pop()] + run
+        return tokens, run if len(tokens) < count else b""
+
+    def allowed_start(self, tokens: list[int]) -> list[int]:
+        """As many of `tokens` as could come next."""
+        return tokens[: self._matcher.validate_tokens(tokens)]
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._next_run = None
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise ModelInvalidRequestError(
+                f"The grammar failed during the reply: {self._matcher.get_error()}. "
+                "Simplify the schema, tools or grammar."
+            )
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """A compiled grammar, which any number of replies can follow."""
+
+    source: str
+    matcher: LLMatcher
+    spellings: Spellings
+
+    def start(self, stop_tokens: Collection[int]) -> GrammarMatcher:
+        return GrammarMatcher(self.matcher.deep_copy(), self.spellings, stop_tokens)
+
+
+class GrammarCompiler:
+    """Compiles Lark for one vocabulary. Grammars name its control tokens as `<[id]>`."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._spellings = Spellings(vocabulary.pieces)
+        # An agent sends the same grammar on every turn.
+        self.compile = lru_cache(maxsize=32)(self._compile)
+
+    @property
+    def controls(self) -> Mapping[str, int]:
+        """The tokens that quoted text never matches."""
+        return self._vocabulary.controls
+
+    def _compile(self, source: str) -> Grammar:
+        from llguidance import LLMatcher, LLParserLimits
+
+        check_text(source)
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
+        if matcher.is_error():
+            raise ModelInvalidRequestError(
+                f"This grammar cannot be enforced: {matcher.get_error()}"
+            )
+        return Grammar(source, matcher, self._spellings)
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        vocabulary = self._vocabulary
+        end_ids = sorted(vocabulary.end_ids)
+        wrapped = _CallableNamespace(
+            tokens=list(vocabulary.pieces),
+            special_token_ids=sorted(vocabulary.control_ids | vocabulary.end_ids),
+            eos_token_id=end_ids[0],
+            bos_token_id=None,
+            encode=vocabulary.encode_literal,
+        )
+        return LLTokenizer(TokenizerWrapper(wrapped), eos_token=end_ids)
+
+
+class _CallableNamespace(SimpleNamespace):
+    """The shape that llguidance expects of a tokenizer."""
+
+    def __call__(self, text: bytes) -> list[int]:
+        return list(self.encode(text.decode()))

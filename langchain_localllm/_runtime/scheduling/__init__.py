@@ -1,0 +1,1 @@
+"""Continuous batching, the prefix cache, preemption and speculative decoding."""

@@ -1,0 +1,124 @@
+"""The prefix cache: which tokens each of a runner's slots holds, and which slots to keep."""
+
+from collections.abc import Sequence
+
+from ..prompt import CacheKey
+from ..request import Lora
+from .runner import ForksCache, RewindsCache, Runner
+
+_COMPARED_AT_ONCE = 64
+
+
+def common_length(a: Sequence[CacheKey], b: Sequence[CacheKey]) -> int:
+    """The length of the prefix that two lists share."""
+    limit = min(len(a), len(b))
+    at = 0
+    while (end := at + _COMPARED_AT_ONCE) <= limit and a[at:end] == b[at:end]:
+        at = end
+    while at < limit and a[at] == b[at]:
+        at += 1
+    return at
+
+
+class PrefixCache:
+    """A slot is free, in use by a running sequence, or idle: kept in case its tokens come again."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._rewinder = runner if isinstance(runner, RewindsCache) else None
+        self._forker = runner if isinstance(runner, ForksCache) else None
+        self._free = list(reversed(range(runner.config.slots)))
+        self._idle_sizes: dict[int, int] = {}  # least recently used first
+        self._loras: dict[int, Lora | None] = {}
+        self._common: set[int] = set()  # Snapshots that several conversations go on from.
+        self.keys: dict[int, list[CacheKey]] = {}
+
+    def overlaps(self, wanted: list[CacheKey], lora: Lora | None) -> dict[int, int]:
+        """How many tokens each slot shares with `wanted`, whether or not it can give them."""
+        alike = (slot for slot in self.keys if self._loras[slot] == lora)
+        return {slot: common_length(self.keys[slot], wanted) for slot in alike}
+
+    def acquire(self, overlaps: dict[int, int], lora: Lora | None) -> int:
+        """Take a slot that holds the longest of these prefixes that a cache can give."""
+        # Among equals, an idle slot that loses nothing by going on.
+        order = sorted(overlaps, key=lambda slot: (-overlaps[slot], len(self.keys[slot])))
+        usable = (s for s in order if overlaps[s] and self._can_resume(s, overlaps[s]))
+        source = next(usable, None)
+        if source is None:
+            return self._new(lora)
+        length = overlaps[source]
+        if source in self._idle_sizes:
+            cannot_fork = not self._forker or (not self._free and len(self._idle_sizes) == 1)
+            if cannot_fork or (length == len(self.keys[source]) and source not in self._common):
+                del self._idle_sizes[source]
+                self._common.discard(source)
+                self.rewind(source, length)
+                return source
+            self._idle_sizes[source] = self._idle_sizes.pop(source)
+        return self._copy(source, length)
+
+    def rewind(self, slot: int, length: int) -> None:
+        """If its cache cannot go back that far, the slot is emptied."""
+        if length == len(self.keys[slot]):
+            return
+        if self._rewinder and self._can_resume(slot, length):
+            self._rewinder.rewind(slot, length)
+            del self.keys[slot][length:]
+        else:
+            self._runner.release(slot)
+            self.keys[slot] = []
+
+    def snapshot(self, slot: int, *, is_common: bool) -> None:
+        """Keep what a running slot holds now."""
+        if self._runner.config.prefix_cache_bytes and (self._free or self._idle_sizes):
+            copy = self._copy(slot, len(self.keys[slot]))
+            if is_common:
+                self._common.add(copy)
+            self.keep(copy)
+
+    def keep(self, slot: int) -> None:
+        """Make a slot idle, within the budget."""
+        held, lora = self.keys[slot], self._loras[slot]
+        is_known = any(self.keys[s] == held and self._loras[s] == lora for s in self._idle_sizes)
+        budget = self._runner.config.prefix_cache_bytes
+        is_wanted = held and budget and not is_known
+        if not (is_wanted and self._rewinder) or (size := self._rewinder.size_of(slot)) > budget:
+            self.release(slot)
+            return
+        self._idle_sizes[slot] = size
+        while sum(self._idle_sizes.values()) > budget:
+            self.evict()
+
+    def evict(self) -> bool:
+        """Free the idle slot that was used longest ago, if there is one."""
+        if not self._idle_sizes:
+            return False
+        self.release(next(iter(self._idle_sizes)))
+        return True
+
+    def release(self, slot: int) -> None:
+        self._idle_sizes.pop(slot, None)
+        self._common.discard(slot)
+        del self.keys[slot], self._loras[slot]
+        self._free.append(slot)
+        self._runner.release(slot)
+
+    def _can_resume(self, slot: int, length: int) -> bool:
+        return self._rewinder is not None and self._rewinder.can_resume(slot, length)
+
+    def _new(self, lora: Lora | None) -> int:
+        if not self._free:
+            self.evict()
+        slot = self._free.pop()
+        self.keys[slot], self._loras[slot] = [], lora
+        return slot
+
+    def _copy(self, source: int, length: int) -> int:
+        slot = self._new(self._loras[source])
+        try:
+            if self._forker:
+                self._forker.fork(source, slot, length)
+                self.keys[slot] = self.keys[source][:length]
+        except Exception:  # Out of memory, most likely. The tokens can still be prefilled.
+            self._runner.release(slot)
+        return slot

@@ -1,0 +1,258 @@
+"""Continuous batching over a Runner. Each step admits, plans, runs and records."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+
+from langchain_core.exceptions import ContextOverflowError, ModelError
+
+from ..request import Delta, Event, Request
+from ..vocabulary import Vocabulary
+from .prefix_cache import PrefixCache, common_length
+from .runner import LONGEST_DRAFT, BatchEntry, CacheFullError, Rows, Runner
+from .sequence import SequenceState
+from .speculative import DraftModel, ModelDrafter, PromptLookupDrafter
+
+# Waiting for a common prefix, or a snapshot of one, must save this many tokens.
+_WORTH_KEEPING = 16
+# A template opens the reply within this many tokens, and may write them otherwise next turn.
+_PROMPT_TAIL = 16
+# Beside running streams, a long prompt is prefilled in at least this many steps.
+_LONG_PROMPT, _STEPS_OF_LONG_PROMPT = 1024, 24
+
+
+class Scheduler:
+    def __init__(
+        self,
+        runner: Runner,
+        vocabulary: Vocabulary,
+        draft_runner: Runner | None = None,
+        on_idle: Callable[[], None] | None = None,
+    ) -> None:
+        self._on_idle = on_idle
+        self._runner = runner
+        self._config = runner.config
+        self._vocabulary = vocabulary
+        self._draft_model = draft_runner and DraftModel(draft_runner, len(vocabulary.pieces))
+        self._cache = PrefixCache(runner)
+        # A request that has never run has no sequence yet, so a long queue costs little memory.
+        self._waiting: OrderedDict[Request, SequenceState | None] = OrderedDict()
+        self._running: dict[int, SequenceState] = {}  # by slot, oldest first
+        self._memory_is_full = False
+
+    def add(self, request: Request) -> None:
+        self._waiting[request] = None
+
+    def abort(self, request: Request) -> None:
+        for slot, sequence in self._running.items():
+            if sequence.request is request:
+                self._retire(slot, keep=True)
+                return
+        self._waiting.pop(request, None)
+
+    def step(self) -> list[Event]:
+        events = self._admit()
+        batch: list[BatchEntry] = []
+        try:
+            batch = self._schedule()
+            logits = self._runner.forward(batch) if batch else []
+        except CacheFullError as refusal:
+            done = self._record_all(batch, refusal.logits)
+            has_freed = any(delta.is_final for _, delta in done)
+            return events + done + ([] if has_freed else self._preempt())
+        except Exception as cause:
+            failed = [entry.slot for entry in batch] or list(self._running)
+            return events + [self._fail(slot, _engine_failure(cause)) for slot in failed]
+        return events + self._record_all(batch, logits)
+
+    def close(self) -> None:
+        self._vocabulary.close()
+        if self._draft_model:
+            self._draft_model.runner.close()
+        self._runner.close()
+
+    def _admit(self) -> list[Event]:
+        events: list[Event] = []
+        deferred: list[tuple[Request, SequenceState]] = []
+        while self._waiting and self._has_room(reserved=len(deferred)):
+            request, sequence = self._waiting.popitem(last=False)
+            try:
+                sequence = sequence or self._sequence_for(request)
+            except Exception as error:
+                events.append((request, Delta(error=error)))
+                continue
+            if self._waits_for_prefix(sequence):
+                deferred.append((request, sequence))
+            else:
+                self._start(sequence)
+        for request, sequence in reversed(deferred):
+            self._put_first(request, sequence)
+        return events
+
+    def _sequence_for(self, request: Request) -> SequenceState:
+        model = self._draft_model
+        drafter = ModelDrafter(model, request) if model else PromptLookupDrafter()
+        return SequenceState(request, self._runner.prepare(request), drafter, self._vocabulary)
+
+    def _put_first(self, request: Request, sequence: SequenceState) -> None:
+        self._waiting[request] = sequence
+        self._waiting.move_to_end(request, last=False)
+
+    def _has_room(self, reserved: int) -> bool:
+        return not self._memory_is_full and len(self._running) + reserved < self._config.max_running
+
+    def _waits_for_prefix(self, sequence: SequenceState) -> bool:
+        """Whether a running sequence is about to prefill the same tokens."""
+        for slot, other in self._running.items():
+            if (
+                self._uncomputed(slot) > _WORTH_KEEPING
+                and other.request.lora == sequence.request.lora
+            ):
+                # The last token is always run, since its logits are needed.
+                common = min(
+                    common_length(other.cache_keys, sequence.cache_keys), len(other.tokens) - 1
+                )
+                common = min(common, len(sequence.tokens) - 1)
+                if common - len(self._cache.keys[slot]) >= _WORTH_KEEPING:
+                    self._plan_snapshot(other, common, is_common=True)
+                    return True
+        return False
+
+    def _start(self, sequence: SequenceState) -> None:
+        prompt, lora = sequence.request.prompt, sequence.request.lora
+        found = self._cache.overlaps(sequence.cache_keys[:-1], lora)
+        overlaps = {slot: prompt.unsplittable_at(length).start for slot, length in found.items()}
+        slot = self._cache.acquire(overlaps, lora)
+        self._running[slot] = sequence
+        held = len(self._cache.keys[slot])
+        if sequence.reply.tokens:
+            return
+        sequence.reply.cached_tokens = held
+        if (known := max(overlaps.values(), default=0)) - held >= _WORTH_KEEPING:
+            self._plan_snapshot(sequence, known, is_common=True)
+        if (tail := len(sequence.tokens) - _PROMPT_TAIL) >= max(held, _WORTH_KEEPING):
+            self._plan_snapshot(sequence, tail, is_common=False)
+        self._take_snapshot(slot)
+
+    def _plan_snapshot(self, sequence: SequenceState, length: int, *, is_common: bool) -> None:
+        """Of two that lie close together, the earlier serves for both."""
+        if self._config.needs_snapshots:
+            near = [other for other in sequence.snapshots if abs(other - length) < _WORTH_KEEPING]
+            were_common = [sequence.snapshots.pop(other) for other in near]
+            sequence.snapshots[min([length, *near])] = is_common or any(were_common)
+
+    def _take_snapshot(self, slot: int) -> None:
+        is_common = self._running[slot].snapshots.pop(len(self._cache.keys[slot]), None)
+        if is_common is not None:
+            self._cache.snapshot(slot, is_common=is_common)
+
+    def _uncomputed(self, slot: int) -> int:
+        return len(self._running[slot].tokens) - len(self._cache.keys[slot])
+
+    def _schedule(self) -> list[BatchEntry]:
+        """A decode for each sequence that has its prompt, and a bounded share of the prefills."""
+        config, running = self._config, self._running
+        decoding = [slot for slot in running if self._uncomputed(slot) <= running[slot].fresh]
+        prefilling = [slot for slot in running if slot not in decoding]
+        budget = config.mixed_prefill_tokens if decoding else config.prefill_tokens
+        may_draft = not prefilling and len(decoding) <= config.max_speculating
+        batch = []
+        for slot in decoding:
+            extra = budget if config.mixes_lengths or len(decoding) == 1 else 0
+            # Half is left for the prefills, which forced tokens would otherwise starve.
+            count = min(self._uncomputed(slot), 1 + (extra // 2 if prefilling else extra))
+            budget -= count - 1
+            batch.append(self._entry(slot, count, may_draft=may_draft))
+        for slot in prefilling:
+            if budget > 0:
+                batch.append(self._entry(slot, self._prefill_share(slot, budget, bool(decoding))))
+                budget -= len(batch[-1].tokens)
+        # A forward pass has one LoRA.
+        return sorted(batch, key=lambda entry: repr(entry.request.lora))
+
+    def _prefill_share(self, slot: int, budget: int, others_wait: bool) -> int:
+        sequence, held = self._running[slot], len(self._cache.keys[slot])
+        bounds = [
+            budget,
+            self._uncomputed(slot),
+            *(at - held for at in sequence.snapshots if at > held),
+        ]
+        if others_wait and (length := len(sequence.tokens)) >= _LONG_PROMPT:
+            bounds.append(length // _STEPS_OF_LONG_PROMPT)
+        return min(bounds)
+
+    def _entry(self, slot: int, count: int, *, may_draft: bool = False) -> BatchEntry:
+        sequence, position = self._running[slot], len(self._cache.keys[slot])
+        request = sequence.request
+        tokens = sequence.tokens[position : request.prompt.unsplittable_at(position + count).stop]
+        if len(tokens) < self._uncomputed(slot):
+            return BatchEntry(slot, position, tokens, 0, request)
+        most = min(LONGEST_DRAFT, sequence.room - 1)
+        may_draft = may_draft and most > 0 and request.speculate is not False
+        draft = sequence.drafter.propose(sequence.tokens, most) if may_draft else []
+        if draft and (matcher := sequence.reply.matcher):
+            # An answer's keys also stand in the prompt's schema, whose next words are no guess.
+            draft = matcher.allowed_start(draft)
+        return BatchEntry(slot, position, tokens + draft, 1 + len(draft), request)
+
+    def _record_all(self, batch: list[BatchEntry], logits: Sequence[Rows]) -> list[Event]:
+        pairs = zip(batch, logits, strict=False)
+        return [event for entry, rows in pairs for event in self._record(entry, rows)]
+
+    def _record(self, entry: BatchEntry, rows: Rows) -> list[Event]:
+        slot, sequence = entry.slot, self._running[entry.slot]
+        held = self._cache.keys[slot]
+        draft = entry.tokens[len(entry.tokens) + 1 - entry.rows :] if entry.rows else []
+        held += sequence.cache_keys[len(held) : len(held) + len(entry.tokens) - len(draft)]
+        held += draft
+        if not entry.rows:
+            self._take_snapshot(slot)
+            return []
+        try:
+            deltas, right = sequence.advance(rows, draft)
+            if draft:
+                sequence.drafter.record(len(draft), right)
+                self._cache.rewind(slot, len(held) - len(draft) + right)
+        except Exception as error:
+            return [self._fail(slot, error)]
+        if deltas[-1].is_final:
+            self._retire(slot, keep=True)
+        return [(entry.request, delta) for delta in deltas]
+
+    def _preempt(self) -> list[Event]:
+        """Evict a cached prefix, or else preempt the youngest sequence, to recompute it later."""
+        if self._cache.evict():
+            return []
+        youngest = next(reversed(self._running))
+        sequence = self._running[youngest]
+        if len(self._running) == 1:
+            error = ContextOverflowError(
+                f"Memory holds the cache for {len(self._cache.keys[youngest])} tokens, and this "
+                f"request needs {len(sequence.tokens)}. Shorten it, or free some memory."
+            )
+            return [self._fail(youngest, error)]
+        self._retire(youngest, keep=False)
+        self._put_first(sequence.request, sequence)
+        self._memory_is_full = True
+        return []
+
+    def _fail(self, slot: int, error: Exception) -> Event:
+        request = self._running[slot].request
+        self._retire(slot, keep=False)
+        return request, Delta(error=error)
+
+    def _retire(self, slot: int, *, keep: bool) -> None:
+        del self._running[slot]
+        self._memory_is_full = False
+        if keep:
+            self._cache.keep(slot)
+        else:
+            self._cache.release(slot)
+        if self._on_idle and not (self._running or self._waiting):
+            self._on_idle()
+
+
+def _engine_failure(cause: Exception) -> ModelError:
+    """Each caller gets an exception of its own, since raising one changes its traceback."""
+    error = ModelError(f"The engine failed while running this request: {cause!r}")
+    error.__cause__ = cause
+    return error

@@ -1,0 +1,79 @@
+"""One request under our scheduler: its tokens, and the step from logits to the next ones."""
+
+from collections import deque
+from collections.abc import Sequence
+
+from ..output.processor import OutputProcessor
+from ..request import Delta, Request, SampledToken
+from ..sampling.sampler import Sampler
+from ..vocabulary import Vocabulary
+from .runner import Logits
+from .speculative import Drafter
+
+
+class SequenceState:
+    def __init__(
+        self, request: Request, sampler: Sampler, drafter: Drafter, vocabulary: Vocabulary
+    ) -> None:
+        self.request = request
+        self.tokens = list(request.prompt.tokens)
+        self.cache_keys = list(request.prompt.cache_keys)
+        self.drafter = drafter
+        self.snapshots: dict[int, bool] = {}
+        """The lengths at which to keep a snapshot, and whether other conversations share each."""
+        self.reply = OutputProcessor(request, vocabulary)
+        self.fresh = 1
+        """How many of the last tokens are new. With only these uncomputed, it is decoding."""
+        self._sampler = sampler
+        self._forced: deque[int] = deque()
+
+    @property
+    def room(self) -> int:
+        return self.request.stopping.max_tokens - len(self.reply.tokens)
+
+    def advance(self, rows: Sequence[Logits], draft: Sequence[int]) -> tuple[list[Delta], int]:
+        """Take the logits before and after each token of `draft`. Also return how many were right.
+
+        Each token is sampled as if there were no draft, which therefore changes nothing.
+        """
+        start, right = len(self.tokens), 0
+        deltas: list[Delta] = []
+        for row in rows:
+            if len(self.tokens) == start + right:
+                deltas += self._decode(row)
+            has_ended = deltas[-1].is_final and len(self.tokens) == start + right + 1
+            if has_ended or right == len(draft) or self.tokens[start + right] != draft[right]:
+                break
+            right += 1
+        self.fresh = len(self.tokens) - start - right
+        return deltas, right
+
+    def _decode(self, logits: Logits) -> list[Delta]:
+        deltas = [self._append(self._choose(logits))]
+        # A forced token needs no logits, unless its log-probability is to be reported.
+        if self.request.sampling.logprobs is None:
+            while not deltas[-1].is_final and self._is_forced():
+                deltas.append(self._append(SampledToken(self._forced.popleft())))
+        return deltas
+
+    def _is_forced(self) -> bool:
+        reply = self.reply
+        if not self._forced:
+            self._forced.extend(reply.overdue_closing())
+        if not self._forced and reply.matcher:
+            self._forced.extend(reply.matcher.forced())
+        return bool(self._forced)
+
+    def _choose(self, logits: Logits) -> SampledToken:
+        reply = self.reply
+        if self._is_forced():
+            return self._sampler.score(logits, self._forced.popleft())
+        allowed = reply.matcher.allowed() if reply.matcher else None
+        banned = () if reply.may_stop else self.request.stopping.tokens
+        return self._sampler.choose(logits, allowed, banned)
+
+    def _append(self, choice: SampledToken) -> Delta:
+        self.tokens.append(choice.token)
+        self.cache_keys.append(choice.token)
+        self._sampler.accept(choice.token)
+        return self.reply.append(choice, is_last=self._sampler.meets_stopping_criteria())

@@ -1,0 +1,144 @@
+"""Chat completions."""
+
+import json
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any, Literal, overload
+
+from langchain_core.exceptions import ModelInvalidRequestError
+from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages
+
+from langchain_localllm._common import public
+from langchain_localllm._langchain.chat import LocalChatModel
+from langchain_localllm._session.options import ChatCall
+
+from .shapes import Call, Json, finish_reason, in_turns, started, usage_of
+
+_CHUNK = "chat.completion.chunk"
+
+
+@overload
+def create_chat_completion(
+    chat: LocalChatModel, /, *, stream: Literal[True], **request: Any
+) -> Iterator[Json]: ...
+@overload
+def create_chat_completion(
+    chat: LocalChatModel, /, *, stream: Literal[False] | None = None, **request: Any
+) -> Json: ...
+@public
+def create_chat_completion(chat: LocalChatModel, /, **request: Any) -> Json | Iterator[Json]:
+    """Answer a request in the shape of OpenAI's `chat.completions.create`.
+
+    Args:
+        chat: Any chat model of this package. The request's `model` only labels the response.
+        request: OpenAI's fields, and our own sampling options.
+
+    Returns:
+        A `chat.completion` dict, or with `stream=True` an iterator of `chat.completion.chunk`s.
+    """
+    try:
+        messages = _messages(request.pop("messages", None) or ())
+        is_legacy = _as_tools(request)
+    except (KeyError, TypeError, ValueError, AttributeError, NotImplementedError) as error:
+        raise ModelInvalidRequestError(
+            f"`messages` or `functions` are not in OpenAI's shape: {error!r}"
+        ) from error
+    call = Call(chat, request, ChatCall.model_fields)
+    if call.is_streamed:
+        return started(_chunks(chat, messages, call, is_legacy))
+    [generations] = chat.generate([messages], **call.options).generations
+    replies: list[Any] = [vars(generation)["message"] for generation in generations]
+    choices = [
+        {"index": index, "message": _message(reply, is_legacy), **_ending(reply, is_legacy)}
+        for index, reply in enumerate(replies)
+    ]
+    usage = usage_of([reply.usage_metadata for reply in replies], len(replies))
+    return call.shape("chat.completion", choices, usage=usage)
+
+
+def _as_tools(request: dict[str, Any]) -> bool:
+    """Rewrite the older `functions`, and say whether there were any."""
+    functions, choice = request.pop("functions", None), request.pop("function_call", None)
+    if functions is None and choice is None:
+        return False
+    if request.get("tools"):
+        raise ValueError("give either `tools` or `functions`")
+    tools = [{"type": "function", "function": function} for function in functions or ()]
+    request.update(tools=tools, tool_choice=choice, parallel_tool_calls=False)
+    return True
+
+
+def _messages(given: Sequence[Mapping[str, Any]]) -> list[BaseMessage]:
+    messages: list[dict[str, Any]] = []
+    for index, original in enumerate(given):
+        message = {"content": "", **{k: v for k, v in original.items() if v is not None}}
+        if function := message.pop("function_call", None):
+            message["tool_calls"] = [
+                {"id": f"call{index}", "type": "function", "function": function}
+            ]
+        if message["role"] == "function":
+            message |= {"role": "tool", "tool_call_id": f"call{index - 1}"}
+        messages.append(message)
+    return convert_to_messages(messages)
+
+
+def _message(reply: AIMessage, is_legacy: bool) -> Json:
+    calls = _calls(reply, is_legacy)
+    content = reply.text or (None if calls else "")
+    return {"role": "assistant", "content": content, **_reasoning(reply), **calls}
+
+
+def _reasoning(reply: AIMessage) -> Json:
+    text = reply.additional_kwargs.get("reasoning_content")
+    return {"reasoning_content": text} if text else {}
+
+
+def _calls(reply: AIMessage, is_legacy: bool, first_index: int | None = None) -> Json:
+    """An invalid call keeps arguments that are not JSON, so that no client runs it."""
+    found = [(call, json.dumps(call["args"], ensure_ascii=False)) for call in reply.tool_calls]
+    invalid = [(call, call["args"]) for call in reply.invalid_tool_calls]
+    calls: list[Json] = [
+        {
+            "id": call["id"],
+            "type": "function",
+            "function": {"name": call["name"] or "", "arguments": text},
+        }
+        for call, text in [*found, *invalid]
+    ]
+    if first_index is not None:
+        calls = [{"index": index, **call} for index, call in enumerate(calls, first_index)]
+    if not calls:
+        return {}
+    return {"function_call": calls[0]["function"]} if is_legacy else {"tool_calls": calls}
+
+
+def _ending(reply: AIMessage, is_legacy: bool) -> Json:
+    reason = finish_reason(reply.response_metadata["finish_reason"])
+    return {
+        "finish_reason": "function_call" if is_legacy and reason == "tool_calls" else reason,
+        "logprobs": reply.response_metadata.get("logprobs"),
+    }
+
+
+def _chunks(
+    chat: LocalChatModel, messages: list[BaseMessage], call: Call, is_legacy: bool
+) -> Generator[Json, None, None]:
+    def chunk(index: int, delta: Json, **ending: Any) -> Json:
+        choice = {"index": index, "delta": delta, "finish_reason": None, "logprobs": None}
+        return call.shape(_CHUNK, [{**choice, **ending}])
+
+    each = call.for_each_choice(chat._options(ChatCall, call.options))
+    calls_sent: dict[int, int] = {}
+    usages = {}
+    for index, piece in in_turns([chat.stream(messages, **options) for options in each]):
+        if index not in calls_sent:
+            calls_sent[index] = 0
+            yield chunk(index, {"role": "assistant", "content": ""})
+        text = {"content": piece.text} if piece.text else {}
+        if delta := {**_reasoning(piece), **text, **_calls(piece, is_legacy, calls_sent[index])}:
+            calls_sent[index] += len(delta.get("tool_calls", ()))
+            yield chunk(index, delta)
+        if "finish_reason" in piece.response_metadata:
+            usages[index] = piece.usage_metadata
+            yield chunk(index, {}, **_ending(piece, is_legacy))
+    if call.wants_usage:
+        yield call.shape(_CHUNK, [], usage=usage_of([usages[i] for i in sorted(usages)], len(each)))

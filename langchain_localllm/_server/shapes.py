@@ -1,0 +1,90 @@
+"""What chat and text completions share."""
+
+import time
+import uuid
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from itertools import chain, zip_longest
+from typing import Any, TypeVar
+
+from langchain_core.exceptions import ModelInvalidRequestError
+from langchain_core.messages.ai import UsageMetadata
+
+from langchain_localllm._common.checks import refuse_unknown
+from langchain_localllm._langchain.language_model import LocalLanguageModel
+from langchain_localllm._session.runs import token_usage
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+# They name the caller, or what a hosted service should keep. None of them shapes a reply.
+_LABELS = ("model", "user", "metadata", "store", "safety_identifier", "prompt_cache_key")
+# A request often comes from a stranger, who must not open files or change the server's limits.
+_OWNERS_ONLY = {"lora", "max_queue", "timeout", "logits_processor", "stopping_criteria"}
+
+
+class Call:
+    """A request, less its prompt."""
+
+    def __init__(
+        self, model: LocalLanguageModel, request: Mapping[str, Any], known: Collection[str]
+    ) -> None:
+        self.options = {n: v for n, v in request.items() if v is not None and n not in _LABELS}
+        self.is_streamed = bool(self.options.pop("stream", False))
+        stream_options = self.options.pop("stream_options", {})
+        self.wants_usage = isinstance(stream_options, Mapping) and stream_options.get(
+            "include_usage"
+        )
+        if "max_completion_tokens" in self.options:
+            self.options["max_tokens"] = self.options.pop("max_completion_tokens")
+        try:
+            refuse_unknown(self.options, set(known) - _OWNERS_ONLY, "The request")
+        except ValueError as error:
+            raise ModelInvalidRequestError(str(error)) from None
+        self._name = request.get("model") or str(model.model)
+        self._id, self._created = uuid.uuid4().hex, int(time.time())
+
+    def shape(self, kind: str, choices: list[Json], **more: Any) -> Json:
+        prefix = "cmpl" if kind == "text_completion" else "chatcmpl"
+        head = {"id": f"{prefix}-{self._id}", "object": kind, "created": self._created}
+        return {**head, "model": self._name, "choices": choices, **more}
+
+    def for_each_choice(self, checked: Any) -> list[Json]:
+        """The options of `n` streams, which sample as `generate` would."""
+        n, seed = checked.n or 1, checked.seed
+        if n > 1 and (checked.best_of or checked.use_beam_search):
+            raise ModelInvalidRequestError("A search for several replies cannot be streamed.")
+        seeds = [None if seed is None else seed + index for index in range(n)]
+        return [{**self.options, "n": 1, "seed": own} for own in seeds]
+
+
+def finish_reason(reason: str) -> str:
+    return "length" if reason == "repetition" else reason
+
+
+def usage_of(usages: Sequence[UsageMetadata], n: int) -> Json:
+    cached = sum(usage["input_token_details"]["cache_read"] for usage in usages[::n])
+    reasoning = sum(usage.get("output_token_details", {}).get("reasoning", 0) for usage in usages)
+    return {
+        **token_usage(usages, n),
+        "prompt_tokens_details": {"cached_tokens": cached},
+        "completion_tokens_details": {"reasoning_tokens": reasoning},
+    }
+
+
+def in_turns(streams: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+    """Each stream's items with its index. They run on between turns, in one batch."""
+    with ExitStack() as stack:
+        for items in zip_longest(*(stack.enter_context(closing(one)) for one in streams)):
+            yield from ((index, item) for index, item in enumerate(items) if item is not None)
+
+
+def started(chunks: Generator[T, None, None]) -> Iterator[T]:
+    """A bad request raises now, while a server can still answer with an error's status."""
+    first = next(chunks)
+
+    def resumed() -> Iterator[T]:
+        with closing(chunks):
+            yield from chain([first], chunks)
+
+    return resumed()

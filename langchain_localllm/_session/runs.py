@@ -1,0 +1,137 @@
+"""A call in progress: its requests, and what each has produced so far."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Generator, Sequence
+from contextlib import aclosing, closing
+from typing import Any, Generic, TypeVar
+
+from langchain_core.exceptions import ModelInvalidRequestError
+from langchain_core.messages.ai import UsageMetadata
+from langchain_core.outputs import Generation
+
+from langchain_localllm._runtime.request import Delta, Request, SampledToken
+from langchain_localllm._runtime.vocabulary import Vocabulary
+
+from . import streams
+from .options import GenerationOptions
+from .sharing import Lease
+
+Chunk = TypeVar("Chunk", bound=Generation)
+
+
+class RequestOutput(ABC, Generic[Chunk]):
+    """The chunks, counts and log-probabilities of one generation."""
+
+    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
+        self.request = request
+        self.choices: list[SampledToken] = []
+        self.last = Delta()
+        self._vocabulary = vocabulary
+        self._started = self._first_token_at = time.perf_counter()
+
+    @abstractmethod
+    def chunks_of(self, delta: Delta) -> Sequence[Chunk]: ...
+
+    def add(self, delta: Delta) -> Sequence[Chunk]:
+        if not self.choices:
+            self._first_token_at = delta.made_at
+        self.choices += delta.choices
+        self.last = delta
+        return self.chunks_of(delta)
+
+    def usage(self) -> UsageMetadata:
+        prompt, generated = len(self.request.prompt), len(self.choices)
+        return UsageMetadata(
+            input_tokens=prompt,
+            output_tokens=generated,
+            total_tokens=prompt + generated,
+            input_token_details={"cache_read": self.last.cached_tokens},
+        )
+
+    def report(self) -> dict[str, Any]:
+        """`timings`, and if asked for, `logprobs` and `prompt_logprobs` in OpenAI's shape."""
+        request, found = self.request, {"timings": self._timings()}
+        if request.sampling.logprobs is not None:
+            shown = [c for c in self.choices if c.token not in request.stopping.tokens]
+            found["logprobs"] = self._entries(shown)
+        if request.sampling.prompt_logprobs is not None:
+            # Nothing predicts the first token.
+            first = SampledToken(request.prompt.tokens[0])
+            found["prompt_logprobs"] = self._entries([first, *self.last.prompt_choices])
+        return found
+
+    def _timings(self) -> dict[str, Any]:
+        decoding = self.last.made_at - self._first_token_at
+        return {
+            "time_to_first_token": self._first_token_at - self._started,
+            "tokens_per_second": (len(self.choices) - 1) / decoding if decoding > 0 else None,
+        }
+
+    def _entries(self, choices: Sequence[SampledToken]) -> dict[str, Any]:
+        content = [
+            {
+                **self._entry(choice.token, choice.logprob),
+                "top_logprobs": [self._entry(*other) for other in choice.alternatives],
+            }
+            for choice in choices
+        ]
+        return {"content": content}
+
+    def _entry(self, token: int, logprob: float | None) -> dict[str, Any]:
+        raw = list(self._vocabulary.pieces[token])
+        return {"token": self._vocabulary.spell(token), "bytes": raw, "logprob": logprob}
+
+
+def token_usage(usages: Sequence[UsageMetadata], n: int) -> dict[str, int]:
+    """Totals in OpenAI's shape, in which the `n` generations of a prompt count it once."""
+    prompt = sum(usage["input_tokens"] for usage in usages[::n])
+    reply = sum(usage["output_tokens"] for usage in usages)
+    return {"prompt_tokens": prompt, "completion_tokens": reply, "total_tokens": prompt + reply}
+
+
+class Run(Generic[Chunk]):
+    """Every way of calling a model reads these chunks, so they cannot disagree."""
+
+    def __init__(
+        self, lease: Lease, outputs: Sequence[RequestOutput[Chunk]], options: GenerationOptions
+    ) -> None:
+        self._outputs, self._n = outputs, options.n or 1
+        requests = [output.request for output in outputs]
+        self._arguments = lease.worker, requests, options.timeout, options.max_queue
+        self._lease = lease  # A stream may outlive the object that began it.
+
+    def refuse_many(self) -> None:
+        if self._n > 1:
+            raise ModelInvalidRequestError(
+                f"A stream has one reply. For n={self._n}, use `generate`."
+            )
+
+    def chunks(self, managers: Sequence[Any]) -> Generator[Chunk, None, None]:
+        """Those of each prompt's first generation, which its callback manager hears of too."""
+        with closing(streams.read(*self._arguments)) as deltas:
+            for index, delta in deltas:
+                for chunk, manager in self._heard(index, delta, managers):
+                    if manager:
+                        manager.on_llm_new_token(chunk.text, chunk=chunk)
+                    yield chunk
+
+    async def achunks(self, managers: Sequence[Any]) -> AsyncGenerator[Chunk, None]:
+        async with aclosing(streams.aread(*self._arguments)) as deltas:
+            async for index, delta in deltas:
+                for chunk, manager in self._heard(index, delta, managers):
+                    if manager:
+                        await manager.on_llm_new_token(chunk.text, chunk=chunk)
+                    yield chunk
+
+    def _heard(self, index: int, delta: Delta, managers: Sequence[Any]) -> list[tuple[Chunk, Any]]:
+        chunks, (prompt, copy) = self._outputs[index].add(delta), divmod(index, self._n)
+        manager = managers[prompt] if prompt < len(managers) else None
+        # An LLM's empty last chunk is no token.
+        return [
+            (c, manager if c.text or hasattr(c, "message") else None) for c in chunks if not copy
+        ]
+
+    def _llm_output(self, model_name: str) -> dict[str, Any]:
+        usage = token_usage([output.usage() for output in self._outputs], self._n)
+        return {"token_usage": usage, "model_name": model_name}
