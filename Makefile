@@ -46,6 +46,7 @@ soak: .venv/dev.installed .venv/vllm/installed
 	.venv/vllm/bin/pytest -s -m soak tests/conformance
 
 fuzz: .venv/dev.installed
+	$(BIN)/python -m tests.fuzz_inputs
 	$(INSTALL) --group fuzz
 	$(BIN)/python -m tests.fuzz_parsers -max_total_time=600 -max_len=200 -artifact_prefix=.venv/
 
@@ -63,6 +64,7 @@ bench-costs: .venv/dev.installed
 	$(BIN)/python -m benchmarks.batching
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.costs
+	$(BIN)/python -m benchmarks.fairness
 	$(BIN)/python -m benchmarks.scaling
 
 bench-tools: .venv/dev.installed

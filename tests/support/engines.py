@@ -8,7 +8,7 @@ from langchain_core.callbacks import AsyncCallbackHandler, BaseCallbackHandler
 
 import langchain_localllm as local
 from tests.support.ggml import gpt2_ggml
-from tests.support.models import LARGE, NO_TEMPLATE, SMALL, checkpoint, gguf
+from tests.support.models import LARGE, SMALL, checkpoint, gguf
 
 # In float32 the large model takes 7 GB, but a CPU that emulates bfloat16 is far slower in that.
 _CPU = Path("/proc/cpuinfo")
@@ -34,7 +34,9 @@ class Engine:
 
     def other_model(self):
         """One with other weights, which loads under the same options."""
-        return str(checkpoint(NO_TEMPLATE))
+        from tests.support.tiny import tiny_checkpoint
+
+        return str(tiny_checkpoint("llama"))
 
     def load_options(self, repo=SMALL):
         return {"model": self.model(repo)}

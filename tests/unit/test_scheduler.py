@@ -1,6 +1,7 @@
 """Batching, the prefix cache and memory pressure, on a runner that checks its own caches."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
@@ -166,3 +167,42 @@ def test_any_schedule_gives_each_request_its_own_text(
     bench.run()
     assert bench.texts == {asked: expected(asked) for asked in bench.texts}
     assert sum(map(len, bench.runner.slots.values())) <= prefix_cache_bytes
+
+
+def finishing_steps(bench, *requests):
+    """For each request, the steps that it took from now."""
+    bench.add(*requests)
+    start, steps = len(bench.runner.steps), {}
+    while len(steps) < len(requests):
+        bench.step()
+        for asked in bench.finals.keys() & set(requests) - steps.keys():
+            steps[asked] = len(bench.runner.steps) - start
+    return [steps[asked] for asked in requests]
+
+
+@pytest.mark.parametrize("is_under_way", [False, True])
+def test_short_request_does_not_wait_for_a_long_prefill(is_under_way):
+    bench, long, short = Bench(prefill_tokens=128), request("x" * 1700), request("Is fire hot?", 8)
+    bench.add(long)
+    if is_under_way:
+        bench.step()
+    assert finishing_steps(bench, short) == [8]
+    assert sum(len(entry.tokens) for step in bench.runner.steps[-8:] for entry in step) == 12 + 7
+    bench.run()
+    assert bench.texts[long] == expected(long) and bench.runner.tokens_run == 1703 + 19
+
+
+def test_long_prefill_is_not_starved_by_short_requests():
+    bench = Bench(prefill_tokens=128)
+    bench.add(long := request("x" * 1700, 1))
+    for number in range(32 + 1700 // 32):
+        bench.add(request(f"{number:>60}"[::-1], 1))
+        bench.step()
+    assert long in bench.finals and len(bench.finals) > 60
+
+
+def test_cache_that_cannot_be_set_aside_is_dropped_and_the_reply_delivered():
+    bench = Bench()
+    bench.runner.size_of = Mock(side_effect=[MemoryError(), 5])
+    assert [final.finish for final in bench.run(request("a"), request("b"))] == ["length"] * 2
+    assert len(bench.runner.slots) == 1

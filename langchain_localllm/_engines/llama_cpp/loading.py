@@ -224,7 +224,7 @@ def _load_weights(
 def _scheduler_config(
     options: LlamaCppOptions, shape: Shape, plan: Plan, weights: native.Weights, *, on_gpu: bool
 ) -> SchedulerConfig:
-    prefill_tokens = options.n_batch or (2048 if on_gpu else 256)
+    prefill_tokens = options.n_batch or (2048 if on_gpu else 128)
     budget = options.prefix_cache_bytes
     # A CPU is kept busy by two sequences, so beside more a draft only adds work.
     max_speculating = 1 if options.draft_model else min(plan.max_running, 8 if on_gpu else 2)

@@ -25,7 +25,7 @@ from langchain_localllm._runtime.worker import THREAD_NAME
 
 from ..spec import Loader, detach
 from . import caches, placement
-from .checkpoints import Checkpoint, load_checkpoint
+from .checkpoints import GENERATION_CONFIG, Checkpoint, load_checkpoint
 from .generate_runner import GenerateRunner
 from .runner import TransformersRunner
 from .spec import TransformersOptions
@@ -72,7 +72,9 @@ def _checkpoint(options: TransformersOptions) -> tuple[Hashable, _Opener]:
     tokenizer = None if options.tokenizer is None else identity(options.tokenizer)
     key = version_of(location), repr(loading), tokenizer
     hub_kwargs["token"] = options._secret_token
-    checkpoint = Checkpoint(checkpoint_name(location, "transformers"), *loading, options.tokenizer)
+    checkpoint = Checkpoint(
+        checkpoint_name(location, "transformers", GENERATION_CONFIG), *loading, options.tokenizer
+    )
     return key, partial(load_checkpoint, checkpoint)
 
 
@@ -111,7 +113,7 @@ def _runner(options: TransformersOptions, weights: Weights) -> Runner:
     config = SchedulerConfig(
         max_running=running,
         slots=running + 32,
-        prefill_tokens=2048 if on_gpu else 1024,
+        prefill_tokens=2048 if on_gpu else 256,
         mixed_prefill_tokens=512 if on_gpu else 128,
         prefix_cache_bytes=min(free // 8, _MOST_IDLE_BYTES) if budget is None else budget,
         max_speculating=int(rewinds),

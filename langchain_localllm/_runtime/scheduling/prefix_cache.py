@@ -1,6 +1,7 @@
 """The prefix cache: which tokens each of a runner's slots holds, and which slots to keep."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from ..prompt import CacheKey
 from ..request import Lora
@@ -9,7 +10,7 @@ from .runner import ForksCache, RewindsCache, Runner
 _COMPARED_AT_ONCE = 64
 
 
-def common_length(a: Sequence[CacheKey], b: Sequence[CacheKey]) -> int:
+def common_length(a: Sequence[object], b: Sequence[object]) -> int:
     """The length of the prefix that two lists share."""
     limit = min(len(a), len(b))
     at = 0
@@ -82,7 +83,11 @@ class PrefixCache:
         is_known = any(self.keys[s] == held and self._loras[s] == lora for s in self._idle_sizes)
         budget = self._runner.config.prefix_cache_bytes
         is_wanted = held and budget and not is_known
-        if not (is_wanted and self._rewinder) or (size := self._rewinder.size_of(slot)) > budget:
+        size = budget + 1
+        if is_wanted and self._rewinder:
+            with suppress(Exception):  # Setting it aside can run out of memory. It is only a cache.
+                size = self._rewinder.size_of(slot)
+        if size > budget:
             self.release(slot)
             return
         self._idle_sizes[slot] = size

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 
 from langchain_core.exceptions import ContextOverflowError, ModelError
 
@@ -16,8 +17,8 @@ from .speculative import DraftModel, ModelDrafter, PromptLookupDrafter
 _WORTH_KEEPING = 16
 # A template opens the reply within this many tokens, and may write them otherwise next turn.
 _PROMPT_TAIL = 16
-# Beside running streams, a long prompt is prefilled in at least this many steps.
-_LONG_PROMPT, _STEPS_OF_LONG_PROMPT = 1024, 24
+# A prefill gives way to later requests this many times as short, for at most this many steps.
+_MUCH_SHORTER, _MOST_STEPS_YIELDED = 4, 32
 
 
 class Scheduler:
@@ -123,7 +124,7 @@ class Scheduler:
         overlaps = {slot: prompt.unsplittable_at(length).start for slot, length in found.items()}
         slot = self._cache.acquire(overlaps, lora)
         self._running[slot] = sequence
-        held = len(self._cache.keys[slot])
+        held, sequence.prefill_length = len(self._cache.keys[slot]), self._uncomputed(slot)
         if sequence.reply.tokens:
             return
         sequence.reply.cached_tokens = held
@@ -153,6 +154,14 @@ class Scheduler:
         config, running = self._config, self._running
         decoding = [slot for slot in running if self._uncomputed(slot) <= running[slot].fresh]
         prefilling = [slot for slot in running if slot not in decoding]
+        overtaken = [slot for slot in prefilling if self._is_overtaken(slot)]
+        for slot in prefilling:
+            running[slot].steps_yielded = (
+                running[slot].steps_yielded + 1 if slot in overtaken else 0
+            )
+        prefilling = [
+            s for s in prefilling if not 0 < running[s].steps_yielded <= _MOST_STEPS_YIELDED
+        ]
         budget = config.mixed_prefill_tokens if decoding else config.prefill_tokens
         may_draft = not prefilling and len(decoding) <= config.max_speculating
         batch = []
@@ -163,22 +172,29 @@ class Scheduler:
             budget -= count - 1
             batch.append(self._entry(slot, count, may_draft=may_draft))
         for slot in prefilling:
+            # One that has waited long enough goes on, and leaves half to those behind it.
+            is_sharing = slot in overtaken and slot != prefilling[-1]
             if budget > 0:
-                batch.append(self._entry(slot, self._prefill_share(slot, budget, bool(decoding))))
+                batch.append(
+                    self._entry(
+                        slot, self._prefill_share(slot, (budget + 1) // 2 if is_sharing else budget)
+                    )
+                )
                 budget -= len(batch[-1].tokens)
         # A forward pass has one LoRA.
         return sorted(batch, key=lambda entry: repr(entry.request.lora))
 
-    def _prefill_share(self, slot: int, budget: int, others_wait: bool) -> int:
-        sequence, held = self._running[slot], len(self._cache.keys[slot])
-        bounds = [
-            budget,
-            self._uncomputed(slot),
-            *(at - held for at in sequence.snapshots if at > held),
-        ]
-        if others_wait and (length := len(sequence.tokens)) >= _LONG_PROMPT:
-            bounds.append(length // _STEPS_OF_LONG_PROMPT)
-        return min(bounds)
+    def _is_overtaken(self, slot: int) -> bool:
+        left = self._uncomputed(slot)
+        later = takewhile(lambda other: other != slot, reversed(self._running))
+        is_long = left > self._config.mixed_prefill_tokens
+        return is_long and any(
+            _MUCH_SHORTER * self._running[s].prefill_length <= left for s in later
+        )
+
+    def _prefill_share(self, slot: int, budget: int) -> int:
+        held, snapshots = len(self._cache.keys[slot]), self._running[slot].snapshots
+        return min([budget, self._uncomputed(slot), *(at - held for at in snapshots if at > held)])
 
     def _entry(self, slot: int, count: int, *, may_draft: bool = False) -> BatchEntry:
         sequence, position = self._running[slot], len(self._cache.keys[slot])

@@ -22,6 +22,9 @@ class SequenceState:
         self.snapshots: dict[int, bool] = {}
         """The lengths at which to keep a snapshot, and whether other conversations share each."""
         self.reply = OutputProcessor(request, vocabulary)
+        self.prefill_length = 0
+        """What the prefix cache left of the prompt."""
+        self.steps_yielded = 0
         self.fresh = 1
         """How many of the last tokens are new. With only these uncomputed, it is decoding."""
         self._sampler = sampler
