@@ -1,6 +1,5 @@
 """Finds the GGML file that `model` and `model_file` mean, downloading it if need be."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +9,7 @@ from typing import Any
 from langchain_core.exceptions import ModelNotFoundError
 
 from .download import download, sizes_in
-from .sources import HubId, Source
+from .sources import HubId, Source, read_json
 
 _SUFFIXES = (".bin", ".gguf")
 
@@ -35,7 +34,7 @@ def find_ggml(source: Source, name: str | None) -> ModelFile:
     else:
         return ModelFile(location, {})
     config = folder / "config.json"
-    return ModelFile(path, json.loads(config.read_bytes()) if config.exists() else {})
+    return ModelFile(path, read_json(config) if config.exists() else {})
 
 
 def _choose(name: str | None, where: str, sizes: Mapping[str, int]) -> list[str]:

@@ -9,7 +9,9 @@ from langchain_core.exceptions import ModelInvalidRequestError, ModelNotFoundErr
 from .download import download, sizes_in
 from .sources import GGML_MAGICS, HubId, Source
 
-_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
+_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+# Projectors, importance matrices, heads for drafts, and the twins that macOS leaves.
+_SIDE_FILE = re.compile(r"mmproj|imatrix\b|(^|/)(\.|(mtp|eagle3|dflash|dspark)-)", re.IGNORECASE)
 _PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_0", "MXFP4", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16")
 
 
@@ -32,7 +34,10 @@ def parts_of(name: str) -> list[str]:
 
 
 def choose_file(names: Iterable[str], variant: str | None, where: str) -> str:
-    choices = sorted({parts_of(n)[0] for n in names if n.endswith(".gguf") and "mmproj" not in n})
+    files = sorted({parts_of(name)[0] for name in names if name.lower().endswith(".gguf")})
+    if variant in files:
+        return variant
+    choices = [name for name in files if not _SIDE_FILE.search(name)]
     if not choices:
         raise ModelNotFoundError(
             f"{where} holds no GGUF model. Look for a GGUF build of it (often under the same name "

@@ -1,6 +1,5 @@
 """Finds the files of a LoRA, and reads its sizes."""
 
-import json
 import re
 from functools import lru_cache
 from pathlib import Path
@@ -11,7 +10,7 @@ from langchain_localllm._runtime.request import Lora
 
 from .errors import explain_hub_errors
 from .gguf import find_gguf
-from .sources import HubId, Source, locate, version_of
+from .sources import HubId, Source, locate, read_json, version_of
 
 _CONFIG = "adapter_config.json"
 _READS_HIDDEN_STATE = re.compile(r"\.(q|k|v|qkv|gate|up|gate_up)_proj\.lora_A")
@@ -33,7 +32,7 @@ def peft_lora(name: str, token: str | None) -> Lora:
 
 
 def rank_of(lora: Lora) -> int:
-    config = json.loads(Path(lora.path, _CONFIG).read_bytes())
+    config = read_json(Path(lora.path, _CONFIG))
     return int(max([config.get("r", 8), *(config.get("rank_pattern") or {}).values()]))
 
 

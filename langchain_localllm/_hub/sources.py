@@ -1,18 +1,23 @@
 """Tells a path from a Hugging Face id."""
 
 import hashlib
+import json
 import re
 import uuid
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from langchain_core.exceptions import ModelInvalidRequestError, ModelNotFoundError
 
 from .errors import explain_hub_errors
 
 _HUB_ID = re.compile(r"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]+)(?::(?P<variant>[\w.-]+))?", re.ASCII)
+_CONFIG_FILE = re.compile(
+    r"\w*config\w*\.json|special_tokens_map\.json|chat_template\.json|modules\.json"
+)
 _FILE_SUFFIXES = (".gguf", ".bin", ".safetensors")
 GGML_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"ccgg")
 
@@ -63,7 +68,9 @@ def locate(model: str) -> Location:
     """An existing path wins. Otherwise only text shaped like `owner/repo:variant` is an id."""
     path = Path(model).expanduser()
     if path.exists():
-        return path.resolve()
+        # A file keeps its name, by which the parts of a split one are found.
+        is_part = path.is_file() and re.search(r"-\d{5}-of-\d{5}\.", path.name)
+        return path.parent.resolve() / path.name if is_part else path.resolve()
     match = _HUB_ID.fullmatch(model)
     if match and not match["repo"].endswith(_FILE_SUFFIXES):
         return HubId(match["repo"], match["variant"])
@@ -73,9 +80,13 @@ def locate(model: str) -> Location:
     )
 
 
-def checkpoint_name(location: Location, engine: str) -> str:
+def checkpoint_name(location: Location, engine: str, reads_itself: str = "") -> str:
     """For the engines that load a folder or a whole repository."""
     if isinstance(location, Path) and location.is_dir():
+        # transformers names no file when it cannot read one, and skips some in silence.
+        for file in location.glob("*.json"):
+            if _CONFIG_FILE.fullmatch(file.name) and file.name != reads_itself:
+                read_json(file, encoding="utf-8")
         return str(location)
     if isinstance(location, Path) or location.variant:
         shown = location if isinstance(location, Path) else f"{location.repo}:{location.variant}"
@@ -105,3 +116,12 @@ def identity(thing: object) -> str:
     if id(thing) not in _names:
         weakref.finalize(thing, _names.pop, id(thing), None)
     return _names.setdefault(id(thing), uuid.uuid4().hex)
+
+
+def read_json(file: Path, encoding: str = "utf-8-sig") -> Any:
+    try:
+        return json.loads(file.read_text(encoding))
+    except ValueError as error:
+        raise ModelInvalidRequestError(
+            f"{file} cannot be read ({error}). Save it as JSON in UTF-8 without a BOM."
+        ) from None

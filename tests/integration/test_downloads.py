@@ -117,3 +117,11 @@ def test_gated_model_says_how_to_get_access_and_shows_no_token(hub):
     with pytest.raises(ModelPermissionDeniedError, match="Ask for access") as refusal:
         LlamaCpp(model="owner/gated-GGUF", token=token)
     assert token not in "".join(traceback.format_exception(refusal.value))
+
+
+def test_split_file_loads_by_its_path_where_the_parts_are_links(parts, tmp_path):
+    for index, (name, content) in enumerate(sorted(parts.items())):
+        (blob := tmp_path / f"blob{index}").write_bytes(content)
+        (tmp_path / name).symlink_to(blob)
+    with LlamaCpp(model=tmp_path / min(parts), **OPTIONS) as llm:
+        assert llm.get_num_tokens(llm.invoke("Hi"))

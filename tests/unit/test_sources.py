@@ -82,3 +82,22 @@ def test_engine_suits_the_model(tmp_path):
     assert engine_for(tmp_path).name == "llamacpp"
     with pytest.raises(ModelInvalidRequestError, match="llamacpp, transformers"):
         load_chat_model("owner/m", backend="llama")
+
+
+@pytest.mark.parametrize("names", [["Model.GGUF"], ["model.gguf", "._model.gguf"]])
+def test_folder_with_one_model(tmp_path, names):
+    for name in names:
+        (tmp_path / name).write_bytes(b"GGUF")
+    assert find_gguf(Source(tmp_path)).name == names[0] and engine_for(tmp_path).name == "llamacpp"
+
+
+@pytest.mark.parametrize("side", ["mtp-", "eagle3-", "dflash-", "dspark-", "mmproj-", "imatrix-"])
+def test_side_file_is_never_taken_for_the_model(side):
+    names = ["the-long-name-Q8_0.gguf", f"{side}Q8_0.gguf", f"sub/{side}Q4_K_M.gguf"]
+    assert choose_file(names, None, "a/b") == choose_file(names, "Q8_0", "a/b") == names[0]
+
+
+def test_owners_name_says_nothing_of_the_format():
+    assert engine_for(HubId("ggml-org/gemma-GGUF", None)).name == "llamacpp"
+    assert engine_for(HubId("ggml-org/gemma", None)).name == "transformers"
+    assert engine_for(HubId("marella/gpt-2-ggml", None)).name == "ctransformers"

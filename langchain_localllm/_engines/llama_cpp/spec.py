@@ -60,7 +60,11 @@ def _claims(location: Location) -> Claim:
             else Claim.NONE
         )
     # It also explains what is wrong with a file of any other kind.
-    return Claim.LIKELY if location.is_file() or any(location.rglob("*.gguf")) else Claim.NONE
+    return (
+        Claim.LIKELY
+        if location.is_file() or any(location.rglob("*.[gG][gG][uU][fF]"))
+        else Claim.NONE
+    )
 
 
 LLAMA_CPP = EngineSpec(

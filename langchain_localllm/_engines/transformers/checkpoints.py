@@ -1,6 +1,5 @@
 """Loads a checkpoint onto the best device."""
 
-import json
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
@@ -15,10 +14,14 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from langchain_core.exceptions import ModelInvalidRequestError, ModelNotFoundError
 from safetensors import SafetensorError
 
+from langchain_localllm._hub.sources import read_json
+
 from .. import hardware
 from ..spec import require_engine
 from .attention import share_keys_between_heads
 from .placement import choose_device_map, choose_dtype
+
+GENERATION_CONFIG = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,9 @@ def load_checkpoint(checkpoint: Checkpoint) -> tuple[Any, Any]:
     # An adapter's revision says nothing about its base.
     base_kwargs = {**hub_kwargs, "revision": None} if base else hub_kwargs
     model = _load_model(checkpoint, _load_config(base or name, base_kwargs))
+    if isinstance(file := _find_file(name, GENERATION_CONFIG, hub_kwargs), Path):
+        # transformers drops one that it cannot read, such as one with a BOM.
+        model.generation_config = transformers.GenerationConfig.from_dict(read_json(file))
     if base and not isinstance(_find_file(name, "tokenizer_config.json", hub_kwargs), Path):
         name, hub_kwargs = base, base_kwargs
     if checkpoint.tokenizer is not None:
@@ -71,7 +77,7 @@ def _base_of_adapter(name: str, hub_kwargs: Mapping[str, Any]) -> str | None:
             "id of one; for GGUF files, use ChatLlamaCpp or LlamaCpp."
         )
     require_engine("transformers", "peft")
-    return str(json.loads(adapter.read_bytes())["base_model_name_or_path"])
+    return str(read_json(adapter)["base_model_name_or_path"])
 
 
 def _load_config(name: str, hub_kwargs: Mapping[str, Any]) -> Any:
