@@ -71,8 +71,8 @@ class ChatFormat:
         `tools` gives arguments their types, and makes a call that does not fit them invalid.
         """
         syntax = self._formatter.with_tools.syntax
-        schemas = Toolset.of(tools).schemas if tools else None
-        parser = MessageParser(syntax, ReplyStart.after(prompt, syntax), schemas)
+        toolset = Toolset.of(tools) if tools else None
+        parser = MessageParser(syntax, ReplyStart.after(prompt, syntax), toolset)
         last = {stop: text.rfind(stop) for stop in syntax.stops}
         ends = [at for stop, at in last.items() if at >= 0 and text[at:].strip() == stop.strip()]
         parser.feed(text[: min(ends, default=None)])

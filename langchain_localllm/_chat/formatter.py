@@ -11,7 +11,7 @@ from langchain_core.messages import BaseMessage
 
 from langchain_localllm._runtime.loaded import ModelInfo
 from langchain_localllm._runtime.prompt import Prompt
-from langchain_localllm._runtime.request import ReasoningBudget
+from langchain_localllm._runtime.request import ReasoningSpan
 from langchain_localllm._runtime.vocabulary import Vocabulary
 
 from .formats.detect import detect_format
@@ -20,12 +20,18 @@ from .parse.message import MessageParser
 from .prompt.escaping import END, Escaper, PromptText
 from .prompt.instructions import with_guidance
 from .prompt.messages import to_turns
-from .prompt.template import Template
+from .prompt.template import Template, named_templates
 from .schema.answers import Answer, JsonAnswer
 from .schema.tools import Toolset
 from .syntax import ATOM, ReplyStart, ReplySyntax
 from .turns import Turn
 
+_MARKER_SHAPE = re.compile(r"[|\uff5c]|^<.+>$|^\[.+\]$|^\u25c1.+\u25b7$")
+# Gemma has added tokens for these, and learnt them as the text of web pages.
+_HTML_TAG = re.compile(
+    "</?(table|caption|thead|tbody|tfoot|t[rhd]|h[1-6]|blockquote|strong|em|[abiusp]|su[bp]|code"
+    "|html|body|img|span|div|[uo]l|li|br|iframe|footer)>"
+)
 _REASONING_SWITCHES = ("enable_thinking", "thinking")
 
 
@@ -37,6 +43,7 @@ class ReplyOptions:
     reasoning_effort: str | None = None
     reasoning_budget: int | None = None
     continue_final_message: bool = False
+    stream_tool_calls: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,7 +55,7 @@ class PreparedChat:
     """Markers or strings that end the reply, as the model's end tokens do."""
     markup: frozenset[int]
     """The control tokens that the parser needs to see."""
-    reasoning_budget: ReasoningBudget | None
+    reasoning: ReasoningSpan | None
 
 
 class Formatter:
@@ -62,7 +69,7 @@ class Formatter:
         tool_format: str | None = None,
         vocabulary: Vocabulary | None = None,
     ) -> None:
-        templates = {"default": templates} if isinstance(templates, str) else templates
+        templates = named_templates(templates) if isinstance(templates, str) else templates
         detect = partial(detect_format, bos_token=bos_token, eos_token=eos_token, name=tool_format)
         self.plain = detect(templates.get("default") or next(iter(templates.values())))
         self.with_tools = detect(templates["tool_use"]) if "tool_use" in templates else self.plain
@@ -79,28 +86,42 @@ class Formatter:
         prompt, syntax, start = self.render(messages, tools, options)
         vocabulary, answer, literals = model.vocabulary, options.answer, syntax.literals()
         grammar_from = partial(reply_grammar, syntax, tools, answer, model.grammars.controls)
-        budget = None
-        if (
-            options.reasoning_budget
-            and (reasoning := syntax.reasoning)
-            and start.reasoning != "over"
-        ):
-            after = grammar_from(ReplyStart("over", needs_space=not reasoning.close[-1].isspace()))
-            budget = ReasoningBudget(
-                options.reasoning_budget,
-                opener="" if start.reasoning == "open" else reasoning.open.strip(),
-                closing_tokens=tuple(vocabulary.encode_inside(reasoning.close)),
-                closer=ATOM.findall(reasoning.close.strip() or reasoning.close)[0],
-                answer_grammar=model.grammars.compile(after) if after else None,
-            )
         return PreparedChat(
             prompt=Prompt(vocabulary.encode_prompt(prompt.text, prompt.cuts)),
             grammar=grammar_from(start),
-            new_parser=partial(MessageParser, syntax, start, tools.schemas, answer),
+            new_parser=partial(
+                MessageParser, syntax, start, tools, answer, options.stream_tool_calls
+            ),
             # A constrained answer ends when it is complete, whatever words are in it.
             stops=[stop for stop in syntax.stops if answer is None or stop in vocabulary.added],
             markup=frozenset(t for text, t in vocabulary.controls.items() if text in literals),
-            reasoning_budget=budget,
+            reasoning=self._reasoning(syntax, start, options.reasoning_budget, grammar_from, model),
+        )
+
+    def _reasoning(
+        self,
+        syntax: ReplySyntax,
+        start: ReplyStart,
+        budget: int | None,
+        grammar_from: Callable[[ReplyStart], str | None],
+        model: ModelInfo,
+    ) -> ReasoningSpan | None:
+        if (markers := syntax.reasoning) is None or start.reasoning == "over":
+            return None
+        opener, closer = markers.open.strip(), markers.close.strip() or markers.close
+        span = ReasoningSpan("" if start.reasoning == "open" else opener, closer)
+        if not budget:
+            return span
+        # A model whose reasoning begins on a new line does not see it end in mid-line.
+        has_lines = re.search(rf"{re.escape(opener)}(\n|\\n)", self.plain.markup)
+        closing = f"\n{markers.close}" if has_lines and markers.close[0] != "\n" else markers.close
+        after = grammar_from(ReplyStart("over", needs_space=not closing[-1].isspace()))
+        return replace(
+            span,
+            budget=budget,
+            closing_tokens=tuple(model.vocabulary.encode_inside(closing)),
+            first_of_closer=ATOM.findall(closer)[0],
+            answer_grammar=model.grammars.compile(after) if after else None,
         )
 
     def render(
@@ -110,7 +131,7 @@ class Formatter:
         escape = self._escaper.escape
         turns = to_turns(messages, self._escaper)
         # With tool_choice="none" the model is not shown what it may not use.
-        shown = escape(tools.definitions if tools.callable_names else ())
+        shown = escape(tools.definitions if tools.callable_names else (), mends=True)
         uses_tools = bool(shown) or any(turn.calls for turn in turns)
         chosen = self.with_tools if uses_tools else self.plain
         if options.continue_final_message:
@@ -154,13 +175,17 @@ def _left_open(turn: Turn) -> Turn:
 
 
 def _markers(vocabulary: Vocabulary, markup: str) -> list[str]:
-    """The tokens that a message must not produce. Added tokens such as `<table>` are plain text."""
+    """The tokens that a message must not produce."""
+
+    def is_marker(text: str) -> bool:
+        return bool(_MARKER_SHAPE.search(text)) and not _HTML_TAG.fullmatch(text)
+
     return [
         text
         for text, token in vocabulary.added.items()
         if len(text) > 1
         and not text.isspace()
-        and (token in vocabulary.control_ids or text in markup or re.search("[|\uff5c]", text))
+        and (token in vocabulary.control_ids or text in markup or is_marker(text))
     ]
 
 

@@ -68,6 +68,8 @@ class CallSyntax:
     section_close: str = ""
     parallel: bool = True
     only_at_start: bool = False
+    wrapper: tuple[str, str] = ("", "")
+    """Markers that may stand before and after each call."""
 
     @property
     def opening(self) -> str:
@@ -83,6 +85,12 @@ class CallSyntax:
         trigger = re.split(f"[{{{ID}{INDEX}]", self.opening)[0].rstrip()
         # A bracket or a code fence is too common in prose to mean a call.
         return "" if trigger.startswith(("[", "`")) else trigger
+
+    @property
+    def closer(self) -> str:
+        """The last marker of a section of calls, if it ends in one."""
+        found = re.search(rf"(?:{MARKER})$", (self.call_close + self.section_close).rstrip())
+        return found[0] if found else ""
 
     @property
     def is_known_by_name(self) -> bool:
@@ -102,7 +110,9 @@ class CallSyntax:
 
 
 @dataclass(frozen=True)
-class ReasoningSyntax:
+class Span:
+    """The markers around a part of a reply."""
+
     open: str
     close: str
 
@@ -111,9 +121,11 @@ class ReasoningSyntax:
 class ReplySyntax:
     """A reply is optional reasoning, then text or calls or both."""
 
-    reasoning: ReasoningSyntax | None = None
+    reasoning: Span | None = None
     text_open: str = ""
     text_open_is_required: bool = False
+    preamble: Span | None = None
+    """What opens and closes text that comes before a call, where it is not simply prose."""
     hidden: tuple[str, ...] = ()
     """Markers that may stand in the text, and are no part of it. The first may close it."""
     calls: tuple[CallSyntax, ...] = ()
@@ -123,7 +135,13 @@ class ReplySyntax:
 
     def literals(self) -> str:
         """All of the markup, in which to look for a vocabulary's markers."""
-        records = [self, self.reasoning, *self.calls, *(call.arguments for call in self.calls)]
+        records = [
+            self,
+            self.reasoning,
+            self.preamble,
+            *self.calls,
+            *(call.arguments for call in self.calls),
+        ]
         values = [value for record in records if record for value in vars(record).values()]
         return "\n".join([*self.hidden, *(value for value in values if isinstance(value, str))])
 

@@ -10,6 +10,8 @@ class Call:
     name: str
     arguments: Mapping[str, Any] = field(default_factory=dict)
     id: str = ""
+    json: str = field(default="", compare=False)
+    """The arguments as the model wrote them, where that was JSON."""
 
 
 @dataclass(frozen=True)

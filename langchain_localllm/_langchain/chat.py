@@ -6,6 +6,7 @@ and the modules of the LLM and embedding classes import this one too.
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
@@ -14,15 +15,16 @@ from typing import TYPE_CHECKING, Any, Literal
 from uuid import UUID
 
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
+from langchain_core.exceptions import ModelError
 from langchain_core.language_models import BaseChatModel, LanguageModelInput, ModelProfile
-from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, convert_to_messages
 from langchain_core.outputs import ChatGenerationChunk, ChatResult, LLMResult
 from langchain_core.runnables import Runnable, run_in_executor
 from langchain_core.tools import BaseTool
 from pydantic import Field, field_validator
 
 from langchain_localllm._chat.schema.tools import Toolset, schema_of
-from langchain_localllm._session.fan_out import fan_out
+from langchain_localllm._session.fan_out import as_completed, in_order
 from langchain_localllm._session.options import ChatCall, ChatOptions
 
 from .language_model import LocalLanguageModel
@@ -32,6 +34,22 @@ if TYPE_CHECKING:
     from langchain_localllm._chat.chat_format import ChatFormat
     from langchain_localllm._chat.formatter import Formatter
     from langchain_localllm._session.chat import ChatRun
+
+
+class _SystemCount(int):
+    """The tokens of a system message by itself, which leave a budget only what they really add.
+
+    `trim_messages` subtracts them from its budget and counts the rest apart. That second count
+    holds the template's default system prompt and the reply's opening once more.
+    """
+
+    added: int
+
+    def __rsub__(self, budget: int) -> int:
+        return budget - self.added
+
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
+        return int, (int(self),)
 
 
 class LocalChatModel(LocalLanguageModel, ChatOptions, BaseChatModel):
@@ -127,10 +145,20 @@ class LocalChatModel(LocalLanguageModel, ChatOptions, BaseChatModel):
         """Exactly the `input_tokens` of a call with these messages, tools and options."""
         from langchain_localllm._session.chat import chat_inputs
 
-        given = {**kwargs, "tools": list(tools) if tools else None}
-        inputs = chat_inputs(self._options(ChatCall, given))
-        prompt, _, _ = self._formatter().render(convert_to_messages(messages), *inputs)
-        return len(self._lease().info.vocabulary.encode_prompt(prompt.text, prompt.cuts))
+        inputs = chat_inputs(
+            self._options(ChatCall, {**kwargs, "tools": list(tools) if tools else None})
+        )
+
+        def count(*some: BaseMessage) -> int:
+            prompt, _, _ = self._formatter().render(some, *inputs)
+            return len(self._lease().info.vocabulary.encode_prompt(prompt.text, prompt.cuts))
+
+        given = convert_to_messages(messages)
+        if [message.type for message in given] != ["system"]:
+            return count(*given)
+        total, question = _SystemCount(count(*given)), HumanMessage("?")
+        total.added = count(*given, question) - count(question)
+        return total
 
     def generate(
         self,
@@ -148,7 +176,7 @@ class LocalChatModel(LocalLanguageModel, ChatOptions, BaseChatModel):
             partial(generate, [one], *args, run_id=None if index else run_id, **kwargs)
             for index, one in enumerate(messages)
         ]
-        results = fan_out(calls, self._batch_width())
+        results = in_order(as_completed(calls, self._batch_width()))
         return LLMResult(
             generations=[result.generations[0] for result in results],
             llm_output=self._combine_llm_outputs([result.llm_output for result in results]),
@@ -159,7 +187,12 @@ class LocalChatModel(LocalLanguageModel, ChatOptions, BaseChatModel):
         self, messages: list[list[BaseMessage]], *args: Any, **kwargs: Any
     ) -> LLMResult:
         options = self._queuing_anyway(kwargs) if len(messages) > 1 else kwargs
-        return await super().agenerate(messages, *args, **options)
+        try:
+            return await super().agenerate(messages, *args, **options)
+        except ModelError as error:
+            # LangChain's frame holds the error, and that cycle would keep the model alive.
+            traceback.clear_frames(error.__traceback__)
+            raise
 
     def _start(self, messages: list[BaseMessage], given: Mapping[str, Any]) -> ChatRun:
         from langchain_localllm._session.chat import ChatRun
@@ -258,7 +291,7 @@ class LocalChatModel(LocalLanguageModel, ChatOptions, BaseChatModel):
             reasoning_output=self.chat_format.reasoning_markers is not None,
             tool_calling=True,
             tool_choice=True,
-            tool_call_streaming=False,
+            tool_call_streaming=bool(self.stream_tool_calls),
             structured_output=True,
             temperature=True,
         )

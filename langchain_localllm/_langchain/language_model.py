@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import aclosing, closing
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -11,7 +12,6 @@ from typing import Any
 from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.language_models import BaseLanguageModel, LangSmithParams, LanguageModelInput
 from langchain_core.runnables import RunnableConfig, get_config_list
-from langchain_core.runnables.utils import gather_with_concurrency
 from typing_extensions import Self
 
 from langchain_localllm._common import progress
@@ -23,7 +23,7 @@ from langchain_localllm._runtime.prompt import Prompt
 from langchain_localllm._runtime.request import Lora, Request, SamplingParams, StopConditions
 from langchain_localllm._session import streams
 from langchain_localllm._session.checks import check_engine_has
-from langchain_localllm._session.fan_out import fan_out
+from langchain_localllm._session.fan_out import aas_completed, as_completed, in_order
 from langchain_localllm._session.options import GenerationOptions, Options, options_for_call
 from langchain_localllm._session.sharing import Lease
 from langchain_localllm._version import __version__
@@ -135,21 +135,9 @@ class LocalLanguageModel(GenerationOptions, LocalModel, ContextOptions, BaseLang
         **kwargs: Any,
     ) -> list[Any]:
         """Run the inputs in one continuous batch, and return the results in order."""
-
-        def invoke(one: LanguageModelInput, own_config: RunnableConfig) -> Any:
-            try:
-                return self.invoke(one, own_config, **self._queuing_anyway(kwargs))
-            except Exception as error:
-                if return_exceptions:
-                    return error
-                raise
-
-        if not inputs:
-            return []
-        configs = self._wide_configs(config, len(inputs))
-        calls = [partial(invoke, *pair) for pair in zip(inputs, configs, strict=True)]
-        with progress.bar("Generating", len(inputs), self.progress) as bar:
-            return fan_out(calls, configs[0]["max_concurrency"] or 1, bar.update)
+        return in_order(
+            self.batch_as_completed(inputs, config, return_exceptions=return_exceptions, **kwargs)
+        )
 
     async def abatch(
         self,
@@ -159,39 +147,54 @@ class LocalLanguageModel(GenerationOptions, LocalModel, ContextOptions, BaseLang
         return_exceptions: bool = False,
         **kwargs: Any,
     ) -> list[Any]:
+        results = self.abatch_as_completed(
+            inputs, config, return_exceptions=return_exceptions, **kwargs
+        )
+        return in_order([result async for result in results])
+
+    def batch_as_completed(
+        self,
+        inputs: Sequence[LanguageModelInput],
+        config: Configs = None,
+        *,
+        return_exceptions: bool = False,
+        **kwargs: Any,
+    ) -> Iterator[tuple[int, Any]]:
+        def invoke(one: LanguageModelInput, own_config: RunnableConfig) -> Any:
+            try:
+                return self.invoke(one, own_config, **self._queuing_anyway(kwargs))
+            except Exception as error:
+                if return_exceptions:
+                    return error
+                raise
+
+        results = as_completed(*self._calls(invoke, inputs, config))
+        with progress.bar("Generating", len(inputs), self.progress) as bar, closing(results):
+            for result in results:
+                bar.update()
+                yield result
+
+    async def abatch_as_completed(
+        self,
+        inputs: Sequence[LanguageModelInput],
+        config: Configs = None,
+        *,
+        return_exceptions: bool = False,
+        **kwargs: Any,
+    ) -> AsyncIterator[tuple[int, Any]]:
         async def invoke(one: LanguageModelInput, own_config: RunnableConfig) -> Any:
-            if has_ended:  # Another input has failed, so nobody would read this result.
-                return None
             try:
                 return await self.ainvoke(one, own_config, **self._queuing_anyway(kwargs))
             except Exception as error:
                 if return_exceptions:
                     return error
                 raise
-            finally:
-                bar.update()
 
-        if not inputs:
-            return []
-        configs, has_ended = self._wide_configs(config, len(inputs)), False
         with progress.bar("Generating", len(inputs), self.progress) as bar:
-            try:
-                calls = map(invoke, inputs, configs)
-                return await gather_with_concurrency(configs[0]["max_concurrency"], *calls)
-            finally:
-                has_ended = True
-
-    def batch_as_completed(
-        self, inputs: Sequence[LanguageModelInput], config: Configs = None, **kwargs: Any
-    ) -> Iterator[tuple[int, Any]]:
-        configs = self._wide_configs(config, len(inputs))
-        return super().batch_as_completed(inputs, configs, **self._queuing_anyway(kwargs))
-
-    def abatch_as_completed(
-        self, inputs: Sequence[LanguageModelInput], config: Configs = None, **kwargs: Any
-    ) -> AsyncIterator[tuple[int, Any]]:
-        configs = self._wide_configs(config, len(inputs))
-        return super().abatch_as_completed(inputs, configs, **self._queuing_anyway(kwargs))
+            async with aclosing(aas_completed(*self._calls(invoke, inputs, config))) as results:
+                async for result in results:
+                    bar.update()
+                    yield result
 
     def _queuing_anyway(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """A batch bounds its own share of the queue, so `max_queue` does not refuse its inputs."""
@@ -202,13 +205,13 @@ class LocalLanguageModel(GenerationOptions, LocalModel, ContextOptions, BaseLang
         """Enough calls at once to fill the batch, with the next ones ready."""
         return 2 * self._lease().info.max_running
 
-    def _wide_configs(self, config: Configs, count: int) -> list[RunnableConfig]:
-        # LangChain's own default goes by the number of cores.
-        width = self._batch_width()
-        return [
-            {**own, "max_concurrency": own.get("max_concurrency") or width}
-            for own in get_config_list(config, count)
-        ]
+    def _calls(
+        self, invoke: Callable[..., Any], inputs: Sequence[LanguageModelInput], config: Configs
+    ) -> tuple[list[Callable[[], Any]], int]:
+        """And how many run at once. LangChain's own default goes by the number of cores."""
+        configs = get_config_list(config, len(inputs)) if inputs else []
+        width = (configs and configs[0].get("max_concurrency")) or self._batch_width()
+        return [partial(invoke, *pair) for pair in zip(inputs, configs, strict=True)], width
 
     @classmethod
     def is_lc_serializable(cls) -> bool:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from operator import attrgetter, methodcaller
 from typing import Any, SupportsIndex
 
@@ -38,10 +38,14 @@ def structured_output(
     if schema is None and method != "json_mode":
         raise ModelInvalidRequestError(f'method="{method}" needs a schema. "json_mode" does not.')
     source = {"type": "object"} if schema is None else with_object_at_root(schema_of(schema))
+    answer = JsonAnswer(Schema.of(source))
     # LangChain's tracing and tools both need a name, which JSON Schema does not.
     is_nameless = schema is None or (schema == source and "title" not in source)
     named = {"title": "answer", **source} if is_nameless or is_recursive(source) else schema
-    traced = {"kwargs": {"method": method}, "schema": named}
+    # LangChain's tracing takes a root's `type` for the kind of a tool.
+    has_plain_type = isinstance(source.get("type", ""), str)
+    shown = named if has_plain_type else {"title": "answer", "anyOf": [source]}
+    traced = {"kwargs": {"method": method}, "schema": shown}
     options = {**options, "ls_structured_output_format": traced}
     call = methodcaller("with_structured_output", schema, method=method, include_raw=include_raw)
     rebuild = _Applied(call, chat)
@@ -60,7 +64,7 @@ def structured_output(
         CHECKED_BY_CALLER: True,
     }
     bound = chat.bind(response_format=response_format, **options)
-    return bound | _Parser(schema, JsonAnswer(Schema.of(source)), include_raw, rebuild)
+    return bound | _Parser(schema, answer, include_raw, rebuild)
 
 
 @dataclasses.dataclass
@@ -105,7 +109,14 @@ class _Parser(Runnable[AIMessage, Any]):
                 yield from stream.feed(chunk)
             yield from stream.finish()
 
-        yield from self._transform_stream_with_config(input, values, config, run_type="parser")
+        traced = self._transform_stream_with_config(input, values, config, run_type="parser")
+        with ExitStack() as stack:
+            # Closed in reverse. As it closes, `traced` would read the reply to its end.
+            for generator in (traced, input):
+                if isinstance(generator, Generator):
+                    stack.callback(generator.close)
+            for value in traced:  # noqa: UP028
+                yield value
 
     async def atransform(
         self, input: AsyncIterator[AIMessage], config: RunnableConfig | None = None, **kwargs: Any
@@ -185,8 +196,9 @@ class _Stream:
         self._chunks.append(chunk)
         if parser._include_raw:
             yield AddableDict(raw=chunk)
-        elif parser._class is None and parser._answer:
-            self._text += chunk.text
+        elif parser._class is None:
+            pieces = [piece["args"] or "" for piece in getattr(chunk, "tool_call_chunks", ())]
+            self._text += chunk.text if parser._answer else "".join(pieces)
             # Parsing all of it at each token would take time that grows with its square.
             if len(self._text) > self._parsed_length * 1.02:
                 self._parsed_length = len(self._text)

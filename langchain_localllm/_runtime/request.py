@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
-from langchain_core.exceptions import ModelError, ModelInvalidRequestError
+from langchain_core.exceptions import ModelError, ModelInvalidRequestError, ModelTimeoutError
 
 from .output.repetition import RepetitionLimits
 from .prompt import Prompt
@@ -71,6 +71,8 @@ class StopConditions:
     min_tokens: int = 0
     tokens: frozenset[int] = frozenset()
     strings: tuple[str, ...] = ()
+    turn_ends: tuple[str, ...] = ()
+    """Unlike the caller's `strings`, these also end a reply that is still reasoning."""
     repetition: RepetitionLimits | None = None
     criteria: Hooks = ()
 
@@ -83,14 +85,15 @@ class Lora:
 
 
 @dataclass(frozen=True)
-class ReasoningBudget:
-    """Closes a reply's reasoning for the model once it has written `tokens` tokens."""
+class ReasoningSpan:
+    """Where a reply's reasoning lies, and when it is closed for the model."""
 
-    tokens: int
     opener: str
     """What the reply begins with if it reasons. Empty if the prompt has opened the reasoning."""
-    closing_tokens: tuple[int, ...]
     closer: str
+    budget: int | None = None
+    closing_tokens: tuple[int, ...] = ()
+    first_of_closer: str = ""
     """The text that shows that the model has begun to close it by itself."""
     answer_grammar: Grammar | None = None
     """The request's grammar from the closing tokens on, for engines that must start anew there."""
@@ -114,7 +117,7 @@ class Request:
     sampling: SamplingParams
     stopping: StopConditions
     grammar: Grammar | None = None
-    reasoning_budget: ReasoningBudget | None = None
+    reasoning: ReasoningSpan | None = None
     spelled_controls: frozenset[int] = frozenset()
     """The control tokens that appear in the reply's text. The others leave no text."""
     spaced_controls: frozenset[int] = frozenset()
@@ -186,3 +189,10 @@ class Engine(Protocol):
 
 def closed_error() -> ModelInvalidRequestError:
     return ModelInvalidRequestError("This model has been closed. Create a new one to go on.")
+
+
+def timeout_error(seconds: float) -> ModelTimeoutError:
+    return ModelTimeoutError(
+        f"The reply was not finished after {seconds:g} seconds. "
+        "Raise `timeout`, or lower `max_tokens`."
+    )

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import atexit
+import os
+import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextvars import ContextVar
 from functools import partial
 from queue import SimpleQueue
 
@@ -14,7 +18,7 @@ from langchain_core.exceptions import ModelError, ModelInvalidRequestError, Mode
 
 from . import forks
 from .loaded import LoadedModel, ModelInfo
-from .request import Delta, Engine, Request, closed_error
+from .request import Delta, Engine, Request, closed_error, timeout_error
 from .sampling.searches import Searches
 
 Sink = Callable[[Request, Delta], None]
@@ -25,6 +29,8 @@ POLL_SECONDS = 0.1
 """On Windows, Ctrl-C cannot interrupt a wait that has no timeout."""
 
 _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
+# It follows a logits processor into the threads and tasks that LangChain starts for it.
+_running_for: ContextVar[Worker | None] = ContextVar("running_for", default=None)
 # Each load plans for the memory that the one before it left free.
 _loading = threading.Lock()
 
@@ -36,6 +42,7 @@ class Worker:
         # SimpleQueue.put is safe in finalizers, which is where dropped streams and models end.
         self._commands: SimpleQueue[Callable[[Engine], None] | None] = SimpleQueue()
         self._sinks: dict[Request, Sink] = {}
+        self._deadlines: dict[Request, tuple[float, float]] = {}  # With the timeout.
         self._info: Future[ModelInfo] = Future()
         self.loaded = threading.Event()
         self._submitting = threading.Lock()
@@ -54,15 +61,22 @@ class Worker:
             pass
         return self._info.result()
 
-    def submit(self, requests: Sequence[Request], sink: Sink, max_queue: int | None = None) -> None:
+    def submit(
+        self,
+        requests: Sequence[Request],
+        sink: Sink,
+        max_queue: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
         """Start requests in the same step, unless `max_queue` are already waiting."""
-        if threading.current_thread() is self._thread:
+        if _running_for.get() is self:
             raise ModelInvalidRequestError(
                 "A logits processor or stopping criterion has called its own model, which is "
                 "waiting for it. Call the model from a callback instead."
             )
         if not self._can_generate:
             raise ModelInvalidRequestError("With vocab_only=True a model can only tokenize.")
+        deadline = (time.perf_counter() + timeout, timeout) if timeout else None
         with self._submitting:
             if not self.is_usable:
                 raise closed_error()
@@ -73,7 +87,7 @@ class Worker:
                     f"raise `max_queue` from {max_queue}."
                 )
             self._submitted += len(requests)
-            self._commands.put(partial(self._add, requests, sink))
+            self._commands.put(partial(self._add, requests, sink, deadline))
 
     def abort(self, requests: Sequence[Request]) -> None:
         self._commands.put(partial(self._abort, requests))
@@ -87,12 +101,14 @@ class Worker:
             self._thread.join(POLL_SECONDS)
 
     def _run(self, load: Callable[[], LoadedModel]) -> None:
+        _running_for.set(self)
         engine = self._load(load)
         if engine is None:
             return
         make_error: Callable[[], Exception] = closed_error
         try:
             while self._obey(engine):
+                self._drop_overdue(engine)
                 for request, delta in engine.step() if self._sinks else ():
                     self._deliver(request, delta)
         except BaseException as cause:
@@ -126,9 +142,17 @@ class Worker:
             del command  # An idle worker must not keep its last caller alive.
         return True
 
-    def _add(self, requests: Sequence[Request], sink: Sink, engine: Engine) -> None:
+    def _add(
+        self,
+        requests: Sequence[Request],
+        sink: Sink,
+        deadline: tuple[float, float] | None,
+        engine: Engine,
+    ) -> None:
         for request in requests:
             self._sinks[request] = sink
+            if deadline:
+                self._deadlines[request] = deadline
             if not self.is_usable:
                 continue
             try:
@@ -142,10 +166,18 @@ class Worker:
                 engine.abort(request)
                 self._deliver(request, Delta(finish="abort"))
 
+    def _drop_overdue(self, engine: Engine) -> None:
+        """Here, since a stream that nobody reads would otherwise keep its slot."""
+        now = time.perf_counter()
+        for request in [one for one, (deadline, _) in self._deadlines.items() if deadline < now]:
+            engine.abort(request)
+            self._deliver(request, Delta(error=timeout_error(self._deadlines[request][1])))
+
     def _deliver(self, request: Request, delta: Delta) -> None:
         sink = self._sinks.pop(request) if delta.is_final else self._sinks[request]
         if delta.is_final:
             self._ended += 1
+            self._deadlines.pop(request, None)
         sink(request, delta)
 
     def _shut_down(self, engine: Engine, make_error: Callable[[], Exception]) -> None:
@@ -164,6 +196,11 @@ def wait_for_closing_models() -> None:
     for worker in list(_workers):
         if worker.loaded.is_set() and (worker.is_stopping or not worker.is_usable):
             worker.join()
+
+
+if sys.platform != "win32":
+    # Later hooks run first, so a model that was just dropped does not count as open.
+    os.register_at_fork(before=wait_for_closing_models)
 
 
 @atexit.register

@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal, overload
 
 from langchain_core.exceptions import ModelInvalidRequestError
-from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, convert_to_messages
+from langchain_core.messages.tool import invalid_tool_call, tool_call
 
 from langchain_localllm._common import public
 from langchain_localllm._langchain.chat import LocalChatModel
@@ -40,7 +42,7 @@ def create_chat_completion(chat: LocalChatModel, /, **request: Any) -> Json | It
         is_legacy = _as_tools(request)
     except (KeyError, TypeError, ValueError, AttributeError, NotImplementedError) as error:
         raise ModelInvalidRequestError(
-            f"`messages` or `functions` are not in OpenAI's shape: {error!r}"
+            f"`messages` or `functions` are not in OpenAI's shape: {error!r:.300}"
         ) from error
     call = Call(chat, request, ChatCall.model_fields)
     if call.is_streamed:
@@ -68,7 +70,7 @@ def _as_tools(request: dict[str, Any]) -> bool:
 
 
 def _messages(given: Sequence[Mapping[str, Any]]) -> list[BaseMessage]:
-    messages: list[dict[str, Any]] = []
+    messages: list[BaseMessage] = []
     for index, original in enumerate(given):
         message = {"content": "", **{k: v for k, v in original.items() if v is not None}}
         if function := message.pop("function_call", None):
@@ -77,8 +79,31 @@ def _messages(given: Sequence[Mapping[str, Any]]) -> list[BaseMessage]:
             ]
         if message["role"] == "function":
             message |= {"role": "tool", "tool_call_id": f"call{index - 1}"}
-        messages.append(message)
-    return convert_to_messages(messages)
+        is_reply = message["role"] == "assistant"
+        messages += [_reply_from(message)] if is_reply else convert_to_messages([message])
+    return messages
+
+
+def _reply_from(message: Mapping[str, Any]) -> AIMessage:
+    """Arguments that are not an object, as those of a cut call, make it an invalid one."""
+    valid, invalid = [], []
+    for call in message.get("tool_calls", ()):
+        name, text = call["function"]["name"], call["function"].get("arguments") or "{}"
+        arguments = text
+        with suppress(ValueError, TypeError, RecursionError):
+            arguments = json.loads(text, strict=False)
+        if isinstance(arguments, dict):
+            valid.append(tool_call(name=name, args=arguments, id=call.get("id")))
+        else:
+            invalid.append(invalid_tool_call(name=name, args=text, id=call.get("id")))
+    reasoning = message.get("reasoning_content") or message.get("reasoning")
+    return AIMessage(
+        message["content"] or message.get("refusal", ""),
+        name=message.get("name"),
+        tool_calls=valid,
+        invalid_tool_calls=invalid,
+        additional_kwargs={"reasoning_content": reasoning} if reasoning else {},
+    )
 
 
 def _message(reply: AIMessage, is_legacy: bool) -> Json:
@@ -92,7 +117,7 @@ def _reasoning(reply: AIMessage) -> Json:
     return {"reasoning_content": text} if text else {}
 
 
-def _calls(reply: AIMessage, is_legacy: bool, first_index: int | None = None) -> Json:
+def _calls(reply: AIMessage, is_legacy: bool) -> Json:
     """An invalid call keeps arguments that are not JSON, so that no client runs it."""
     found = [(call, json.dumps(call["args"], ensure_ascii=False)) for call in reply.tool_calls]
     invalid = [(call, call["args"]) for call in reply.invalid_tool_calls]
@@ -104,8 +129,23 @@ def _calls(reply: AIMessage, is_legacy: bool, first_index: int | None = None) ->
         }
         for call, text in [*found, *invalid]
     ]
-    if first_index is not None:
-        calls = [{"index": index, **call} for index, call in enumerate(calls, first_index)]
+    return _as_field(calls, is_legacy)
+
+
+def _call_deltas(piece: AIMessageChunk, indexes: list[int | None], is_legacy: bool) -> Json:
+    """`indexes` has LangChain's index of each call so far, which counts other blocks too."""
+    calls = []
+    for part in piece.tool_call_chunks:
+        call: Json = {"function": {"arguments": part["args"]}}
+        if part["index"] not in indexes:
+            indexes.append(part["index"])
+            call |= {"id": part["id"], "type": "function"}
+            call["function"]["name"] = part["name"] or ""
+        calls.append({"index": indexes.index(part["index"]), **call})
+    return _as_field(calls, is_legacy)
+
+
+def _as_field(calls: list[Json], is_legacy: bool) -> Json:
     if not calls:
         return {}
     return {"function_call": calls[0]["function"]} if is_legacy else {"tool_calls": calls}
@@ -127,15 +167,15 @@ def _chunks(
         return call.shape(_CHUNK, [{**choice, **ending}])
 
     each = call.for_each_choice(chat._options(ChatCall, call.options))
-    calls_sent: dict[int, int] = {}
+    calls_sent: dict[int, list[int | None]] = {}
     usages = {}
     for index, piece in in_turns([chat.stream(messages, **options) for options in each]):
         if index not in calls_sent:
-            calls_sent[index] = 0
+            calls_sent[index] = []
             yield chunk(index, {"role": "assistant", "content": ""})
         text = {"content": piece.text} if piece.text else {}
-        if delta := {**_reasoning(piece), **text, **_calls(piece, is_legacy, calls_sent[index])}:
-            calls_sent[index] += len(delta.get("tool_calls", ()))
+        calls = _call_deltas(piece, calls_sent[index], is_legacy)
+        if delta := {**_reasoning(piece), **text, **calls}:
             yield chunk(index, delta)
         if "finish_reason" in piece.response_metadata:
             usages[index] = piece.usage_metadata

@@ -17,8 +17,11 @@ from langchain_localllm._session.runs import token_usage
 T = TypeVar("T")
 Json = dict[str, Any]
 
-# They name the caller, or what a hosted service should keep. None of them shapes a reply.
-_LABELS = ("model", "user", "metadata", "store", "safety_identifier", "prompt_cache_key")
+# They name the caller, or are hints to a hosted service. None of them decides what is answered.
+_HINTS = (
+    *("model", "user", "metadata", "store", "safety_identifier", "service_tier", "verbosity"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prediction"),
+)
 # A request often comes from a stranger, who must not open files or change the server's limits.
 _OWNERS_ONLY = {"lora", "max_queue", "timeout", "logits_processor", "stopping_criteria"}
 
@@ -29,7 +32,7 @@ class Call:
     def __init__(
         self, model: LocalLanguageModel, request: Mapping[str, Any], known: Collection[str]
     ) -> None:
-        self.options = {n: v for n, v in request.items() if v is not None and n not in _LABELS}
+        self.options = {n: v for n, v in request.items() if v is not None and n not in _HINTS}
         self.is_streamed = bool(self.options.pop("stream", False))
         stream_options = self.options.pop("stream_options", {})
         self.wants_usage = isinstance(stream_options, Mapping) and stream_options.get(
@@ -37,6 +40,10 @@ class Call:
         )
         if "max_completion_tokens" in self.options:
             self.options["max_tokens"] = self.options.pop("max_completion_tokens")
+        if self.options.get("modalities") == ["text"]:
+            del self.options["modalities"]
+        if self.options.get("top_p") == 0:  # It leaves only the likeliest token.
+            self.options |= {"top_p": 1, "temperature": 0}
         try:
             refuse_unknown(self.options, set(known) - _OWNERS_ONLY, "The request")
         except ValueError as error:

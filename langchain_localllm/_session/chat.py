@@ -1,5 +1,6 @@
 """One chat call: the chat layer prepares it, the runtime generates, and its parser reads."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -30,13 +31,15 @@ def chat_inputs(options: ChatCall) -> tuple[Toolset, ReplyOptions]:
             )
         answer = JsonAnswer.from_response_format(options.response_format)
     tools = Toolset.of(options.tools or (), options.tool_choice, options.parallel_tool_calls)
+    effort = options.reasoning_effort
     return tools, ReplyOptions(
         answer,
         options.chat_template_kwargs or {},
-        False if options.reasoning_budget == 0 else options.reasoning,
-        options.reasoning_effort,
+        False if options.reasoning_budget == 0 or effort == "none" else options.reasoning,
+        None if effort == "none" else effort,
         options.reasoning_budget,
         bool(options.continue_final_message),
+        bool(options.stream_tool_calls),
     )
 
 
@@ -56,6 +59,12 @@ class _Reply(RequestOutput[ChatGenerationChunk]):
             self._reasoning_tokens = len(self.choices)
         if delta.finish:
             chunks += self._parser.finish(cut=delta.finish != "stop")
+            if self._parser.has_cut_call:
+                warnings.warn(
+                    f"A call was cut off after {len(self.choices)} tokens, and will not run. "
+                    "Raise `max_tokens`, or `n_ctx` if the context is full.",
+                    stacklevel=2,
+                )
             chunks.append(AIMessageChunk(content="", chunk_position="last", **self._metadata()))
         return [ChatGenerationChunk(message=chunk) for chunk in chunks]
 
@@ -97,7 +106,7 @@ class ChatRun(Run[ChatGenerationChunk]):
         request = build_request(
             chat.prompt, options, model, lora, chat.grammar, chat.stops, chat.markup
         )
-        request = replace(request, reasoning_budget=chat.reasoning_budget)
+        request = replace(request, reasoning=chat.reasoning)
         self._model_name = names["model_name"]
         self._replies = [
             _Reply(copy, chat.new_parser(), model, names) for copy in request.copies(options.n or 1)

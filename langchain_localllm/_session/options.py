@@ -174,13 +174,15 @@ class ChatOptions(GenerationOptions):
     reasoning: bool | None = None
     """Switch the model's reasoning on or off. Unset, its template decides."""
     reasoning_effort: NonEmpty | None = None
-    """For templates that take it, such as gpt-oss: "low", "medium" or "high"."""
+    """Such as "low" or "high", for templates such as gpt-oss's. "none" is off."""
     reasoning_budget: int | None = Field(default=None, ge=0)
     """After this many tokens of reasoning, the model is made to answer."""
     chat_template_kwargs: dict[str, Any] | None = None
     """Variables for the chat template. A call's are added to the constructor's."""
     continue_final_message: bool | None = None
     """Go on writing a final `AIMessage`, instead of answering it."""
+    stream_tool_calls: bool | None = None
+    """Stream a call's arguments as they are written. Unset, each chunk holds a whole call."""
 
 
 class ChatCall(ChatOptions):

@@ -132,17 +132,18 @@ def _alternatives(options: GenerationOptions) -> int | None:
 def _stopping(
     options: GenerationOptions, vocabulary: Vocabulary, room: int, turn_ends: Collection[str]
 ) -> StopConditions:
-    tokens, strings = set(options.stop_token_ids or ()), list(options.stop or ())
+    tokens, spelled = set(options.stop_token_ids or ()), []
     if not options.ignore_eos:
         tokens |= vocabulary.end_ids
         tokens |= {vocabulary.added[end] for end in turn_ends if end in vocabulary.added}
-        strings += [end for end in turn_ends if end not in vocabulary.added]
+        spelled = [end for end in turn_ends if end not in vocabulary.added]
     loops = options.stop_on_repetition
     return StopConditions(
         max_tokens=min(options.max_tokens or room, room),
         min_tokens=options.min_tokens or 0,
         tokens=frozenset(tokens),
-        strings=tuple(strings),
+        strings=tuple(options.stop or ()),
+        turn_ends=tuple(spelled),
         repetition=RepetitionLimits() if loops is True else loops or None,
         criteria=options.stopping_criteria or (),
     )

@@ -11,10 +11,10 @@ import time
 from collections.abc import AsyncGenerator, Generator, Sequence
 from queue import Empty, SimpleQueue
 
-from langchain_core.exceptions import ModelError, ModelTimeoutError
+from langchain_core.exceptions import ModelError
 
 from langchain_localllm._runtime.forks import refuse_if_forked
-from langchain_localllm._runtime.request import Delta, Event, Request
+from langchain_localllm._runtime.request import Delta, Event, Request, timeout_error
 from langchain_localllm._runtime.worker import POLL_SECONDS, Worker
 
 from .fan_out import raise_if_cancelled
@@ -31,10 +31,7 @@ class _Progress:
     def time_left(self, at: float | None = None) -> float:
         left = self._deadline - (at or time.perf_counter())
         if left <= 0:
-            raise ModelTimeoutError(
-                f"The reply was not finished after {self._timeout:g} seconds. "
-                "Raise `timeout`, or lower `max_tokens`."
-            )
+            raise timeout_error(self._timeout or 0)
         return left
 
     def record(self, request: Request, delta: Delta) -> tuple[int, Delta]:
@@ -56,7 +53,9 @@ def read(
     progress = _Progress(requests, timeout)
     events: SimpleQueue[Event] = SimpleQueue()
     try:
-        worker.submit(requests, lambda request, delta: events.put((request, delta)), max_queue)
+        worker.submit(
+            requests, lambda request, delta: events.put((request, delta)), max_queue, timeout
+        )
         while progress.unfinished:
             raise_if_cancelled()
             refuse_if_forked()
@@ -89,7 +88,7 @@ async def aread(
             worker.abort(requests)
 
     try:
-        worker.submit(requests, sink, max_queue)
+        worker.submit(requests, sink, max_queue, timeout)
         while progress.unfinished:
             refuse_if_forked()
             wait = min(progress.time_left(), _AN_HOUR) if events.empty() else _AN_HOUR

@@ -79,8 +79,8 @@ def ctrl_c_interrupts():
 
 
 @pytest.mark.usefixtures("ctrl_c_interrupts")
-@pytest.mark.parametrize("count", [1, 3])
-def test_ctrl_c_stops_the_compute(chat, batches, count):
+@pytest.mark.parametrize(("way", "count"), [("batch", 1), ("batch", 3), ("batch_as_completed", 3)])
+def test_ctrl_c_stops_the_compute(chat, batches, way, count):
     heard = Tokens()
 
     def press_once_it_writes():
@@ -90,7 +90,7 @@ def test_ctrl_c_stops_the_compute(chat, batches, count):
 
     threading.Thread(target=press_once_it_writes).start()
     with pytest.raises(KeyboardInterrupt):
-        chat.batch(["Hi"] * count, {"callbacks": [heard]}, **ENDLESS)
+        list(getattr(chat, way)(["Hi"] * count, {"callbacks": [heard]}, **ENDLESS))
     assert_nothing_else_is_running(chat, batches)
 
 

@@ -12,6 +12,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 
 from langchain_localllm import load_chat_model
 from tests.support.calls import WEATHER
+from tests.support.models import NO_TEMPLATE, checkpoint
 from tests.support.processes import run_python
 
 
@@ -135,13 +136,14 @@ def test_fractional_summary_trigger_fires_before_overflow(engine):
 
 
 def test_call_that_names_another_model_is_answered_by_it(engine):
-    other, options = engine.other_model(), {"max_tokens": 6, "ignore_eos": True}
+    options = {"max_tokens": 6, "ignore_eos": True}
     with engine.llm(**options) as llm:
         own = llm.invoke("Once upon")
         if engine.name in ("vllm", "aphrodite"):
             with pytest.raises(ModelInvalidRequestError, match="one model in a process"):
-                llm.invoke("Once upon", model=other)
+                llm.invoke("Once upon", model=checkpoint(NO_TEMPLATE))
             return
+        other = engine.other_model()
         with engine.llm(model=other, **options) as direct:
             assert llm.invoke("Once upon", model=other) == direct.invoke("Once upon") != own
         assert llm.invoke("Once upon") == own

@@ -5,10 +5,12 @@ import math
 import pytest
 from langchain_core.exceptions import ModelInvalidRequestError
 
+from langchain_localllm._engines.registry import ENGINES
 from tests.support.engines import Tokens, info
 
 pytestmark = pytest.mark.short
 
+OPTIONAL = {name for spec in ENGINES.values() for name in spec.honours}
 STORY = "My favourite thing is"
 LOOP = "Sam, Tom, Sam, Tom, Sam, Tom, Sam, Tom,"
 LOOPED = [" Sam", ",", " Tom", ",", " Sam", ","]
@@ -22,7 +24,7 @@ def tokens_of(result):
 
 def is_refused(llm, **options):
     """Whether the engine lacks one of these. If so, the error must name those that have it."""
-    lacking = [name for name in options if name not in llm._engine.honours]
+    lacking = [name for name in options if name in OPTIONAL.difference(llm._engine.honours)]
     if lacking:
         with pytest.raises(ModelInvalidRequestError, match=r"has no `\w+`.*has it: \w"):
             llm.invoke(STORY, **options)

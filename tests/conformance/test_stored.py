@@ -27,7 +27,9 @@ def model_files(engine, tmp_path, monkeypatch):
 
 def undumped(engine, text):
     allowed = [engine.llm_class, engine.chat_class, RunnableBinding]
-    return loads(text, allowed_objects=allowed, valid_namespaces=["langchain_localllm"])
+    return loads(
+        text, allowed_objects=allowed, valid_namespaces=engine.llm_class.get_lc_namespace()[:1]
+    )
 
 
 def upgraded(text):

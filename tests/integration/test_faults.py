@@ -12,6 +12,7 @@ from langchain_localllm._engines import hardware
 from langchain_localllm._engines.ctransformers.runner import CTransformersRunner
 from langchain_localllm._engines.llama_cpp import native
 from langchain_localllm._engines.llama_cpp.runner import LlamaRunner
+from langchain_localllm._engines.transformers import caches
 from langchain_localllm._engines.transformers.runner import TransformersRunner
 from tests.conformance.test_concurrency import ENDLESS, OWN, PROMPTS
 from tests.support.engines import LLAMA_CPP, TRANSFORMERS
@@ -81,6 +82,8 @@ def test_hook_that_raises_or_calls_its_model_fails_only_its_request(hook):
             llm.invoke("Hi", **{hook: lambda *_: 1 / 0})
         with pytest.raises(ModelInvalidRequestError, match="its own model"):
             llm.invoke("Hi", **{hook: lambda *_: llm.invoke("Hi")})
+        with pytest.raises(ModelInvalidRequestError, match="its own model"):
+            llm.invoke("Hi", **{hook: lambda *_: llm.batch(["Hi", "Ho"])})
         assert first + "".join(other) == OWN[0]
 
 
@@ -100,7 +103,8 @@ def test_use_after_fork_says_what_to_do_and_leaves_the_parent_alone():
     assert_runs(f"""
         import os, sys, pytest
         from langchain_localllm import LlamaCpp
-        llm = LlamaCpp(model={str(tiny_gguf("llama"))!r}, max_tokens=4, temperature=0)
+        options = dict(model={str(tiny_gguf("llama"))!r}, max_tokens=4, temperature=0)
+        llm = LlamaCpp(**options)
         text, stream = llm.invoke("Hi"), llm.stream("Hi", max_tokens=2000, ignore_eos=True)
         next(stream)
         if not (child := os.fork()):
@@ -111,6 +115,12 @@ def test_use_after_fork_says_what_to_do_and_leaves_the_parent_alone():
             sys.exit(7)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
         assert llm.invoke("Hi") == text
+        stream.close()
+        del llm, stream
+        if not (child := os.fork()):  # The model is still being freed.
+            again = LlamaCpp(**options, n_threads=1)
+            os._exit(7 if again.invoke("Hi") == text else 1)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
     """)
 
 
@@ -128,3 +138,30 @@ def test_model_too_large_for_memory(monkeypatch):
         LlamaCpp(model=tiny_gguf("llama"))
     with pytest.raises(ModelInvalidRequestError, match="GB are free"):
         HuggingFacePipeline(model=tiny_checkpoint("llama"))
+
+
+def test_running_out_of_memory_as_a_sequence_retires(monkeypatch):
+    take_row, failures = caches.take_row, [MemoryError()]
+
+    def failing_once(*arguments):
+        if failures:
+            raise failures.pop()
+        return take_row(*arguments)
+
+    with TRANSFORMERS.llm(max_tokens=6, speculate=False) as llm:
+        monkeypatch.setattr(caches, "take_row", failing_once)
+        assert [g.text for [g] in llm.generate(PROMPTS[:2]).generations] == OWN[:2] and not failures
+
+
+def test_config_files_with_a_bom_are_read_or_named(tmp_path):
+    folder = shutil.copytree(tiny_checkpoint("llama"), tmp_path / "m")
+    generation = folder / "generation_config.json"
+    generation.write_text('{"do_sample": true,\n"top_k": 7}', "utf-8-sig", newline="\r\n")
+    with HuggingFacePipeline(model=folder) as llm:
+        assert llm._lease().info.sampling_defaults["top_k"] == 7
+    generation.write_text('{"top_k": 7')
+    with pytest.raises(ModelInvalidRequestError, match=generation.name):
+        HuggingFacePipeline(model=folder)
+    (file := folder / "tokenizer_config.json").write_text(file.read_text(), "utf-8-sig")
+    with pytest.raises(ModelInvalidRequestError, match=rf"{file.name}.*BOM"):
+        HuggingFacePipeline(model=folder)

@@ -91,7 +91,7 @@ def after_reasoning(chat_format):
 
 def parse_in_pieces(chat_format, pieces, tools=TOOLS, prompt="", *, cut=False):
     syntax = format_of(chat_format).syntax
-    parser = MessageParser(syntax, ReplyStart.after(prompt, syntax), Toolset.of(tools).schemas)
+    parser = MessageParser(syntax, ReplyStart.after(prompt, syntax), Toolset.of(tools))
     for piece in pieces:
         parser.feed(piece)
     parser.finish(cut=cut)

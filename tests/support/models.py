@@ -15,6 +15,7 @@ from huggingface_hub import snapshot_download
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+NATIVE_TOOLS = "ibm-granite/granite-4.0-350m"
 NO_TEMPLATE = "distilbert/distilgpt2"
 ENCODER_DECODER = "google/flan-t5-small"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -26,7 +27,7 @@ CACHE = Path(
 
 @cache
 def checkpoint(repo):
-    wanted = ["*.json", "*.txt", "model.safetensors"]
+    wanted = ["*.json", "*.txt", "*.jinja", "model*.safetensors"]
     return Path(snapshot_download(repo, allow_patterns=wanted, ignore_patterns=["o*/*", "runs/*"]))
 
 

@@ -11,9 +11,9 @@ ENGINES[TOY.name] = TOY
 
 @runs_on(TOY)
 class Toy(LocalLLM):
-    pass
+    get_lc_namespace = classmethod(lambda cls: __name__.split("."))
 
 
 @runs_on(TOY)
 class ChatToy(LocalChatModel):
-    pass
+    get_lc_namespace = classmethod(lambda cls: __name__.split("."))

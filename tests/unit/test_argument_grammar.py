@@ -1,5 +1,7 @@
 """In each argument syntax, the grammar takes what fits a schema and refuses what does not."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,6 +14,7 @@ from langchain_localllm._chat.parse.cursor import Cursor
 from langchain_localllm._chat.schema.schema import Schema
 from langchain_localllm._chat.syntax import (
     BraceArguments,
+    CallSyntax,
     JsonArguments,
     PythonArguments,
     TaggedArguments,
@@ -39,7 +42,7 @@ TREE = {
 
 def accepts(syntax, source, text):
     lark = Lark(VOCABULARY.controls)
-    start = argument_grammar(lark, syntax, Schema.of(source), opened=False)
+    start = argument_grammar(lark, CallSyntax(arguments=syntax), Schema.of(source), opened=False)
     matcher = COMPILER.compile(lark.source(lark.rule(start))).matcher.deep_copy()
     return matcher.consume_tokens(VOCABULARY.encode(text)) and matcher.is_accepting()
 
@@ -121,7 +124,12 @@ _VALUES = st.recursive(
 @every_syntax
 @given(arguments=st.dictionaries(_KEYS, _VALUES, max_size=3))
 def test_what_is_written_reads_back(syntax, arguments):
-    assert read_arguments(syntax, Cursor(_write_arguments(syntax, arguments)), None) == arguments
+    assert (
+        read_arguments(
+            CallSyntax(arguments=syntax), Cursor(_write_arguments(syntax, arguments)), None
+        )
+        == arguments
+    )
 
 
 @pytest.mark.parametrize(
@@ -140,7 +148,9 @@ def test_untyped_tags_take_their_type_from_the_schema(node, text, value):
     syntax = TaggedArguments("<k=", ">\n", ">\n", "\n</k>")
     source = {"type": "object", "properties": {"x": node}}
     written = f"<k=x>\n{text}\n</k>"
-    assert read_arguments(syntax, Cursor(written), Schema.of(source)) == {"x": value}
+    assert read_arguments(CallSyntax(arguments=syntax), Cursor(written), Schema.of(source)) == {
+        "x": value
+    }
     assert accepts(syntax, source, written)
 
 
@@ -164,3 +174,18 @@ def test_text_takes_escapes_on_the_llguidance_that_vllm_pins(monkeypatch, schema
 
     assert all(map(takes, ["", "雪🙂", r"\u96EA\ud83d\ude42", r"\"\\\/\n\u0001"]))
     assert not any(map(takes, [r"\ud83d", r"\ude42", r"\u96e", r"\x", "\n", '"']))
+
+
+@pytest.mark.parametrize(
+    ("node", "good", "bad"),
+    [
+        ({**INT, "minimum": 1, "exclusiveMinimum": True}, 2, 1),
+        ({"type": "array", "items": [INT], "additionalItems": False}, [1], [1, 2]),
+        ({"$ref": "#/components/schemas/count"}, 1, "1"),
+    ],
+)
+def test_older_drafts_and_openapi_components(node, good, bad):
+    source = {"properties": {"x": node}, "components": {"schemas": {"count": INT}}}
+    for value, fits in ((good, True), (bad, False)):
+        assert (Schema.of(source).problem_with({"x": value}) is None) == fits
+        assert accepts(JsonArguments(), source, json.dumps({"x": value})) == fits

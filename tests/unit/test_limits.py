@@ -1,12 +1,17 @@
 """Input past a limit is refused by name, in a process whose memory and CPU time are capped."""
 
+import json
 import sys
 
 import pytest
 from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.tools import StructuredTool
+from langchain_core.tools import tool as as_tool
+from pydantic import create_model
 
 from langchain_localllm import ChatFormat
+from langchain_localllm._chat.schema.schema import Schema
 from tests.support.calls import tool
 from tests.support.processes import assert_runs
 from tests.support.scripted import ByteVocabulary, scripted_chat, scripted_llm
@@ -31,6 +36,33 @@ def doubling(times):
     return {"title": "t", **pair(times), "$defs": {"d0": {"type": "string"}, **definitions}}
 
 
+def ring(count):
+    def link(n):
+        return {"type": "object", "properties": {"next": {"$ref": f"#/$defs/d{n % count}"}}}
+
+    return {"title": "t", **link(0), "$defs": {f"d{n}": link(n + 1) for n in range(count)}}
+
+
+def chain_of_rules(count, name="r"):
+    rules = "".join(f'{name}{n}: "a" {name}{n + 1}\n' for n in range(count))
+    return f'start: {name}0\n{rules}{name}{count}: "b"'
+
+
+def as_mcp_tool(schema):
+    return StructuredTool(name="t", description="", args_schema=schema, func=print)
+
+
+def under_components(schema):
+    text = json.dumps({**schema, "components": {"schemas": schema["$defs"]}, "$defs": {}})
+    return json.loads(text.replace("#/$defs/", "#/components/schemas/"))
+
+
+ONE_LONG_TEXT = {
+    "properties": {f"p{n}": {"$ref": "#/$defs/d"} for n in range(30)},
+    "$defs": {"d": {"description": "x" * 500_000}},
+}
+
+
 def called(arguments):
     calls = [{"name": "t", "args": arguments, "id": "1"}]
     return ["Hi", AIMessage("", tool_calls=calls), ToolMessage("ok", tool_call_id="1")]
@@ -51,7 +83,16 @@ PAST_A_LIMIT = {
         lambda llm, chat: chat.with_structured_output({"enum": list(range(60_000))}),
         lambda llm, chat: chat.with_structured_output(doubling(60)),
         lambda llm, chat: chat.bind_tools([doubling(60)]),
+        lambda llm, chat: chat.bind_tools([as_mcp_tool(under_components(doubling(60)))]),
+        lambda llm, chat: chat.bind_tools([as_mcp_tool(ONE_LONG_TEXT)]),
+        lambda llm, chat: chat.invoke("x", response_format=ring(3000)),
+        lambda llm, chat: llm.invoke("x", grammar=f"start: %json {json.dumps(ring(3000))}"),
         lambda llm, chat: chat.bind_tools([tool("t", a={"description": "x" * HUGE})]),
+    ],
+    "others in a row": [
+        lambda llm, chat: llm.invoke("x", grammar=chain_of_rules(3000)),
+        lambda llm, chat: chat.invoke("x", grammar=chain_of_rules(30_000, "T")),
+        lambda llm, chat: llm.invoke("x", grammar=f"start: %lark {{{chain_of_rules(3000)}}}"),
     ],
     "limit is 1,024": [lambda llm, chat: chat.bind_tools([tool(f"t{n}") for n in range(1025)])],
     "stop=": [
@@ -64,6 +105,10 @@ RUNAWAY_TEMPLATES = [
     "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
     "{% for a in range(99999) %}{{ 'x' * 99999 }}{% endfor %}",
     "{% macro f() %}{% for a in range(99999) %}{{ 'x' * 9999 }}{% endfor %}{% endmacro %}{{ f() }}",
+    "{% set s = 'a' * 30000000 %}{% for a in range(99999) %}{% set t = s.upper() %}{% endfor %}",
+    "{% set s = 'a' * 30000000 %}{% for a in range(99999) %}{{ 'ab' in s }}{% endfor %}",
+    "{% set s, n = 'a' * 900000, namespace(all=[]) %}{% for a in range(99999) %}"
+    "{% set n.all = n.all + [s ~ a] %}{% endfor %}",
     "{{ 'x' * 10**10 }}",
     "{{ 9 ** (9 ** 9) }}",
     "{{ 'x'.ljust(10**10) }}",
@@ -117,6 +162,53 @@ def test_under_caps(attempts):
     """)
 
 
+def test_chains_within_the_limits_work():
+    assert scripted_llm("", grammar=chain_of_rules(990)).invoke("x") == "a" * 990 + "b"
+    chat = scripted_chat("chatml", '{"next": {}}', '<tool_call>[{"name": "t", "arguments": {}}]')
+    assert chat.with_structured_output(ring(100)).invoke("Hi") == {"next": {}}
+    assert chat.bind_tools([ring(100)], tool_choice="t").invoke("Hi").tool_calls
+
+
+def test_types_that_refer_to_each_other_bind_as_any_kind_of_tool():
+    names = [f"T{n}" for n in range(12)]
+    fields = {name.lower(): (f"{name} | None", None) for name in names}
+    types = {name: create_model(name, **fields) for name in names}
+    for model in types.values():
+        model.model_rebuild(_types_namespace=types)
+
+    first = types[names[0]]
+
+    def function(value: first) -> None:
+        """Take it."""
+
+    chat = scripted_chat("chatml", "ok")
+    for kind in (as_mcp_tool(first.model_json_schema()), as_tool(function), function):
+        assert chat.bind_tools([kind]).invoke("Hi").text == "ok"
+        assert len(chat.script.last_prompt) < 20_000 and '"t11"' in chat.script.last_prompt
+
+
+@pytest.mark.parametrize("pattern", ["^([a-z]+_?)+$", "^(a|aa|a_|_a|[a-z_])+$"])
+@pytest.mark.parametrize("closing", ["additionalProperties", "unevaluatedProperties"])
+def test_pattern_that_backtracks_costs_only_its_own_call(pattern, closing):
+    key = "a" * 60 + "_line1"
+    schema = {"properties": {key: {"type": "string"}}, "patternProperties": {pattern: {}}}
+    definition = {"name": "t", "parameters": {**schema, closing: False}}
+    written = f'<tool_call>[{{"name": "t", "arguments": {{"{key}": "x"}}}}]</tool_call>'
+    reply = ChatFormat.from_template("chatml").parse(written, [definition])
+    assert reply.tool_calls or "seconds" in reply.invalid_tool_calls[0]["error"]
+
+
+def test_key_patterns_are_still_checked():
+    schema = Schema.of(
+        {"patternProperties": {"^x": {"type": "integer"}}, "additionalProperties": False}
+    )
+    assert [bool(schema.problem_with(v)) for v in ({"xa": 1}, {"xa": ""}, {"y": 1})] == [
+        False,
+        True,
+        True,
+    ]
+
+
 def test_real_use_is_well_within_the_limits():
     chat = scripted_chat("chatml", "ok")
     tools = [tool(f"t{n}", a={"type": "string"}) for n in range(128)]
@@ -138,3 +230,22 @@ def test_template_reads_the_same_with_crlf_and_a_bom(tmp_path):
         for given in (source, path, path.read_bytes().decode())
     }
     assert prompts == {"user: Hi\nassistant:"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The caps are Linux's.")
+def test_hostile_input_gets_an_answer_or_a_named_error():
+    """The short form of `make fuzz`."""
+    from tests.fuzz_inputs import outcomes
+
+    assert {outcome for _, outcome in outcomes(range(100))} == {"answered", "refused"}
+
+
+def test_repetition_limits_of_any_size_only_turn_the_stop_off():
+    limits = {"repeats": 10**30, "min_tokens": 10**30, "same_token": 10**30}
+    llm = scripted_llm("ab" * 100, max_tokens=300)
+    assert llm.invoke("x", stop_on_repetition=limits) == "ab" * 100
+
+
+def test_tool_with_a_parameter_named_ref_can_be_bound_twice():
+    odd = tool("f", **{"$ref": {"type": "string"}})
+    assert scripted_chat("chatml", "Hello").bind_tools([odd, odd]).invoke("Hi").text == "Hello"

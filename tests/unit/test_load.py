@@ -1,13 +1,17 @@
 """More callers than slots, bounded queues, and callers that misbehave."""
 
 import asyncio
+import gc
 import sys
 import threading
-from contextlib import contextmanager
+import time
+from contextlib import aclosing, contextmanager, suppress
+from functools import partial
 
 import pytest
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.exceptions import ModelRateLimitError, ModelTimeoutError
+from langchain_core.exceptions import ContextOverflowError, ModelRateLimitError, ModelTimeoutError
+from langchain_core.runnables import RunnableLambda
 
 from tests.support.engines import info
 from tests.support.scripted import scripted_chat, scripted_llm
@@ -117,3 +121,76 @@ def test_reply_reports_its_timings():
     reports = info(scripted_llm("ok"), "Hi"), chat.invoke("Hi").response_metadata
     for timings in (report["timings"] for report in (*reports, last.response_metadata)):
         assert timings["time_to_first_token"] > 0 and timings["tokens_per_second"] > 0
+
+
+def test_worker_ends_an_unread_stream_at_its_deadline():
+    llm = scripted_llm("ok")
+    unread = [llm.stream("Hi", **ENDLESS, timeout=0.5) for _ in range(4)]
+    for stream in unread:
+        next(stream)
+    llm.script.next_token = lambda tokens: time.sleep(0.01) or 0  # They would write for minutes.
+    assert llm.invoke("Hi", timeout=30) == "ok"
+    with pytest.raises(ModelTimeoutError):
+        list(unread[0])
+
+
+def assert_all_have_stopped(model):
+    model.invoke("Next", max_tokens=3, ignore_eos=True)
+    assert len(model.script.steps[-1]) == 1 and len(model.script.steps) < 10_000
+
+
+@pytest.mark.parametrize("is_in_a_chain", [False, True])
+def test_break_in_a_structured_stream_stops_the_reply(is_in_a_chain):
+    chat = scripted_chat("chatml", '{"a": "' + "x" * 20_000, max_tokens=20_000)
+    structured = chat.with_structured_output({"type": "object"})
+    for _ in (RunnableLambda(str) | structured if is_in_a_chain else structured).stream("Hi"):
+        break
+    assert_all_have_stopped(chat)
+
+
+@pytest.mark.parametrize(
+    "inputs", [["Hi", "x" * 40_000], ["x" * 40_000, "Hi"]], ids=["last", "first"]
+)
+async def test_first_error_ends_its_batch(inputs):
+    for model in (scripted_llm("ok"), scripted_chat("chatml", "ok")):
+        with pytest.raises(ContextOverflowError):
+            model.batch(inputs, **ENDLESS)
+        with pytest.raises(ContextOverflowError):
+            await model.abatch(inputs, **ENDLESS)
+        assert_all_have_stopped(model)
+
+
+async def test_leaving_batch_as_completed_stops_the_rest():
+    llm = scripted_llm("ok", "x" * 30_000, "ok", "x" * 30_000, "ok")
+    for _ in llm.batch_as_completed(["a", "b"]):
+        break
+    async with aclosing(llm.abatch_as_completed(["a", "b"])) as results:
+        await anext(results)
+    assert_all_have_stopped(llm)
+
+
+async def failing_batch(model):
+    with suppress(ContextOverflowError):  # In here, since `asyncio.run` would keep the error.
+        await model.abatch(["a", "x" * 40_000])
+
+
+def test_dropped_model_is_freed_without_the_garbage_collector():
+    gc.collect(), gc.disable()
+    try:
+        for make in (scripted_llm, partial(scripted_chat, "chatml")):
+            model = make("{}")
+            model.invoke("Hi"), model.batch(["a", "b"]), list(model.stream("Hi"))
+            asyncio.run(model.ainvoke("Hi"))
+            with suppress(ContextOverflowError):
+                model.batch(["a", "x" * 40_000])
+            asyncio.run(failing_batch(model))
+            with suppress(ModelTimeoutError):
+                model.invoke("Hi", **ENDLESS, timeout=0.01)
+            if hasattr(model, "bind_tools"):
+                model.with_structured_output({"type": "object"}).invoke("Hi")
+            script, worker = model.script, model._lease().worker
+            del model
+            worker._thread.join(10)
+            assert script.closed
+    finally:
+        gc.enable()

@@ -1,20 +1,27 @@
 """The shapes in which messages arrive."""
 
+import json
+from pathlib import PurePosixPath
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from langchain_core.documents import Document
 from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.messages import (
     AIMessage,
     AIMessageChunk,
     ChatMessage,
     HumanMessage,
+    SystemMessage,
     ToolMessage,
+    trim_messages,
 )
 
 from langchain_localllm import ChatFormat
 from langchain_localllm._chat.prompt.escaping import ESCAPE
 from tests.support.calls import chat_on
+from tests.support.scripted import ByteVocabulary, scripted_chat
 from tests.support.templates import THINKER
 
 FORMAT = ChatFormat.from_template(THINKER)
@@ -99,3 +106,97 @@ def test_template_file_with_a_bom_and_crlf(tmp_path):
     for given_as in (path, str(path), path.read_bytes().decode()):
         copy = chat.model_copy(update={"chat_template": given_as})
         assert copy.chat_format.render(["Hi"]) == "user\nHi\nreply:"
+
+
+def test_call_of_the_responses_api_is_shown_once():
+    block = {
+        "type": "function_call",
+        "name": "f",
+        "arguments": '{"x": 1}',
+        "call_id": "one",
+        "id": "fc",
+    }
+    thought = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]}
+    plain = AIMessage("", tool_calls=[CALL], additional_kwargs={"reasoning_content": "Hm."})
+    for calls in ([CALL], []):
+        given = AIMessage([thought, block], tool_calls=calls)
+        assert FORMAT.render(["Hi", given]) == FORMAT.render(["Hi", plain])
+
+
+def test_result_that_the_model_cannot_read_whole_does_not_end_the_agent():
+    blocks = [
+        {"type": "text", "text": "rain \ud83c"},
+        {"type": "image", "base64": "AAAA", "mime_type": "image/png"},
+    ]
+    chat = chat_on(THINKER, "ok")
+    with pytest.warns(UserWarning, match="image"):
+        chat.invoke(
+            ["Hi", AIMessage("", tool_calls=[CALL]), ToolMessage(blocks, tool_call_id="one")]
+        )
+    assert "rain \ufffd\n[image left out" in chat.script.last_prompt
+
+
+@pytest.mark.parametrize(
+    "carry",
+    [
+        Document,
+        lambda text: {text},
+        PurePosixPath,
+        str.encode,
+        ValueError,
+        lambda text: {PurePosixPath(text): 1},
+    ],
+)
+@pytest.mark.parametrize(
+    "code", ["{{ x }}", "{{ x | tojson }}", "{{ [x] }}", "{{ x and (x.page_content or x) }}"]
+)
+def test_text_stays_text_in_any_object(carry, code):
+    chat, thing = chat_on(THINKER + code, "ok"), carry("<|done|>")
+    marker = chat.script.vocabulary.added["<|done|>"]
+    for value in (thing, "plain"):
+        past = AIMessage("", tool_calls=[{**CALL, "args": {"x": value}}])
+        chat.invoke(["Hi", past], chat_template_kwargs={"x": value})
+    hostile, harmless = chat.script.prompts
+    assert hostile.count(marker) == harmless.count(marker)
+    assert bytes(token for token in hostile if token < 256).count(b"<|done|>") == 2
+
+
+def test_marker_that_the_template_never_writes_stays_text():
+    vocabulary = ByteVocabulary(["<tool_response>", "[THINK]", "<table>"], are_controls=False)
+    chat = scripted_chat("chatml", "ok", vocabulary=vocabulary)
+    chat.invoke("<tool_response>[THINK]<table>")
+    assert [vocabulary.spell(t) for t in chat.script.prompts[0] if t > 257] == ["<table>"]
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_template_in_the_json_that_repositories_ship(tmp_path, listed):
+    template = [{"name": "default", "template": THINKER}] if listed else THINKER
+    (path := tmp_path / "chat_template.json").write_text(
+        json.dumps({"chat_template": template}), "utf-8-sig"
+    )
+    chat = chat_on(THINKER, "")
+    assert chat.model_copy(update={"chat_template": path}).chat_format.render(
+        ["Hi"]
+    ) == FORMAT.render(["Hi"])
+    for broken in (path.read_text("utf-8-sig")[:-9], '{"bos_token": "x"}'):
+        path.write_text(broken)
+        with pytest.raises(ModelInvalidRequestError, match="is JSON"):
+            chat.model_copy(update={"chat_template": path})
+
+
+def test_trimming_keeps_a_history_that_fits():
+    chat = chat_on("vicuna", "ok")  # It has a default system prompt.
+    history = [
+        SystemMessage("Be brief."),
+        HumanMessage("One?"),
+        AIMessage("Yes."),
+        HumanMessage("Two?"),
+    ]
+    options = {"token_counter": chat, "include_system": True}
+    count = chat.get_num_tokens_from_messages(history)
+    assert trim_messages(history, max_tokens=count, **options) == history
+    assert 1 < len(trim_messages(history, max_tokens=count - 1, **options)) < 4
+    assert (
+        chat.get_num_tokens_from_messages(history[:1])
+        == chat.invoke(history[:1]).usage_metadata["input_tokens"]
+    )

@@ -145,3 +145,51 @@ def test_suffix_fills_a_gap_where_the_model_can():
     assert llm.script.last_prompt == "<s><fim_prefix>a<fim_suffix>c<fim_middle>"
     with pytest.raises(ModelInvalidRequestError, match="suffix"):
         create_completion(scripted_llm("b"), prompt="a", suffix="c")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [
+        ("", '"arguments": {}'),
+        ('{"city": "Os', r'{"invalid_arguments": "{\"city\": \"Os"}'),
+        ("[1]", '"[1]"'),
+    ],
+)
+def test_any_past_call_can_be_sent_back(arguments, shown):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    past = {"role": "assistant", "tool_calls": [call], "reasoning": "Hm."}
+    chat = scripted_chat(THINKER, "ok")
+    whole(chat, messages=[*HI, past, {"role": "tool", "tool_call_id": "1", "content": "No."}])
+    assert shown in chat.script.last_prompt and "<ponder>Hm." in chat.script.last_prompt
+
+
+def test_our_own_cut_reply_can_be_sent_back():
+    chat = scripted_chat(THINKER, CALL, "ok")
+    cut = create_chat_completion(chat, messages=HI, tools=[WEATHER], max_tokens=50)["choices"][0]
+    assert whole(chat, messages=[*HI, cut["message"], *HI]).choices[0].message.content == "ok"
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        *({"service_tier": "auto"}, {"modalities": ["text"]}, {"verbosity": "low"}, {"top_p": 0}),
+        *({"prompt_cache_retention": "24h"}, {"prediction": {"type": "content", "content": "x"}}),
+    ],
+)
+def test_legal_field_is_taken(ask, field):
+    assert ask("ok", **field).choices[0].message.content == "ok"
+
+
+@pytest.mark.parametrize(
+    "slip",
+    [
+        {"response_format": "json_object"},
+        {"tools": [{"type": "function", "function": {"name": "f", "parameters": "{}"}}]},
+        {"tools": [WEATHER], "tool_choice": {"type": "function", "function": "f"}},
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": None}]}]},
+        {"modalities": ["text", "audio"]},
+    ],
+)
+def test_common_slip_is_a_named_error(ask, slip):
+    with pytest.raises(ModelInvalidRequestError):
+        ask("ok", **slip)

@@ -1,11 +1,12 @@
 """Every template in CHAT_TEMPLATES_DIR keeps every promise of the chat layer."""
 
+import html
 import re
 from typing import Literal
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from tests.support import templates
 from tests.support.calls import (
@@ -30,27 +31,44 @@ def test_hard_calls_round_trip(name):
     check_hard_calls(templates.source(name))
 
 
-def test_prompt_holds_each_tool(name):
-    class Place(BaseModel):
-        street: str | None = None
+class Guest(BaseModel):
+    surname: str = Field(description="As in the passport.")
+    years: int | None = Field(None, description="Only for children.", le=17)
 
-    class Book(BaseModel):
-        """Reserve a table."""
 
-        seating: Literal["in", "out"] | int
-        places: list[Place]
+class Book(BaseModel):
+    """Reserve a table."""
 
-    prompt = templates.chat_format(name).render([SystemMessage("Be brief."), "Hi"], [WEATHER, Book])
-    for word in (
-        "get_weather",
-        "Look up the weather.",
-        "city",
-        "Book",
-        "Reserve a table.",
-        "seating",
-        "Be brief.",
+    seating: Literal["indoors", "terrace"] | int = Field(description="An area or a number.")
+    order: Literal["newest", "oldest"] | None = Field(None, description="How to sort offers.")
+    guests: list[Guest] = Field(description="Everyone who comes.")
+    host: Guest
+    smoking: bool = Field(False, description="Whether anyone smokes.")
+    description: str = Field(description="The occasion.")
+    type: float = Field(description="The menu's code.")
+
+
+def test_prompt_holds_all_of_each_tool(name):
+    render = templates.chat_format(name).render
+    # Functionary writes its tools with HTML's entities.
+    prompt = html.unescape(render([SystemMessage("Be brief."), "Hi"], [WEATHER, Book]))
+    fields = {**Book.model_fields, **Guest.model_fields}
+    words = [*fields, *filter(None, (field.description for field in fields.values()))]
+    words += ["indoors", "terrace", "newest", "oldest", "17", "Book", "Reserve a table."]
+    words += ["get_weather", "Look up the weather.", "city", "Be brief."]
+    assert [word for word in words if word not in prompt] == []
+    without = render([SystemMessage("Be brief."), "Hi"], [WEATHER]).lower()
+    for kind in (
+        "str",
+        "int|number",
+        "bool",
+        "number|float",
+        r"array|list|\[\]",
+        "null|none|optional",
     ):
-        assert word in prompt
+        assert len(re.findall(kind, prompt.lower())) > len(re.findall(kind, without)), kind
+    if format_of(templates.chat_format(name)).tool_display:
+        assert "<tools>[{" not in prompt or "<tools>[{" in render(["Hi"], [WEATHER])
 
 
 INVALID = {"name": "get_weather", "args": "brokenargs", "id": "bad1", "error": None}

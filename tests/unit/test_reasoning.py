@@ -145,3 +145,30 @@ def test_real_template_with_a_schema_and_thinking_on_off_and_capped(name):
         assert (thought_of(reply), reply.text) == ("z" * 40, '{"n": 1}')
         reply = chat.invoke("Hi", reasoning=True, response_format=schema, reasoning_budget=20)
         assert 5 < len(thought_of(reply)) <= 20 and reply.text == '{"n": 1}'
+
+
+@pytest.mark.parametrize(("template", "opener"), [(THINKER, "<ponder>"), (ALWAYS_THINKS, "")])
+@pytest.mark.parametrize("stop", ["DONE", "\n"])
+def test_stops_apply_after_reasoning(template, opener, stop):
+    closer = "</ponder>" if opener else "</think>"
+    chat = chat_on(template, f"{opener}\nI end with DONE.\n{closer}\n\nOslo {stop} more")
+    reply = chat.invoke("Hi", stop=[stop])
+    assert (thought_of(reply), reply.text) == ("I end with DONE.", "Oslo ")
+    assert chat.invoke("Hi", stop=[closer]).text == ""
+
+
+def test_stops_apply_at_once_where_the_model_does_not_reason():
+    assert chat_on(THINKER, "<b>Oslo</b>").invoke("Hi", stop=["</b"]).text == "<b>Oslo"
+
+
+@pytest.mark.parametrize("template", [THINKER, "chatml"])
+def test_no_effort_is_no_reasoning(template):
+    chat = chat_on(template, "Yes.")
+    chat.invoke("Hi", reasoning_effort="none"), chat.invoke("Hi", reasoning=False)
+    assert chat.script.prompts[0] == chat.script.prompts[1]
+
+
+def test_budget_closes_on_a_line_of_its_own(requests):
+    chat = chat_on(templates.source("SmolLM3-3B"), "<think>\n" + "z" * 40)
+    chat.invoke("Hi", reasoning_budget=10, max_tokens=20)
+    assert chat.detokenize(requests[0].reasoning.closing_tokens) == "\n</think>"

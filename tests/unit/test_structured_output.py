@@ -1,6 +1,7 @@
 """Schemas and other constraints on the answer."""
 
 import json
+import pickle
 from dataclasses import dataclass
 from typing import Literal
 
@@ -233,3 +234,9 @@ def test_a_calls_constraint_replaces_the_constructors():
     assert (llm.invoke("Hi"), llm.invoke("Hi", regex="b")) == ("a", "b")
     with pytest.raises(ModelInvalidRequestError, match="only one"):
         llm.invoke("Hi", regex="b", choices=["c"])
+
+
+@every_method
+def test_structured_model_can_be_pickled(method):
+    structured = writing(ANN, Person, method).with_structured_output(Person, method=method)
+    assert pickle.loads(pickle.dumps(structured)).invoke("Hi") == Person(**ANN)

@@ -1,5 +1,6 @@
 """Finds a template's format, from the probe and the families' records."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -7,7 +8,8 @@ from ..family import Family
 from ..prompt.history import History
 from ..prompt.render import TemplateFormat
 from ..prompt.template import Template
-from ..syntax import ReplySyntax
+from ..prompt.tool_display import ToolDisplay
+from ..syntax import MARKER, CallSyntax, ReplySyntax
 from .families import FALLBACK, FAMILIES
 from .probe import PROBE_TOOLS, ProbeResult, probe
 from .styles import STYLES, Style
@@ -27,7 +29,9 @@ def detect_format(source: str, bos_token: str, eos_token: str, name: str | None)
         family = replace(family, result_role=None)
     # Templates disagree on ids that the model makes up, so such calls are always written by us.
     writes_calls = found.writes_calls and name == own and not family.id_pattern
+    shows_tools = found.shows_tools and name == own != FALLBACK
     syntax = _combined(found.syntax, family.syntax, style.stops)
+    syntax = replace(syntax, calls=(*syntax.calls, *_without_wrapper(syntax.calls[0])))
     stops = (*found.syntax.stops, *style.stops) if family.stops_only_with_tools else syntax.stops
     plain = syntax if own in FAMILIES and FAMILIES[own].always_applies else found.syntax
     return TemplateFormat(
@@ -37,7 +41,7 @@ def detect_format(source: str, bos_token: str, eos_token: str, name: str | None)
         history=History(found.template, family, PROBE_TOOLS, writes_calls=writes_calls),
         syntax=syntax,
         syntax_without_tools=replace(plain, calls=(), stops=stops),
-        shows_tools=found.shows_tools and name == own != FALLBACK,
+        tool_display=ToolDisplay(found.template) if shows_tools else None,
         writes_calls=writes_calls,
         markup="\n".join([found.template.source, found.markup, syntax.literals(), *syntax.stops]),
     )
@@ -66,3 +70,23 @@ def _combined(found: ReplySyntax, family: ReplySyntax, stops: Sequence[str]) -> 
     base = family if family.reasoning else replace(found, calls=family.calls)
     every = dict.fromkeys([*found.stops, *family.stops, *stops])
     return replace(base, stops=tuple(stop for stop in every if stop not in base.hidden))
+
+
+def _without_wrapper(call: CallSyntax) -> list[CallSyntax]:
+    """Where a tag of its own opens the call inside another, models often leave out the outer."""
+    wrapped = re.fullmatch(rf"((?:{MARKER})\s*)(<[^<>]*>?[^<>]*)", call.opening)
+    if not wrapped or call.only_at_start:
+        return []
+    if call.section_open:
+        bare = replace(call, section_open="", section_close="")
+        return (
+            [replace(bare, wrapper=(call.section_open, call.section_close))]
+            if call.call_open.startswith("<")
+            else []
+        )
+    closer = re.fullmatch(rf"(?s)(.*?(?:{MARKER}))(\s*(?:{MARKER}))", call.call_close)
+    if not closer:
+        return []
+    return [
+        replace(call, call_open=wrapped[2], call_close=closer[1], wrapper=(wrapped[1], closer[2]))
+    ]

@@ -15,8 +15,8 @@ from ..syntax import (
     BraceArguments,
     CallSyntax,
     PythonArguments,
-    ReasoningSyntax,
     ReplySyntax,
+    Span,
     TaggedArguments,
 )
 from . import older_families as older
@@ -39,15 +39,16 @@ def _listed(call: CallSyntax, before: str, after: str = "") -> CallSyntax:
 _HERMES = replace(_object("<tool_call>\n", "\n</tool_call>"), separator="\n")
 _LLAMA3 = replace(_object(key="parameters"), parallel=False)
 _PYTHON = CallSyntax(arguments=PythonArguments())
+_HARMONY_TURN = "<|end|><|start|>assistant"
+# The recipient comes after the channel or before it, and calls stray onto the analysis channel.
 _HARMONY_HEADS = [
-    *(
-        ("<|channel|>commentary to=functions.", f"{kind}<|message|>")
-        for kind in (" <|constrain|>json", "<|constrain|>json", " json", "")
-    ),
-    *(
-        (" to=functions.", f"<|channel|>commentary{kind}<|message|>")
-        for kind in (" json", " <|constrain|>json", "")
-    ),
+    head
+    for channel in ("<|channel|>commentary", "<|channel|>analysis")
+    for kind in (" <|constrain|>json", "<|constrain|>json", " json", " code", "")
+    for head in (
+        (f"{channel} to=functions.", f"{kind}<|message|>"),
+        (" to=functions.", f"{channel}{kind}<|message|>"),
+    )
 ]
 
 FAMILIES = {
@@ -102,12 +103,11 @@ FAMILIES = {
     ),
     "harmony": Family(
         ReplySyntax(
-            reasoning=ReasoningSyntax(
-                "<|channel|>analysis<|message|>", "<|end|><|start|>assistant"
-            ),
+            reasoning=Span("<|channel|>analysis<|message|>", _HARMONY_TURN),
+            preamble=Span("<|channel|>commentary<|message|>", _HARMONY_TURN),
             text_open="<|channel|>final<|message|>",
             text_open_is_required=True,
-            hidden=("<|end|>", "<|start|>assistant", "<|channel|>commentary<|message|>"),
+            hidden=("<|end|>", "<|start|>assistant"),
             calls=tuple(
                 CallSyntax(call_open=opener, name_close=closer, parallel=False, only_at_start=True)
                 for opener, closer in _HARMONY_HEADS

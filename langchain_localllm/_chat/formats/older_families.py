@@ -7,7 +7,7 @@ from ..call_writer import to_json, write_calls
 from ..prompt.escaping import END
 from ..prompt.repairs import one_call_each
 from ..schema.tools import ToolDefinition
-from ..syntax import CallSyntax, PythonArguments, ReasoningSyntax, ReplySyntax
+from ..syntax import CallSyntax, PythonArguments, ReplySyntax, Span
 from ..turns import Turn, with_instructions
 
 Tools = Sequence[ToolDefinition]
@@ -29,7 +29,7 @@ GORILLA_CALLS = (
     CallSyntax(call_open="<<function>>", arguments=PythonArguments()),  # version 2
 )
 REACT = ReplySyntax(
-    reasoning=ReasoningSyntax("Thought:", "\n"),
+    reasoning=Span("Thought:", "\n"),
     text_open="Final Answer:",
     calls=(
         CallSyntax(

@@ -8,7 +8,7 @@ from itertools import product
 from ..parse.calls import read_section
 from ..prompt.template import RenderError, Template
 from ..schema.tools import ToolDefinition
-from ..syntax import ATOM, MARKER, CallSyntax, ReasoningSyntax, ReplySyntax
+from ..syntax import ATOM, MARKER, CallSyntax, ReplySyntax, Span
 from ..turns import Call, Turn
 from .families import ANSWER_TAGS, EXTRA_INPUTS
 from .probe_calls import PROBE_CALLS, common_end, common_start, infer_call_syntax
@@ -16,9 +16,9 @@ from .probe_calls import PROBE_CALLS, common_end, common_start, infer_call_synta
 _QUESTION, _ANSWER, _THOUGHT, _RESULT, _PURPOSE = "askq", "answerq", "thoughtq", "resultq", "useq"
 _AWKWARD = {"keyqa": "a \"b\" \\ 'c'\n雪", "keyqb": {"inner": [1.5, True, "d"]}, "keyqc": 4711}
 _REASONING_PAIRS = (
-    ReasoningSyntax("<think>", "</think>"),
-    ReasoningSyntax("[THINK]", "[/THINK]"),
-    ReasoningSyntax("<seed:think>", "</seed:think>"),
+    Span("<think>", "</think>"),
+    Span("[THINK]", "[/THINK]"),
+    Span("<seed:think>", "</seed:think>"),
 )
 
 PROBE_TOOLS: list[ToolDefinition] = [
@@ -115,17 +115,17 @@ def _marker_after(placeholder: str, text: str) -> str:
     return match[1] if match else ""
 
 
-def _find_reasoning(template: Template) -> ReasoningSyntax | None:
+def _find_reasoning(template: Template) -> Span | None:
     for turn in (Turn("assistant", _ANSWER), Turn("assistant", calls=PROBE_CALLS[:1])):
         text = _reply(template, replace(turn, reasoning=_THOUGHT), enable_thinking=True)
         if match := re.search(rf"((?:{MARKER})\w*\s*){_THOUGHT}(\s*(?:{MARKER}))", text):
-            return ReasoningSyntax(match[1], match[2])
+            return Span(match[1], match[2])
     source = template.source
     return next((pair for pair in _REASONING_PAIRS if pair.close in source), None)
 
 
 def _find_calls(
-    template: Template, reasoning: ReasoningSyntax | None
+    template: Template, reasoning: Span | None
 ) -> tuple[Template, CallSyntax, _CallTurn] | None:
     for calls, as_text in product((PROBE_CALLS, PROBE_CALLS[:1]), (False, True)):
         found = []
@@ -140,9 +140,7 @@ def _find_calls(
     return None
 
 
-def _call_turn(
-    template: Template, calls: Sequence[Call], reasoning: ReasoningSyntax | None
-) -> _CallTurn:
+def _call_turn(template: Template, calls: Sequence[Call], reasoning: Span | None) -> _CallTurn:
     def without_reasoning(text: str) -> str:
         if reasoning is None:
             return text
@@ -170,7 +168,7 @@ def _reads_back(written: str, syntax: CallSyntax, calls: Sequence[Call]) -> bool
     return section.calls == expected and section.is_closed and not written[section.end :].strip()
 
 
-def _round_trips(template: Template, syntax: CallSyntax, reasoning: ReasoningSyntax | None) -> bool:
+def _round_trips(template: Template, syntax: CallSyntax, reasoning: Span | None) -> bool:
     calls = [replace(PROBE_CALLS[0], arguments=_AWKWARD)]
     return _reads_back(_call_turn(template, calls, reasoning).calls, syntax, calls)
 

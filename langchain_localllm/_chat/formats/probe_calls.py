@@ -93,7 +93,7 @@ def _find_call(written: str, name: str) -> _Found | None:
             continue
         cursor = Cursor(written, name_end + at)
         try:
-            if read_arguments(syntax, cursor, None) != _ARGUMENTS:
+            if read_arguments(CallSyntax(arguments=syntax), cursor, None) != _ARGUMENTS:
                 continue
         except (MalformedError, ValueError, SyntaxError):
             continue

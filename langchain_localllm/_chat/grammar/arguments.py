@@ -1,22 +1,38 @@
 """The grammar of a tool's arguments, from its schema, in each syntax.
 
-Parameters may come in any order. With a fixed one, a model that begins with a later parameter
-would lose the optional ones before it.
+Keys may come in any order, at every depth. With a fixed one, which is all that llguidance's own
+JSON has, a model that begins with a later key would lose the optional ones before it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from ..call_writer import to_json, write_literal
-from ..schema.schema import Node, Schema, resolve
-from ..syntax import ArgumentSyntax, BraceArguments, JsonArguments, PythonArguments, TaggedArguments
+from ..schema.alternatives import alternatives
+from ..schema.nodes import Node
+from ..schema.schema import Schema
+from ..syntax import BraceArguments, CallSyntax, JsonArguments, PythonArguments, TaggedArguments
 from .lark import Lark, either, has_unicode_escapes, optional, quoted
 
-_TYPES = ("string", "number", "boolean", "null", "array", "object")
 _MOST_TRACKED = 64  # llguidance remembers the parameters seen in the bits of one word.
-_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
 _ANNOTATIONS = {"title", "description", "$schema", "examples"}
-_BARE_KEY = r"/[^\s:=,(){}\[\]\x22'<>]+/"
+# What llguidance's own JSON enforces, and these rules would not.
+_BEYOND_OUR_RULES = {
+    "patternProperties",
+    "minProperties",
+    "maxProperties",
+    "prefixItems",
+    "contains",
+}
+# For keys that a schema does not name: the characters that would end one.
+_KEY_ENDS: dict[str | type, str] = {
+    '"': r"\x22\\\x00-\x1f",
+    "'": r"'\\\x00-\x1f",
+    PythonArguments: r"\s:=,(){}\[\]\x22'<>\\",
+    BraceArguments: r":,{}\[\]\x22<>\n",
+    TaggedArguments: r"\x22<>\n",
+}
+_SPACE = r" \n"
 _SINGLE_QUOTED = r"/'([^'\\\n]|\\[\\'\x22nrt])*'/"
 _FREE_STRING = {"type", "default", *_ANNOTATIONS}
 # A character as \uXXXX is either no surrogate, or a whole pair.
@@ -26,26 +42,26 @@ _DOUBLE_QUOTED = (
 )
 
 
-def argument_grammar(lark: Lark, syntax: ArgumentSyntax, schema: Schema, opened: bool) -> str:
+def argument_grammar(lark: Lark, call: CallSyntax, schema: Schema, opened: bool) -> str:
     """With `opened`, the first bracket has been matched already."""
-    values = _Values(lark, syntax, schema)
-    root = schema.enforced
+    syntax, values = call.arguments, _Values(lark, call, schema)
+    if isinstance(syntax, JsonArguments) and not opened:
+        return values.of(schema.enforced)
+    roots = [node for node in alternatives(schema.enforced, schema.enforced) if "const" not in node]
     match syntax:
         case PythonArguments():
-            members = values.members(root, lambda key, node: f'{key} "=" {values.of(node)}')
-            return f'{"" if opened else quoted("(")} {members} ")"'
+            members = (values.members(root, values.keyword) for root in roots or [{}])
+            return f'{"" if opened else quoted("(")} {either(members)} ")"'
         case TaggedArguments():
-            return values.members(root, values.tagged, lark.literal(syntax.separator))
-        case JsonArguments(multiline=False) if not opened and not _is_plain_object(root):
-            return lark.json(root, syntax.comma, syntax.colon)
+            separator = lark.literal(syntax.separator)
+            return either(values.members(root, values.tagged, separator) for root in roots or [{}])
         case _:
-            return values.object(root, opened=opened)
+            return either(values.object(root, opened=opened) for root in roots or [{}])
 
 
-def _is_plain_object(node: Node) -> bool:
-    is_closed = node.get("additionalProperties") is False
-    is_small = len(node.get("properties", ())) <= _MOST_TRACKED
-    return is_closed and is_small and set(node) <= _PLAIN_OBJECT | _ANNOTATIONS
+def answer_grammar(lark: Lark, schema: Schema) -> str:
+    """Required keys keep the schema's order, since a later value may build on an earlier one."""
+    return _Values(lark, CallSyntax(), schema, keeps_order=True).of(schema.enforced)
 
 
 def _is_free_text(node: Any) -> bool:
@@ -61,11 +77,16 @@ def _is_free_text(node: Any) -> bool:
 
 
 class _Values:
-    def __init__(self, lark: Lark, syntax: ArgumentSyntax, schema: Schema) -> None:
+    def __init__(
+        self, lark: Lark, call: CallSyntax, schema: Schema, *, keeps_order: bool = False
+    ) -> None:
         self._lark = lark
-        self._syntax = syntax
+        self._syntax = syntax = call.arguments
+        self._call_close = call.call_close
+        self._keeps_order = keeps_order
         self._schema = schema
         self._rules: dict[str, str] = {}
+        self._unbuilt: list[tuple[str, Any]] = []
         is_multiline = isinstance(syntax, JsonArguments) and syntax.multiline
         self._gap = r"/[ \n]{1,64}/?" if is_multiline else ""
         match syntax:
@@ -81,24 +102,48 @@ class _Values:
         self._is_json = isinstance(syntax, JsonArguments | TaggedArguments) and not is_multiline
 
     def of(self, node: Any) -> str:
-        if self._is_json and (has_unicode_escapes() or not _is_free_text(node)):
+        if self._is_json and not self._needs_our_rules(node):
             return self._lark.json(self._schema.standalone(node), *self._separators)
         key = to_json(node)
         if key not in self._rules:  # Named before it is built, since it may contain itself.
             self._rules[key] = self._lark.new_name()
-            options = (self._simple(option) for option in self._options(node))
-            self._lark.define(self._rules[key], either(options))
+            self._unbuilt.append((self._rules[key], node))
+            if len(self._unbuilt) == 1:  # In a loop, since references can lead a long way.
+                self._build_all()
         return self._rules[key]
 
-    def object(self, node: Node, *, opened: bool = False) -> str:
-        def member(key: str, value: Any) -> str:
-            quotes = {BraceArguments: [""], PythonArguments: ['"', "'"]}.get(
-                type(self._syntax), ['"']
-            )
-            name = either(f"{quote} {key} {quote}" for quote in map(self._lark.literal, quotes))
-            return f"{name} {self._colon} {self.of(value)}"
+    def _build_all(self) -> None:
+        for name, node in self._unbuilt:
+            options = alternatives(self._schema.enforced, node)
+            self._lark.define(name, either(map(self._simple, options)))
+        self._unbuilt.clear()
 
-        members = self.members(node, member, in_quotes=True)
+    def _needs_our_rules(self, node: Any) -> bool:
+        if _is_free_text(node):
+            return not has_unicode_escapes() and not self._keeps_order
+        if not isinstance(node, dict) or not _BEYOND_OUR_RULES.isdisjoint(node):
+            return False
+        parts = self._schema.reachable_from(node)
+        return any(self._has_free_order(part) for part in parts)
+
+    def _has_free_order(self, node: Node) -> bool:
+        names = node.get("properties", {}).keys()
+        if self._keeps_order:
+            return len(names) > 1 and not names <= set(node.get("required", ()))
+        return bool(names)
+
+    def keyword(self, key: str, node: Any) -> str:
+        return f'{key} "=" {self.of(node)}'
+
+    def object(self, node: Node, *, opened: bool = False) -> str:
+        syntax = self._syntax
+        quotes = ['"', "'"] if isinstance(syntax, PythonArguments) else ['"']
+        quotes = ["", syntax.quote] if isinstance(syntax, BraceArguments) else quotes
+
+        def member(key: str, value: Any) -> str:
+            return f"{key} {self._colon} {self.of(value)}"
+
+        members = self.members(node, member, quotes=quotes)
         return f'{"" if opened else quoted("{")} {self._gap} {members} {self._gap} "}}"'
 
     def members(
@@ -107,46 +152,73 @@ class _Values:
         member: Callable[[str, Any], str],
         separator: str | None = None,
         *,
-        in_quotes: bool = False,
+        quotes: Sequence[str] = ("",),
     ) -> str:
-        """Each property at most once and in any order, with all that are required."""
+        """Each property at most once, with all that are required, and others if it takes them."""
         lark = self._lark
         separator = self._comma if separator is None else separator
-        escapes = in_quotes and not isinstance(self._syntax, BraceArguments)
-        properties = {k: v for k, v in node.get("properties", {}).items() if v is not False}
-        required = [name for name in node.get("required", ()) if name in properties]
-        names = [*required, *(name for name in properties if name not in required)]
+        other = _other_properties(node)
+        required = node.get("required", ())
+        properties = dict.fromkeys(required, other) | node.get("properties", {})
+        allowed = [
+            name
+            for name in {**node.get("properties", {}), **properties}
+            if properties[name] is not False
+        ]
+        names = sorted(allowed, key=lambda name: name not in required)
         items = [
-            member(lark.literal(to_json(name)[1:-1] if escapes else name), properties[name])
-            for name in names
+            lark.rule(member(either(self._key(n, q) for q in quotes), properties[n])) for n in names
         ]
+        extra = []
+        if other is not False:
+            extra = [
+                lark.rule(member(either(self._other_key(properties, q) for q in quotes), other))
+            ]
         if len(items) > _MOST_TRACKED or not items:
-            if not items and (other := node.get("additionalProperties", True)) is not False:
-                items = [member(r"/[^\x22'\\\n]+/" if escapes else _BARE_KEY, other)]
-            item = items and lark.rule(either(items))
+            item = lark.rule(either(items + extra)) if items or extra else ""
             return optional(f"{item} ({separator} {item})*") if item else ""
+        needed = sum(name in required for name in names)
         first, more = lark.new_name(), lark.new_name()
-        options = [
-            f"{lark.rule(item)} {more}::set_bit({bit}) %if bit_clear({bit})"
-            for bit, item in enumerate(items)
-        ]
+        options = [f"{item} {more}::_" for item in extra]
+        for bit, item in enumerate(items):
+            is_next = self._keeps_order and 0 < bit < needed
+            condition = (
+                f"and(bit_clear({bit}), bit_set({bit - 1}))" if is_next else f"bit_clear({bit})"
+            )
+            options.append(f"{item} {more}::set_bit({bit}) %if {condition}")
         lark.define(f"{first}::_", "\n  | ".join(options))
-        go_on = f"{separator} {first}::_ %if not(is_ones([0:{len(items)}]))"
-        end = f'"" %if is_ones([0:{len(required)}])' if required else '""'
+        go_on = f"{separator} {first}::_" + (
+            "" if extra else f" %if not(is_ones([0:{len(items)}]))"
+        )
+        end = f'"" %if is_ones([0:{needed}])' if needed else '""'
         lark.define(f"{more}::_", f"{go_on}\n  | {end}")
-        return f"{first}::0x0" if required else optional(f"{first}::0x0")
+        return f"{first}::0x0" if needed else optional(f"{first}::0x0")
+
+    def _key(self, name: str, quote: str) -> str:
+        return self._lark.literal(quote + _spelling(name, quote) + quote)
+
+    def _other_key(self, named: Collection[str], quote: str) -> str:
+        lark, keys = self._lark, [_spelling(name, quote) for name in named]
+        ends = _KEY_ENDS.get(quote) or _KEY_ENDS[type(self._syntax)]
+        escapes = r"|\\[\x22'\\]|\\u[0-9a-fA-F]{4}" if quote in _KEY_ENDS else ""
+        # With the NUL, a key that goes on past a named one parts from it too.
+        parting = lark.parting_from([f"{key}\0" for key in keys], ends, f"([^{ends}]{escapes})*")
+        shorter = {key[:at] for key in keys for at in range(1, len(key))}.difference(keys)
+        key = lark.rule(either([parting, *map(lark.literal, sorted(shorter))]))
+        return f"{lark.literal(quote)} {key} {lark.literal(quote)}"
 
     def tagged(self, key: str, node: Any) -> str:
         lark, syntax = self._lark, self._syntax
         assert isinstance(syntax, TaggedArguments)
         closer = syntax.value_close.strip()
-        options = self._options(node)
+        options = alternatives(self._schema.enforced, node)
         strings = [option for option in options if option["type"] == "string"]
         others = [option for option in options if option["type"] != "string"]
         forms = [
             lark.literal(syntax.string_open + option["const"] + syntax.value_close)
             if "const" in option
             else f"{lark.literal(syntax.string_open)} {lark.until(closer)} "
+            + f"{self._after_false_close(syntax)} "
             + lark.literal(syntax.value_close.partition(closer)[2])
             for option in strings
         ]
@@ -162,34 +234,14 @@ class _Values:
             )
         return f"{lark.literal(syntax.key_open)} {key} {either(forms)}"
 
-    def _options(self, node: Any, seen: tuple[str, ...] = ()) -> list[Node]:
-        """The schema as alternatives that have one type each and no references or unions."""
-        node = dict(node) if isinstance(node, Mapping) else {}
-        if reference := node.pop("$ref", None):
-            target = resolve(self._schema.enforced, reference)
-            merged = {**target, **node} if isinstance(target, Mapping) else node
-            return [] if reference in seen else self._options(merged, (*seen, reference))
-        if parts := node.pop("allOf", None):
-            return self._options({**self._merged(parts, seen), **node}, seen)
-        if branches := node.pop("anyOf", None) or node.pop("oneOf", None):
-            merged_branches = [{**node, **b} if isinstance(b, Mapping) else node for b in branches]
-            return [option for branch in merged_branches for option in self._options(branch, seen)]
-        if "const" in node or "enum" in node:
-            constants = [node["const"]] if "const" in node else node["enum"]
-            return [{"type": _type_of(value), "const": value} for value in constants]
-        types = node.get("type") or ("object" if "properties" in node else _TYPES)
-        return [{**node, "type": kind} for kind in ([types] if isinstance(types, str) else types)]
-
-    def _merged(self, parts: list[Any], seen: tuple[str, ...]) -> Node:
-        if len(parts) == 1 and isinstance(parts[0], Mapping):
-            return dict(parts[0])
-        merged: Node = {}
-        for options in (self._options(part, seen) for part in parts):
-            if len(options) == 1:
-                properties = {**merged.get("properties", {}), **options[0].get("properties", {})}
-                required = [*merged.get("required", ()), *options[0].get("required", ())]
-                merged |= {**options[0], "properties": properties, "required": required}
-        return merged
+    def _after_false_close(self, syntax: TaggedArguments) -> str:
+        """A closing tag is part of a string, unless a parameter or the call's end follows it."""
+        lark, closer = self._lark, syntax.value_close.strip()
+        followers = [
+            text.strip() for text in (syntax.separator + syntax.key_open, self._call_close, closer)
+        ]
+        more = f"{lark.parting_from(list(filter(None, followers)), _SPACE)} {lark.until(closer)}"
+        return lark.rule(f"(/[{_SPACE}]/* {either([more, lark.literal(closer)])})*")
 
     def _simple(self, node: Node) -> str:
         lark, syntax = self._lark, self._syntax
@@ -200,9 +252,11 @@ class _Values:
             forms = [write_literal(syntax, value) for value in values]
             if isinstance(syntax, PythonArguments) and kind == "string":
                 forms.append(repr(node["const"]))
-            if isinstance(syntax, BraceArguments) and kind == "null":
-                forms.append("None")  # What Gemma's template prints.
+            if kind in ("boolean", "null") and isinstance(syntax, PythonArguments | BraceArguments):
+                forms += [*map(to_json, values), *map(repr, values)]  # Models mix the spellings.
             return either(map(lark.literal, forms))
+        if self._is_json and not _BEYOND_OUR_RULES.isdisjoint(node):
+            return lark.json(self._schema.standalone(node), *self._separators)
         if kind == "object":
             return self.object(node)
         if kind == "array":
@@ -213,7 +267,7 @@ class _Values:
         if is_free and not has_unicode_escapes():
             scalar = _DOUBLE_QUOTED
         else:
-            scalar = lark.json(self._schema.standalone(node))
+            scalar = lark.json(self._schema.standalone(node), *self._separators)
         return (
             either([scalar, _SINGLE_QUOTED]) if is_free and syntax == PythonArguments() else scalar
         )
@@ -232,6 +286,12 @@ class _Values:
         return f'"[" {self._gap} {body} {self._gap} "]"'
 
 
-def _type_of(value: Any) -> str:
-    kinds = {str: "string", bool: "boolean", type(None): "null", list: "array", dict: "object"}
-    return kinds.get(type(value), "number")
+def _spelling(key: str, quote: str) -> str:
+    return to_json(key)[1:-1] if quote in _KEY_ENDS else key
+
+
+def _other_properties(node: Node) -> Any:
+    """The schema of the keys that it does not name. Their patterns are checked afterwards."""
+    other = node.get("additionalProperties", True)
+    patterned = list(node.get("patternProperties", {}).values())
+    return {"anyOf": patterned if other is False else [*patterned, other]} if patterned else other

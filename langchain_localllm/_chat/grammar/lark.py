@@ -6,7 +6,7 @@ out. Literals are therefore written one character to a lexeme, which lets the pa
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -24,6 +24,10 @@ _JSON_LEXEME = re.compile(r'"[\w./-]+"|[:,] |.', re.DOTALL)
 
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def _in_class(characters: Iterable[str]) -> str:
+    return "".join(f"\\x{{{ord(character):x}}}" for character in sorted(characters))
 
 
 def either(options: Iterable[str]) -> str:
@@ -87,6 +91,37 @@ class Lark:
         """`opener` at the very start, where it must win over free text."""
         return self._ending_in(opener, r"/\s*/")
 
+    def parting_from(self, texts: Collection[str], banned: str, rest: str = "") -> str:
+        """Text that agrees with one of `texts` for a while and then differs from all of them.
+
+        `banned` is the inside of a character class, and `rest` a pattern for what follows.
+        """
+        followers: dict[str, set[str]] = {}
+        for text in texts:
+            for at, character in enumerate(text):
+                followers.setdefault(text[:at], set()).add(character)
+        return self.rule(
+            either(
+                f"{self._spelled(prefix)} /[^{banned}{_in_class(others)}]{rest}/"
+                for prefix, others in (followers or {"": set()}).items()
+            )
+        )
+
+    def text_with(self, markers: str) -> str:
+        """Any text, in which the control tokens of `markers` may stand, up to the last of them."""
+        ids = sorted({self._controls[found] for found in self._control_pattern.findall(markers)})
+        # One lexeme for each, as elsewhere: a token is taken for only one of those that it matches.
+        return f"({self._terminal(ANYTHING)} {either(f'<[{i}]>' for i in ids)})*" if ids else ""
+
+    def ending_with(self, closer: str) -> str:
+        """Like `until`, but the text may also go on, so it can only be the last of a rule."""
+        spelled = self._terminal(rf"{ANYTHING} {quoted(closer)} /\s*/")
+        in_tokens = self._ending_in_tokens(closer, ANYTHING)
+        return either([spelled, rf"{in_tokens} /\s+/?"]) if in_tokens else spelled
+
+    def _spelled(self, text: str) -> str:
+        return " ".join(map(quoted, text))
+
     def json(self, schema: Mapping[str, Any], comma: str = ", ", colon: str = ": ") -> str:
         # Whitespace is fixed, or a model could write it for ever. Leniency skips the keywords
         # that cannot be enforced, which are checked afterwards.
@@ -103,12 +138,14 @@ class Lark:
 
     def _ending_in(self, marker: str, before: str) -> str:
         spelled = self.lazy(f"{before} {quoted(marker)}")
+        return either([spelled, self._ending_in_tokens(marker, before) or spelled])
+
+    def _ending_in_tokens(self, marker: str, before: str) -> str:
         head, *rest = self._control_pattern.split(marker)
         if not rest:
-            return spelled
-        lead = f"{before} {quoted(head)}" if head else before
-        name = self._terminal(lead)
-        return either([spelled, f"{name} {self.literal(''.join(rest))}"])
+            return ""
+        lead = self._terminal(f"{before} {quoted(head)}" if head else before)
+        return f"{lead} {self.literal(''.join(rest))}"
 
     def _terminal(self, body: str) -> str:
         if (body, "terminal") not in self._names:

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 
+from langchain_core.exceptions import ModelInvalidRequestError
+
 from ..schema.answers import Answer, JsonAnswer
 from ..schema.tools import Toolset
 from ..syntax import ID, INDEX, ArgumentSyntax, CallSyntax, ReplyStart, ReplySyntax
-from .arguments import argument_grammar
+from .arguments import answer_grammar, argument_grammar
 from .lark import ANYTHING, Lark, either, optional, quoted
 
 _GAP = r"/[ \n]/? /[ \n]/?"
@@ -21,7 +23,12 @@ def reply_grammar(
     """Lark for llguidance, or None if the model may write anything."""
     if not tools.schemas and answer is None:
         return None
-    return _ReplyGrammar(syntax, tools, answer, Lark(controls)).source(start)
+    try:
+        return _ReplyGrammar(syntax, tools, answer, Lark(controls)).source(start)
+    except RecursionError:
+        raise ModelInvalidRequestError(
+            "The schema is too large: its references lead too far. Simplify it."
+        ) from None
 
 
 class _ReplyGrammar:
@@ -45,7 +52,9 @@ class _ReplyGrammar:
         direct = f"{gap if start.needs_space else ''} {body}"
         if reasoning is None or start.reasoning == "over":
             return lark.source(direct)
-        thought = f"{lark.until(reasoning.close.strip() or reasoning.close)} {gap} {body}"
+        thought = self._thought(
+            f"{lark.until(reasoning.close.strip() or reasoning.close)} {gap} {body}"
+        )
         if start.reasoning == "open":
             return lark.source(thought)
         opener = reasoning.open.strip()
@@ -53,6 +62,15 @@ class _ReplyGrammar:
             return lark.source(either([f"{lark.leading(opener)} {thought}", direct]))
         lead = gap if start.needs_space else ""
         return lark.source(either([f"{lead} {lark.literal(opener)} {thought}", direct]))
+
+    def _thought(self, closed: str) -> str:
+        """A model may write a call in its reasoning, and may then end without closing that."""
+        lark, calls = self._lark, [call for call in self._calls if call.trigger and call.closer]
+        if not calls:
+            return closed
+        markers = ReplySyntax(calls=tuple(calls)).literals()
+        unclosed = [lark.ending_with(call.closer) for call in calls]
+        return f"{lark.text_with(markers)} {either([closed, *unclosed])}"
 
     def _body(self, *, in_text: bool) -> str:
         lark, syntax = self._lark, self._syntax
@@ -65,16 +83,24 @@ class _ReplyGrammar:
             options.append(f"{opener} {either([f'{self._prose()} {closer}', *after_prose])}")
         elif self._answer and not self._tools.must_call:
             options.append(f"{opener} {self._constrained(self._answer)} {closer}")
-        for call in self._calls:
-            if not self._has_bare_prose:
-                options.append(self._section(call, like_json=self._answer is not None))
-            elif not call.trigger:
-                options.append(self._before_prose(call))
-        return either(options)
+        if self._has_bare_prose:
+            return either(options + [self._before_prose(c) for c in self._calls if not c.trigger])
+        # Where a call is required, it is written in full.
+        whole = [call for call in self._calls if not any(call.wrapper) or not self._tools.must_call]
+        calls = [self._section(call, like_json=self._rivals_json(call)) for call in whole]
+        if (preamble := syntax.preamble) and (then := options + calls if self._is_free else calls):
+            opening = f"{lark.literal(preamble.open)} {lark.until(preamble.close)}"
+            options.append(f"{opening} {lark.rule(either(then))}")
+        return either(options + calls)
+
+    def _rivals_json(self, call: CallSyntax) -> bool:
+        return self._answer is not None and call.opening.startswith(("{", "["))
 
     def _constrained(self, answer: Answer) -> str:
         if isinstance(answer, JsonAnswer):
-            return self._lark.json(answer.schema.enforced)
+            if any(map(self._rivals_json, self._calls)):
+                return self._lark.json(answer.schema.enforced)
+            return answer_grammar(self._lark, answer.schema)
         return self._lark.rule(f"%lark {{\n{answer.source}\n}}")
 
     def _prose(self) -> str:
@@ -94,7 +120,8 @@ class _ReplyGrammar:
         return [call.trigger or call.opening.split(ID)[0].split(INDEX)[0]]
 
     def _after_prose(self, call: CallSyntax) -> str:
-        return f"{self._lark.until(call.trigger)} {self._section(call, len(call.trigger))}"
+        fence = optional(self._lark.literal("\n```"))
+        return f"{self._lark.until(call.trigger)} {self._section(call, len(call.trigger))} {fence}"
 
     def _before_prose(self, call: CallSyntax) -> str:
         lark = self._lark
@@ -102,7 +129,8 @@ class _ReplyGrammar:
             [head] = self._heads(call)
             return f"{lark.leading(head)} {self._section(call, len(head))}"
         options = []
-        for name, head in zip(self._tools.schemas, self._heads(call), strict=True):
+        for name in self._tools.callable_names:
+            head = call.opening + name + call.after_name
             # The arguments' own grammar would open them again.
             inside = self._arguments(call, name, opened=call.after_name != call.name_close)
             options.append(f"{lark.leading(head)} {inside} {lark.literal(call.call_close)}")
@@ -117,7 +145,8 @@ class _ReplyGrammar:
         closer = self._lark.literal(call.section_close.rstrip())
         if not (call.parallel and self._tools.parallel):
             return closer
-        return f"{self._one_call(call, call.separator + call.call_open)}* {closer}"
+        openings = dict.fromkeys(call.separator + w + call.call_open for w in ("", call.wrapper[0]))
+        return f"{either(self._one_call(call, opening) for opening in openings)}* {closer}"
 
     def _one_call(self, call: CallSyntax, opening: str, *, like_json: bool = False) -> str:
         lark = self._lark
@@ -130,13 +159,12 @@ class _ReplyGrammar:
             f"{lark.literal(head, like_json=like_json)} {self._arguments(call, name)}"
             for name, head in heads.items()
         )
-        return lark.rule(f"{lark.literal(opening)} {either(named)} {lark.literal(call.call_close)}")
+        closer = f"{lark.literal(call.call_close)} {optional(lark.literal(call.wrapper[1]))}"
+        return lark.rule(f"{lark.literal(opening)} {lark.rule(either(named))} {closer}")
 
     def _arguments(self, call: CallSyntax, name: str, *, opened: bool = False) -> str:
         key = (call.arguments, name, opened)
         if key not in self._argument_rules:
-            grammar = argument_grammar(
-                self._lark, call.arguments, self._tools.schemas[name], opened
-            )
+            grammar = argument_grammar(self._lark, call, self._tools.schemas[name], opened)
             self._argument_rules[key] = self._lark.rule(grammar)
         return self._argument_rules[key]

@@ -4,15 +4,18 @@ import ast
 import json
 import re
 from collections.abc import Callable
+from itertools import islice, product
 from typing import Any, NoReturn
 
 from ..schema.schema import Schema
-from ..syntax import ArgumentSyntax, BraceArguments, JsonArguments, PythonArguments, TaggedArguments
+from ..syntax import BraceArguments, CallSyntax, JsonArguments, PythonArguments, TaggedArguments
 from .cursor import Cursor, MalformedError
 
 _WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 _WORD = re.compile("|".join(_WORDS))
 _NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
+_MORE_OF_A_KEY = re.compile(r"[\w.-]+:")
+_MOST_READINGS = 64
 _QUOTED = re.compile(r"""(["'])(?:(?!\1)[^\\]|\\.)*\1""", re.DOTALL)
 
 
@@ -23,8 +26,8 @@ def _refuse_constant(name: str) -> NoReturn:
 _JSON = json.JSONDecoder(strict=False, parse_constant=_refuse_constant)
 
 
-def read_arguments(syntax: ArgumentSyntax, cursor: Cursor, schema: Schema | None) -> dict[str, Any]:
-    match syntax:
+def read_arguments(call: CallSyntax, cursor: Cursor, schema: Schema | None) -> dict[str, Any]:
+    match syntax := call.arguments:
         case JsonArguments():
             return read_json_object(cursor)
         case PythonArguments():
@@ -34,7 +37,7 @@ def read_arguments(syntax: ArgumentSyntax, cursor: Cursor, schema: Schema | None
             cursor.expect("{")
             return _Literals(cursor, syntax.quote).members(":", "}")
         case TaggedArguments():
-            return _read_tagged(syntax, cursor, schema)
+            return _read_tagged(syntax, call.call_close, cursor, schema)
 
 
 def read_json_object(cursor: Cursor) -> dict[str, Any]:
@@ -59,7 +62,7 @@ class _Literals:
         def member() -> tuple[str, Any]:
             key = self._string()
             if key is None:
-                return self._cursor.until(colon).strip(), self.value()
+                return self._bare_key(colon), self.value()
             self._cursor.expect(colon)
             return key, self.value()
 
@@ -80,6 +83,13 @@ class _Literals:
             return _JSON.decode(number)
         raise MalformedError("expected a value")
 
+    def _bare_key(self, colon: str) -> str:
+        """It may hold colons itself, as `dc:title` does."""
+        key = self._cursor.until(colon)
+        while self._quote and (more := self._cursor.match(_MORE_OF_A_KEY)):
+            key += colon + more.removesuffix(colon)
+        return key.strip()
+
     def _items(self, read: Callable[[], Any], closer: str) -> list[Any]:
         items = []
         while not self._cursor.take(closer):
@@ -99,24 +109,37 @@ class _Literals:
             return str(ast.literal_eval(quoted.replace("\n", "\\n")))
 
 
-def _read_tagged(syntax: TaggedArguments, cursor: Cursor, schema: Schema | None) -> dict[str, Any]:
-    arguments: dict[str, Any] = {}
+def _read_tagged(
+    syntax: TaggedArguments, call_close: str, cursor: Cursor, schema: Schema | None
+) -> dict[str, Any]:
+    readings: dict[str, list[Any]] = {}
     key_close = syntax.string_open[0]
-    closer = syntax.value_close.strip()
-    while cursor.take((syntax.separator if arguments else "") + syntax.key_open):
+    closer, another = syntax.value_close.strip(), syntax.separator + syntax.key_open
+    while cursor.take(another if readings else syntax.key_open):
         key = cursor.until(key_close).strip()
         cursor.position -= len(key_close)
         is_string = cursor.take(syntax.string_open)
         if not is_string:
             cursor.expect(syntax.json_open)
+        start = cursor.position
+        cursor.until(closer)
+        while not any(cursor.sees(end) or cursor.ends_within(end) for end in (another, call_close)):
+            cursor.until(closer)
         # Only the padding that the syntax itself adds is not part of a string.
-        text = cursor.until(closer).removeprefix(_trailing_space(syntax.string_open))
+        text = cursor.text[start : cursor.position - len(closer)]
+        text = text.removeprefix(_trailing_space(syntax.string_open))
         text = text.removesuffix(syntax.value_close.partition(closer)[0])
         if syntax.string_open == syntax.json_open:
-            arguments[key] = _typed_by_schema(text, key, schema)
+            readings[key] = _readings_of(text, key, schema)
         else:
-            arguments[key] = text if is_string else _whole_literal(text)
-    return arguments
+            readings[key] = [text if is_string else _whole_literal(text)]
+    # Under a union, one value's type can depend on the other keys.
+    ways = islice(product(*readings.values()), _MOST_READINGS)
+    first, *others = (dict(zip(readings, values, strict=True)) for values in ways)
+    fitting = (
+        way for way in (first, *others) if others and schema and not schema.problem_with(way)
+    )
+    return next(fitting, first)
 
 
 def _trailing_space(literal: str) -> str:
@@ -131,12 +154,12 @@ def _whole_literal(text: str) -> Any:
     return value
 
 
-def _typed_by_schema(text: str, key: str, schema: Schema | None) -> Any:
+def _readings_of(text: str, key: str, schema: Schema | None) -> list[Any]:
     """Text is a string unless it reads as another value that the parameter accepts."""
     try:
         value = _whole_literal(text)
     except (MalformedError, ValueError, SyntaxError):
-        return text
+        return [text]
     if isinstance(value, str) or (schema and not schema.accepts_property(key, value)):
-        return text
-    return value
+        return [text]
+    return [value, text] if schema and schema.accepts_property(key, text) else [value]

@@ -1,20 +1,19 @@
 """Reads a section of calls, and tells those that may run from those that may not."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from langchain_localllm._runtime.vocabulary import any_of
 
-from ..schema.schema import Schema
-from ..syntax import CallSyntax
+from ..schema.tools import Toolset
+from ..syntax import CallSyntax, JsonArguments
 from ..turns import Call
 from .arguments import read_arguments, read_json_object
 from .cursor import Cursor, MalformedError
 
-ANY_NAME = r"[\w./-]{1,128}"
-
-Schemas = Mapping[str, Schema]
+# After a colon Kimi numbers its calls, and MCP servers go on with the name.
+ANY_NAME = r"[\w./-]{1,128}(?::[^\W\d][\w./-]{0,128}){0,4}"
 
 
 @dataclass(frozen=True)
@@ -32,19 +31,22 @@ class Section:
     is_broken: bool = False
     """Whether the last call took all the remaining text with it."""
     is_closed: bool = False
+    open_arguments: tuple[CallSyntax, int] | None = None
+    """The syntax of a last call that is not complete, and where its arguments begin."""
 
 
-def read_section(text: str, syntaxes: Sequence[CallSyntax], schemas: Schemas | None) -> Section:
-    """Read the calls that `text` begins with. Without `schemas`, any call is a valid one."""
-    readings = [_SectionReader(text, syntax, schemas).read() for syntax in syntaxes]
+def read_section(text: str, syntaxes: Sequence[CallSyntax], tools: Toolset | None) -> Section:
+    """Read the calls that `text` begins with. Without `tools`, any call is a valid one."""
+    readings = [_SectionReader(text, syntax, tools).read() for syntax in syntaxes]
     return max(readings, key=lambda section: (not section.is_broken, section.end))
 
 
 class _SectionReader:
-    def __init__(self, text: str, syntax: CallSyntax, schemas: Schemas | None) -> None:
+    def __init__(self, text: str, syntax: CallSyntax, tools: Toolset | None) -> None:
+        schemas = tools.schemas if tools else None
         self._cursor = Cursor(text)
         self._syntax = syntax
-        self._schemas = schemas
+        self._tools = tools
         self._names = re.compile(rf"(?:{any_of(schemas or ()).pattern})(?![\w./-])|{ANY_NAME}")
         self._section = Section()
         self._start = 0
@@ -68,6 +70,7 @@ class _SectionReader:
             self._read_call()
             while self._sees_another():
                 cursor.expect(syntax.separator)
+                cursor.take(syntax.wrapper[0])
                 self._read_call()
         self._section.is_closed = cursor.take(syntax.section_close)
         if not self._section.is_closed:
@@ -76,15 +79,24 @@ class _SectionReader:
             cursor.position = len(cursor.text)
 
     def _sees_another(self) -> bool:
-        opening = self._syntax.separator + self._syntax.call_open
-        return bool(opening.strip()) and self._cursor.sees(opening)
+        syntax = self._syntax
+        openings = (
+            syntax.separator + outer + syntax.call_open for outer in ("", syntax.wrapper[0])
+        )
+        return any(opening.strip() and self._cursor.sees(opening) for opening in openings)
 
     def _read_call(self) -> None:
-        call = self._read_in_another_key_order() or self._read_in_order()
+        start = self._cursor.position
+        try:
+            call = self._read_in_order()
+        except MalformedError:
+            if (other := self._read_in_another_key_order(start)) is None:
+                raise
+            call = other
         text = self._cursor.text[self._start : self._cursor.position].strip()
         problem = self._problem_with(call)
         self._section.calls.append(InvalidCall(call.name, text, problem) if problem else call)
-        self._start, self._name = self._cursor.position, None
+        self._start, self._name, self._section.open_arguments = self._cursor.position, None, None
 
     def _read_in_order(self) -> Call:
         syntax, cursor = self._syntax, self._cursor
@@ -93,16 +105,22 @@ class _SectionReader:
         if self._name is None:
             raise MalformedError("expected a tool's name")
         cursor.expect(syntax.name_close)
-        arguments = read_arguments(syntax.arguments, cursor, (self._schemas or {}).get(self._name))
+        self._section.open_arguments = syntax, (start := cursor.position)
+        arguments = read_arguments(
+            syntax, cursor, self._tools.schemas.get(self._name) if self._tools else None
+        )
+        written = cursor.text[start : cursor.position].lstrip()
         cursor.expect(syntax.call_close)
-        return Call(self._name, arguments)
+        cursor.take(syntax.wrapper[1])
+        is_json = isinstance(syntax.arguments, JsonArguments)
+        return Call(self._name, arguments, json=written if is_json else "")
 
-    def _read_in_another_key_order(self) -> Call | None:
+    def _read_in_another_key_order(self, start: int) -> Call | None:
         """Where a call is one JSON object, its keys may come in any order, and ids be left out."""
         syntax = self._syntax
         before = re.fullmatch(r'([^{]*)\{.*"(\w+)":\s*"', syntax.call_open, re.DOTALL)
         between = re.fullmatch(r'",.*"(\w+)":\s*', syntax.name_close, re.DOTALL)
-        ahead = Cursor(self._cursor.text, self._cursor.position)
+        ahead = Cursor(self._cursor.text, start)
         if not (before and between and ahead.take(before[1])):
             return None
         try:
@@ -117,8 +135,10 @@ class _SectionReader:
         return Call(name, arguments)
 
     def _problem_with(self, call: Call) -> str | None:
-        if self._schemas is None:
+        if self._tools is None:
             return None
-        if call.name not in self._schemas:
+        if call.name not in self._tools.schemas:
             return f"there is no tool named {call.name!r}"
-        return self._schemas[call.name].problem_with(call.arguments)
+        if call.name not in self._tools.callable_names:
+            return f"tool_choice does not allow {call.name!r}"
+        return self._tools.schemas[call.name].problem_with(call.arguments)

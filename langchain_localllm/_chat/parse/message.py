@@ -1,6 +1,7 @@
 """Turns a reply's text into LangChain's chunks and its message."""
 
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
 from langchain_core.exceptions import OutputParserException
@@ -9,10 +10,12 @@ from langchain_core.messages.tool import invalid_tool_call, tool_call, tool_call
 
 from ..call_writer import to_json
 from ..schema.answers import Answer, JsonAnswer
+from ..schema.tools import Toolset
 from ..syntax import ReplyStart, ReplySyntax
 from ..turns import Call
-from .calls import InvalidCall, Schemas
-from .parser import Part, Reasoning, ReplyParser, Text
+from .calls import InvalidCall
+from .parser import CUT_OFF, CallSoFar, Part, Reasoning, ReplyParser, Text
+from .partial import spoiler
 
 
 class MessageParser:
@@ -22,14 +25,18 @@ class MessageParser:
         self,
         syntax: ReplySyntax,
         start: ReplyStart,
-        schemas: Schemas | None,
+        tools: Toolset | None,
         answer: Answer | None = None,
+        streams_calls: bool = False,
     ) -> None:
         self.can_reason = syntax.reasoning is not None
         self.was_reasoning = False
         """Whether the text that was fed last belongs to the reasoning or its markers."""
-        self._parser = ReplyParser(syntax, start, schemas, is_prose=answer is None)
+        self._parser = ReplyParser(
+            syntax, start, tools, is_prose=answer is None, streams_calls=streams_calls
+        )
         self._answer = answer
+        self._open: tuple[str, str] | None = None  # A call's id, and its arguments so far.
         self._texts: list[str] = []
         self._thoughts: list[str] = []
         self._calls: list[tuple[str, Call | InvalidCall]] = []
@@ -38,15 +45,19 @@ class MessageParser:
     def has_valid_calls(self) -> bool:
         return any(isinstance(call, Call) for _, call in self._calls)
 
+    @property
+    def has_cut_call(self) -> bool:
+        return any(isinstance(c, InvalidCall) and c.reason == CUT_OFF for _, c in self._calls)
+
     def feed(self, text: str) -> list[AIMessageChunk]:
         began_reasoning = self._parser.is_reasoning
         parts = self._parser.feed(text)
         has_thought = any(isinstance(part, Reasoning) for part in parts)
         self.was_reasoning = began_reasoning or self._parser.is_reasoning or has_thought
-        return [self._add(part) for part in parts]
+        return [chunk for part in parts for chunk in self._add(part)]
 
     def finish(self, *, cut: bool = False) -> list[AIMessageChunk]:
-        chunks = [self._add(part) for part in self._parser.finish(cut=cut)]
+        chunks = [chunk for part in self._parser.finish(cut=cut) for chunk in self._add(part)]
         answer, text = self._answer, "".join(self._texts)
         # A grammar cannot enforce every keyword of a schema.
         if cut or self._calls or not isinstance(answer, JsonAnswer) or answer.is_checked_by_caller:
@@ -75,20 +86,52 @@ class MessageParser:
             **fields,
         )
 
-    def _add(self, part: Part) -> AIMessageChunk:
+    def _add(self, part: Part) -> Iterator[AIMessageChunk]:
         if isinstance(part, Text):
             self._texts.append(part.text)
-            return AIMessageChunk(content=part.text)
-        if isinstance(part, Reasoning):
+            yield AIMessageChunk(content=part.text)
+        elif isinstance(part, Reasoning):
             self._thoughts.append(part.text)
-            return AIMessageChunk(content="", additional_kwargs={"reasoning_content": part.text})
+            yield AIMessageChunk(content="", additional_kwargs={"reasoning_content": part.text})
+        elif isinstance(part, CallSoFar):
+            yield from self._grow(part.name, part.arguments)
+        else:
+            yield from self._end_call(part)
+
+    def _grow(self, name: str | None, arguments: str) -> Iterator[AIMessageChunk]:
+        if self._open is None:
+            self._open = call_id, _ = f"call_{uuid.uuid4().hex[:24]}", arguments
+            yield self._call_chunk(name, arguments, call_id)
+        elif arguments.startswith(sent := self._open[1]) and arguments != sent:
+            self._open = self._open[0], arguments
+            yield self._call_chunk(None, arguments[len(sent) :], None)
+
+    def _end_call(self, call: Call | InvalidCall) -> Iterator[AIMessageChunk]:
+        sent = self._open[1] if self._open else ""
+        arguments = _completed(sent, call) if isinstance(call, Call) else None
+        if isinstance(call, Call) and arguments is None:
+            # What was sent cannot be taken back, so it is spoilt and the call sent anew.
+            yield from self._end_call(InvalidCall(call.name, sent, "sent again as the next call"))
+            arguments = to_json(call.arguments)
+        elif isinstance(call, InvalidCall):
+            arguments = sent + spoiler(sent) if sent else _inert(call)
+        yield from self._grow(call.name, arguments or "")
+        assert self._open
+        self._calls.append((self._open[0], call))
+        self._open = None
+
+    def _call_chunk(self, name: str | None, arguments: str, call_id: str | None) -> AIMessageChunk:
         # A call's index must come after those of the blocks before it, or it merges into them.
-        index = bool(self._thoughts) + bool(self._texts) + len(self._calls)
-        call_id = f"call_{uuid.uuid4().hex[:24]}"
-        self._calls.append((call_id, part))
-        args = to_json(part.arguments) if isinstance(part, Call) else _inert(part)
-        chunk = tool_call_chunk(name=part.name, args=args, id=call_id, index=index)
+        index = len([*self._thoughts[:1], *self._texts[:1], *self._calls])
+        chunk = tool_call_chunk(name=name, args=arguments, id=call_id, index=index)
         return AIMessageChunk(content="", tool_call_chunks=[chunk])
+
+
+def _completed(sent: str, call: Call) -> str | None:
+    """The arguments' whole JSON, if it can begin with what was sent."""
+    return next(
+        (text for text in (to_json(call.arguments), call.json) if text.startswith(sent)), None
+    )
 
 
 def _inert(call: InvalidCall) -> str:

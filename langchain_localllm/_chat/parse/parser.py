@@ -5,16 +5,21 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import regex
 
 from langchain_localllm._runtime.vocabulary import any_of
 
+from ..schema.tools import Toolset
 from ..syntax import CallSyntax, ReplyStart, ReplySyntax
 from ..turns import Call
-from .calls import ANY_NAME, InvalidCall, Schemas, read_section
+from .calls import ANY_NAME, InvalidCall, read_section
 from .cursor import loose_pattern
+from .partial import arguments_so_far
+from .unmarked import FENCE, UnmarkedCalls
 
+_MOST_TRIES = 16
 CUT_OFF = "cut off before it was complete"
 
 
@@ -28,44 +33,66 @@ class Reasoning:
     text: str
 
 
-Part = Text | Reasoning | Call | InvalidCall
+@dataclass(frozen=True)
+class CallSoFar:
+    """The next call, before it is known to be whole and valid."""
+
+    name: str
+    arguments: str
+
+
+Part = Text | Reasoning | Call | InvalidCall | CallSoFar
 
 
 class ReplyParser:
-    """A call is only ever given out whole, so all are read when the reply ends."""
+    """A `Call` is only ever given out whole and valid."""
 
     def __init__(
         self,
         syntax: ReplySyntax,
         start: ReplyStart,
-        schemas: Schemas | None,
+        tools: Toolset | None,
         *,
         is_prose: bool = True,
+        streams_calls: bool = False,
     ) -> None:
         """Unless the answer `is_prose`, it is taken as it stands once it has begun."""
         self._syntax = syntax
-        self._schemas = schemas
+        self._tools = tools
+        self._streams_calls = streams_calls
         self._buffer = ""
         self._space = ""  # Held back, since markup may follow it.
         self._drops_space = start.needs_space or start.reasoning == "open"
         self._has_text = False
-        self._section: list[str] = []
+        self._held: list[str] = []  # Calls, or what may turn out to be calls.
+        self._held_length = self._next_reading = self._calls_given = 0
         self._parts: list[Part] = []
-        self._ended = False
-        triggers = {call.trigger for call in syntax.calls} - {""}
-        self._triggers = triggers
+        self._ended = self._is_cut = False
+        self._triggers = triggers = {call.trigger for call in syntax.calls} - {""}
         self._in_prose = regex.compile(
             any_of([*triggers, *syntax.hidden] if is_prose else ()).pattern
         )
         self._holds_space = is_prose and bool(triggers or syntax.hidden)
-        heads = [self._head_pattern(call) for call in syntax.calls]
-        self._call_head = regex.compile("|".join(heads) or "(?!)")
+        heads = "|".join(self._head_pattern(call) for call in syntax.calls) or "(?!)"
+        fence = FENCE if is_prose and triggers else "(?!)"
+        self._call_head = regex.compile(f"(?:({fence})(?={any_of(triggers).pattern}))?(?:{heads})")
+        self._unmarked = None
+        if is_prose and tools and tools.callable_names and syntax.calls:
+            self._unmarked = UnmarkedCalls(syntax.calls[0], tools)
+        if syntax.reasoning:
+            self._closer = syntax.reasoning.close.strip() or syntax.reasoning.close
+            openings = [
+                rf"(?={re.escape(c.trigger)}){loose_pattern(c.opening)}"
+                for c in syntax.calls
+                if c.trigger
+            ]
+            self._in_reasoning = regex.compile("|".join([re.escape(self._closer), *openings]))
         states = {"open": self._reasoning, "possible": self._opening, "over": self._answer}
         self._state: Callable[[], bool] = self._text if start.in_text else states[start.reasoning]
 
     @property
     def is_reasoning(self) -> bool:
-        return self._state == self._reasoning
+        return self._state in (self._reasoning, self._call_in_reasoning)
 
     def feed(self, text: str) -> list[Part]:
         self._buffer += text
@@ -78,7 +105,7 @@ class ReplyParser:
         """`cut` says that the model was stopped, so a half-written opening is not prose."""
         if cut and self._has_half_an_opening():
             self._begin_calls()
-        self._ended = True
+        self._ended, self._is_cut = True, cut
         parts = self.feed("")
         while self._state == self._calls:
             self._read_calls(cut)
@@ -97,26 +124,62 @@ class ReplyParser:
         return found is not None
 
     def _reasoning(self) -> bool:
-        assert self._syntax.reasoning
-        closer = self._syntax.reasoning.close
-        match = self._emit_until(regex.compile(re.escape(closer.strip() or closer)), Reasoning)
+        match = self._emit_until(self._in_reasoning, Reasoning)
+        if match == self._closer:
+            self._pass_markup(len(match))
+            self._state = self._answer
+        elif match:
+            self._state = self._call_in_reasoning
+        return bool(match)
+
+    def _call_in_reasoning(self) -> bool:
+        """It is a call if the reply ends with it, and only a thought if that closes or is cut."""
+        closed = self._buffer.find(self._closer)
+        if closed < 0 and not self._ended:
+            self._hold(max(0, len(self._buffer) - len(self._closer)))
+            return False
+        self._hold(len(self._buffer) if closed < 0 else closed)
+        text = self._take_held()
+        starts = (
+            (m.start() for m in self._in_reasoning.finditer(text))
+            if closed < 0 and not self._is_cut
+            else ()
+        )
+        for start in islice(starts, _MOST_TRIES):
+            section = read_section(text[start:], self._syntax.calls, self._tools)
+            if section.is_closed and not text[start + section.end :].strip():
+                self._emit(text[:start], Reasoning)
+                self._parts += section.calls
+                break
+        else:
+            self._emit(text, Reasoning)
+        self._state = self._reasoning
+        return closed >= 0
+
+    def _preamble(self) -> bool:
+        assert self._syntax.preamble
+        match = self._emit_until(regex.compile(re.escape(self._syntax.preamble.close)), Text)
         if match:
             self._pass_markup(len(match))
             self._state = self._answer
         return bool(match)
 
     def _answer(self) -> bool:
-        found = self._take_marker(self._syntax.text_open.strip(), self._syntax.text_open)
-        if found is None:
+        syntax = self._syntax
+        preamble = syntax.preamble.open if syntax.preamble else ""
+        for marker, state in ((syntax.text_open, self._text), (preamble, self._preamble)):
+            if (found := self._take_marker(marker.strip(), marker)) is not False:
+                self._state = state if found else self._state
+                return bool(found)
+        head = self._call_head.match(self._buffer, partial=not self._ended)
+        if head and not head.partial:
+            self._begin_calls(len(head[1] or ""))
+            return True
+        pattern = self._unmarked.head if self._unmarked and not self._has_text else None
+        unmarked = pattern and pattern.match(self._buffer, partial=not self._ended)
+        if head or (unmarked and unmarked.partial):
             return False
-        if not found:
-            head = self._call_head.match(self._buffer, partial=not self._ended)
-            if head and head.partial:
-                return False
-            if head:
-                self._begin_calls()
-                return True
-        self._state = self._text
+        self._state = self._maybe_unmarked if unmarked else self._text
         return True
 
     def _text(self) -> bool:
@@ -129,15 +192,55 @@ class ReplyParser:
         return bool(match)
 
     def _calls(self) -> bool:
-        self._section.append(self._buffer)
-        self._buffer = ""
+        self._hold(len(self._buffer))
+        # Reading all of it at each token would take time that grows with its square.
+        if self._streams_calls and self._tools and self._held_length > self._next_reading:
+            self._next_reading = int(self._held_length * 1.02)
+            self._report_progress(self._tools)
         return False
+
+    def _maybe_unmarked(self) -> bool:
+        self._hold(len(self._buffer))
+        if not self._ended or not self._unmarked:
+            return False
+        answer = self._take_held()
+        if calls := () if self._is_cut else self._unmarked.read(answer):
+            self._pass_markup(0)
+            self._parts += calls
+        else:
+            self._buffer = answer
+        self._state = self._text
+        return True
+
+    def _hold(self, length: int) -> None:
+        self._held.append(self._buffer[:length])
+        self._held_length, self._buffer = self._held_length + length, self._buffer[length:]
+
+    def _take_held(self) -> str:
+        text, self._held, self._held_length, self._next_reading = "".join(self._held), [], 0, 0
+        return text
+
+    def _report_progress(self, tools: Toolset) -> None:
+        text = "".join(self._held)
+        section = read_section(text, self._syntax.calls, tools)
+        name = section.open_arguments and section.calls[-1].name
+        if not (section.open_arguments and name and name in tools.callable_names):
+            return
+        self._parts += section.calls[self._calls_given : -1]
+        self._calls_given = len(section.calls) - 1
+        syntax, start = section.open_arguments
+        self._parts.append(
+            CallSoFar(name, arguments_so_far(syntax, text[start:], tools.schemas[name]))
+        )
 
     def _head_pattern(self, call: CallSyntax) -> str:
         if call.trigger:
             return re.escape(call.trigger)
-        is_bound = call.is_known_by_name and self._schemas is not None
-        name = any_of(self._schemas or ()).pattern if is_bound else ANY_NAME
+        name = (
+            any_of(self._tools.schemas).pattern
+            if call.is_known_by_name and self._tools
+            else ANY_NAME
+        )
         return rf"{loose_pattern(call.opening)}\s*(?:{name}){loose_pattern(call.after_name)}"
 
     def _take_marker(self, marker: str, full: str = "") -> bool | None:
@@ -157,20 +260,23 @@ class ReplyParser:
         match = pattern.search(self._buffer, partial=not self._ended)
         end = match.start() if match else len(self._buffer)
         text, self._buffer = self._buffer[:end], self._buffer[end:]
+        self._emit(text, kind)
+        return match[0] if match and not match.partial else ""
+
+    def _emit(self, text: str, kind: type[Text | Reasoning]) -> None:
         body = text.rstrip() if self._holds_space or kind is Reasoning else text
         if body.strip() or (body and not self._drops_space):
             self._parts.append(kind(body.lstrip() if self._drops_space else self._space + body))
             self._space, self._drops_space = "", False
             self._has_text |= kind is Text
         self._space += text[len(body) :]
-        return match[0] if match and not match.partial else ""
 
     def _pass_markup(self, length: int) -> None:
         self._buffer = self._buffer[length:]
         self._space, self._drops_space = "", not self._has_text
 
-    def _begin_calls(self) -> None:
-        self._pass_markup(0)
+    def _begin_calls(self, markup: int = 0) -> None:
+        self._pass_markup(markup)
         self._state = self._calls
 
     def _has_half_an_opening(self) -> bool:
@@ -178,17 +284,18 @@ class ReplyParser:
             return False
         if self._state == self._text:
             return len(self._buffer) > 1 and any(t.startswith(self._buffer) for t in self._triggers)
-        return self._call_head.match(self._buffer, partial=True) is not None
+        head = self._call_head.match(self._buffer, partial=True)
+        return head is not None and self._state != self._maybe_unmarked and self._buffer[0] != "`"
 
     def _read_calls(self, cut: bool) -> None:
-        text = "".join(self._section)
-        section = read_section(text, self._syntax.calls, self._schemas)
+        text = self._take_held()
+        section = read_section(text, self._syntax.calls, self._tools)
         if section.is_broken and cut and isinstance(last := section.calls[-1], InvalidCall):
             section.calls[-1] = replace(last, reason=CUT_OFF)
-        self._parts += section.calls
+        self._parts += section.calls[self._calls_given :]
         rest = "" if section.is_broken else text[section.end :]
-        self._section, self._state = [], self._text
-        self._buffer = rest if rest.strip() else ""
+        self._calls_given, self._state = 0, self._text
+        self._buffer = "" if "```".startswith(rest.strip()) else rest
         first = self._syntax.calls[0]
         another = loose_pattern(first.separator + first.call_open)
         if cut and self._buffer and regex.fullmatch(another, self._buffer, partial=True):

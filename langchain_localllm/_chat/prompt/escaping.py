@@ -6,8 +6,10 @@ tokenizer is told to cut at each one that stood inside a marker, so that it spel
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Set
 from dataclasses import dataclass
+from functools import partial
+from numbers import Number
 from typing import Any
 
 from langchain_localllm._runtime.vocabulary import any_of
@@ -30,6 +32,39 @@ class PromptText:
     """Offsets that no token may span."""
 
 
+class _EscapedObject:
+    """Stands in for any other object. Whatever a template gets out of it is escaped."""
+
+    def __init__(self, value: Any, escape: Callable[[Any], Any]) -> None:
+        self.__value, self.__escape = value, escape
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self.__escape(getattr(self.__value, name))
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.__escape(self.__value[key])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__escape(self.__value(*args, **kwargs))
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__escape, self.__value)
+
+    def __len__(self) -> int:
+        return len(self.__value)
+
+    def __bool__(self) -> bool:
+        return bool(self.__value)
+
+    def __str__(self) -> str:
+        return str(self.__escape(str(self.__value)))
+
+    def __repr__(self) -> str:
+        return str(self.__escape(repr(self.__value)))
+
+
 class Escaper:
     def __init__(self, markers: Collection[str] = ()) -> None:
         self._markers = any_of(markers)
@@ -37,15 +72,22 @@ class Escaper:
         words = [marker for marker in markers if marker[0].isalnum()]
         self._risky = re.compile(f"(?={any_of([*symbols, *words]).pattern}).", re.DOTALL)
 
-    def escape(self, value: Any) -> Any:
-        """Flag a string, or every string in a JSON value."""
+    def escape(self, value: Any, *, mends: bool = False) -> Any:
+        """Flag all text in a value. `mends` replaces half of a character with U+FFFD."""
+        escape = partial(self.escape, mends=mends)
         if isinstance(value, str):
-            return self._risky.sub(rf"\g<0>{_FLAG}", value.replace(ESCAPE, _ITSELF))
+            text = (
+                value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+                if mends
+                else value
+            )
+            return self._risky.sub(rf"\g<0>{_FLAG}", text.replace(ESCAPE, _ITSELF))
         if isinstance(value, Mapping):
-            return {self.escape(key): self.escape(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.escape(item) for item in value]
-        return value
+            keys = (key if isinstance(key, str | int | float | None) else str(key) for key in value)
+            return dict(zip(map(escape, keys), map(escape, value.values()), strict=True))
+        if isinstance(value, list | tuple | Set):
+            return [escape(item) for item in value]
+        return value if isinstance(value, Number | None) else _EscapedObject(value, escape)
 
     def resolve(self, rendered: str) -> PromptText:
         parts: list[str] = []

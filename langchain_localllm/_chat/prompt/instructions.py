@@ -6,7 +6,7 @@ from typing import Any
 
 from ..call_writer import to_json, write_calls
 from ..family import Family
-from ..schema.schema import map_subschemas
+from ..schema.nodes import map_subschemas
 from ..schema.tools import ToolDefinition
 from ..syntax import CallSyntax
 from ..turns import Call, Turn, join, with_instructions

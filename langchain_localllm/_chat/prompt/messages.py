@@ -1,6 +1,9 @@
 """LangChain's messages, in any of their content shapes, as plain turns."""
 
+import json
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +12,7 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from langchain_localllm._runtime.vocabulary import check_size
 
+from ..call_writer import to_json
 from ..turns import Call, Turn
 from .escaping import Escaper
 
@@ -18,13 +22,22 @@ _ROLES = {
     **dict.fromkeys(("ai", "assistant"), "assistant"),
     **dict.fromkeys(("tool", "function"), "tool"),
 }
+_MEDIA = ("image", "audio", "video", "file", "document", "input_image", "input_audio", "input_file")
 # The first three repeat what a message's `tool_calls` hold. The last cannot be read.
 _SKIPPED_BLOCKS = ("tool_call", "tool_call_chunk", "invalid_tool_call", "redacted_thinking")
 
 
 def to_turns(messages: Iterable[BaseMessage], escaper: Escaper) -> list[Turn]:
-    turns = [turn for message in messages for turn in _turns_of(message)]
-    check_size(sum(len(t.text) + len(t.reasoning) + len(repr(t.calls)) for t in turns))
+    turns: list[Turn] = []
+    for index, message in enumerate(messages):
+        try:
+            turns += _turns_of(message)
+        except (TypeError, KeyError, AttributeError, ValueError) as error:
+            raise ModelInvalidRequestError(
+                f"The content of message {index} is not text or well-formed blocks: {error!r:.200}"
+            ) from error
+    sizes = [len(turn.text) + len(turn.reasoning) + len(repr(turn.calls)) for turn in turns]
+    check_size(sum(sizes))
     if not turns:
         raise ModelInvalidRequestError("There are no messages. Give at least one.")
     return [_escaped(turn, escaper) for turn in turns]
@@ -38,16 +51,18 @@ def _turns_of(message: BaseMessage) -> Iterator[Turn]:
         if kind in ("text", "text-plain", "input_text", "output_text") and "text" in block:
             texts.append(block["text"])
         elif kind in ("reasoning", "thinking"):
-            thoughts.append(block.get(kind, ""))
+            thoughts += [block.get(kind, ""), *(part["text"] for part in block.get("summary", ()))]
         elif kind == "refusal":
             texts.append(block.get(kind, ""))
-        elif kind == "tool_use":
-            if all(call.id != block["id"] for call in calls):
-                calls.append(Call(block["name"], block["input"], block["id"]))
+        elif kind in ("tool_use", "function_call"):
+            if (call := _call_in(block)).id not in (known.id for known in calls):
+                calls.append(call)
         elif kind == "tool_result":
             result = ToolMessage(block.get("content", ""), tool_call_id=block["tool_use_id"])
             result.status = "error" if block.get("is_error") else "success"
             yield from _turns_of(result)
+        elif role == "tool":  # The caller did not write it, and could not mend it.
+            texts.append(_in_place_of(block))
         elif kind not in _SKIPPED_BLOCKS:
             raise ModelInvalidRequestError(
                 f"A {message.type} message holds a block of type {kind!r}, and these models read "
@@ -60,6 +75,8 @@ def _turns_of(message: BaseMessage) -> Iterator[Turn]:
     if getattr(message, "status", None) == "error" and not text.lower().startswith("error"):
         text = f"Error: {text}"
     reasoning = "".join(thoughts) or message.additional_kwargs.get("reasoning_content") or ""
+    if not isinstance(reasoning, str):
+        raise TypeError("`reasoning_content` must be text")
     call_id = getattr(message, "tool_call_id", "")
     yield Turn(role, text, reasoning, tuple(calls), call_id, message.name or "")
 
@@ -88,8 +105,30 @@ def _calls_of(message: BaseMessage) -> list[Call]:
     ]
 
 
+def _call_in(block: Mapping[str, Any]) -> Call:
+    """Anthropic's `tool_use`, or a `function_call` of OpenAI's Responses API."""
+    call_id = block.get("call_id") or block["id"]
+    if "input" in block:
+        return Call(str(block["name"]), dict(block["input"]), call_id)
+    with suppress(ValueError):
+        if isinstance(arguments := json.loads(block["arguments"] or "{}"), dict):
+            return Call(str(block["name"]), arguments, call_id)
+    return Call(str(block["name"]), {"invalid_arguments": block["arguments"]}, call_id)
+
+
+def _in_place_of(block: Mapping[str, Any]) -> str:
+    kind = str(block.get("type")).removesuffix("_url")
+    if kind not in _MEDIA:
+        return to_json(block)
+    warnings.warn(f"A tool's result holds {kind} data, which this model cannot read.", stacklevel=2)
+    return f"[{kind} left out: this model reads only text]"
+
+
 def _escaped(turn: Turn, escaper: Escaper) -> Turn:
-    escape = escaper.escape
+    def escape(value: Any) -> Any:
+        # Only the caller can mend the caller's own text, so there a broken character is refused.
+        return escaper.escape(value, mends=turn.role in ("tool", "assistant"))
+
     return replace(
         turn,
         text=escape(turn.text),

@@ -16,6 +16,7 @@ from .escaping import END
 from .history import History
 from .instructions import tool_instructions
 from .template import RenderError, Template
+from .tool_display import ToolDisplay
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +27,8 @@ class TemplateFormat:
     history: History
     syntax: ReplySyntax
     syntax_without_tools: ReplySyntax
-    shows_tools: bool
+    tool_display: ToolDisplay | None
+    """None where the template does not show tools, so that our instructions must."""
     writes_calls: bool
     markup: str
     """All text in which to look for the markers that this format uses."""
@@ -38,11 +40,12 @@ class TemplateFormat:
         if self.family.present:
             turns, tools = self.family.present(turns, tools), ()
         variables = {"add_generation_prompt": not turns[-1].text.endswith(END), **variables}
-        if tools and self.shows_tools:
-            # Many templates walk a schema by hand, and trip over a rich one.
+        if tools and self.tool_display:
             with suppress(RenderError):
                 fitted = self.history.fit(turns, has_tools=True)
-                text = self.template.render(fitted, tools, **variables)
+                text = self.template.render(
+                    fitted, [*map(self.tool_display.fit, tools)], **variables
+                )
                 if text and all(word in text for tool in tools for word in _words_of(tool)):
                     return text
         if tools:

@@ -1,8 +1,10 @@
 """Jinja's sandbox, with bounds on a template's work and on the size of what it builds."""
 
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any, NoReturn
 
@@ -21,7 +23,20 @@ _WIDEST_NUMBER = 4096  # bits
 _WIDE_FIELD = re.compile(r"[%{][^%{}\s]{0,20}?(\d{7}|\*|\{)")
 _PADDING = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice", "tojson"}
 
-_steps: ContextVar[list[int]] = ContextVar("steps")
+_GROWING = {*_PADDING, "replace", "join", "format"}
+_MOST_BUILT = 10 * _LARGEST
+_SECONDS = 5
+
+
+@dataclass
+class _Work:
+    steps: int = 0
+    built: int = 0
+    deadline: float = field(default_factory=lambda: time.thread_time() + _SECONDS)
+    next_look: float = 0
+
+
+_work: ContextVar[_Work] = ContextVar("work")
 
 
 class RunawayTemplateError(ModelInvalidRequestError):
@@ -30,20 +45,39 @@ class RunawayTemplateError(ModelInvalidRequestError):
 
 def _refuse() -> NoReturn:
     raise RunawayTemplateError(
-        f"The chat template takes more than {_MOST_STEPS:,} steps, or builds more than "
-        f"{_LARGEST:,} characters. Shorten the conversation, or pass another `chat_template`."
+        f"The chat template takes more than {_SECONDS} seconds or {_MOST_STEPS:,} steps, or builds "
+        f"more than {_LARGEST:,} characters. Shorten the conversation, or pass another "
+        "`chat_template`."
     )
 
 
 def reset_steps() -> None:
-    _steps.set([0])
+    _work.set(_Work())
 
 
 def _step(count: int = 1) -> None:
-    steps = _steps.get()
-    steps[0] += count
-    if steps[0] > _MOST_STEPS:
+    work = _work.get()
+    work.steps += count
+    # One step over a long text can take milliseconds. The thread's own clock is slow to read.
+    is_late = False
+    if (now := time.monotonic()) > work.next_look:
+        work.next_look, is_late = now + 0.1, time.thread_time() > work.deadline
+    if is_late or work.steps > _MOST_STEPS:
         _refuse()
+
+
+def _count_built(characters: int) -> None:
+    work = _work.get()
+    work.built += characters
+    if work.built > _MOST_BUILT:
+        _refuse()
+
+
+def _counted_result(value: Any) -> Any:
+    # An item of a list takes about as much memory as 64 characters.
+    if isinstance(value, str | list):
+        _count_built(len(value) if isinstance(value, str) else 64 * len(value))
+    return value
 
 
 def _counted(items: Iterable[Any]) -> Iterator[Any]:
@@ -63,11 +97,14 @@ def _size(value: Any) -> int:
 
 
 def _bounded(value: Any) -> Any:
+    _step()
     return _refuse() if _size(value) > _LARGEST else value
 
 
 def _check_growth(name: str, subject: Any, arguments: list[Any]) -> None:
     """Before the operations that can make far more than they are given."""
+    if name not in _GROWING:
+        return
     texts = [argument for argument in arguments if isinstance(argument, str)]
     size = 0
     if name in _PADDING:
@@ -97,7 +134,7 @@ class _Counting(NodeTransformer):
         self.generic_visit(node)
         return node if getattr(node, "ctx", "load") != "load" else _through("_bounded", node)
 
-    visit_Concat = visit_List = visit_Tuple = visit_Dict = _visit_builder
+    visit_Concat = visit_Compare = visit_List = visit_Tuple = visit_Dict = _visit_builder
 
 
 def _through(name: str, node: nodes.Node) -> nodes.Filter:
@@ -111,7 +148,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         # The optimizer would run a template's constant expressions outside the bounds.
         super().__init__(optimized=False, **options)
         self.filters |= filters
-        for name in self.filters.keys() & {*_PADDING, "replace", "join", "format"}:
+        for name in self.filters:
             self.filters[name] = _checked_filter(name, self.filters[name])
         self.filters |= {"_counted": _counted, "_bounded": _bounded}
         del self.globals["lipsum"]
@@ -135,14 +172,19 @@ class Sandbox(ImmutableSandboxedEnvironment):
         method = getattr(function, "__wrapped__", function)  # The sandbox wraps `format`.
         if isinstance(subject := getattr(method, "__self__", None), str):
             _check_growth(method.__name__, subject, [*args, *kwargs.values()])
-        result = super().call(context, function, *args, **kwargs)
+        given = [*args, *(v for name, v in kwargs.items() if not name.startswith("_"))]
+        _count_built(sum(len(value) for value in given if isinstance(value, str)))
+        result = _counted_result(super().call(context, function, *args, **kwargs))
         return _bounded(result) if function is dict else result
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        _step()
         numbers = [side for side in (left, right) if isinstance(side, int)]
         if operator == "+":
             is_large = isinstance(left, str | list | tuple) and isinstance(right, Sized)
             is_large = is_large and len(left) + len(right) > _LARGEST
+            if isinstance(left, list | tuple) and isinstance(right, list | tuple):
+                _count_built(_size(min(right, left, key=len)))
         elif len(numbers) == 2:
             bits = left.bit_length() * right if operator == "**" else left.bit_length()
             is_large = bits > _WIDEST_NUMBER
@@ -159,7 +201,8 @@ def _checked_filter(name: str, original: Callable[..., Any]) -> Callable[..., An
 
     @wraps(original)
     def checked(*args: Any, **kwargs: Any) -> Any:
+        _step()
         _check_growth(name, args[first], [*args[first + 1 :], *kwargs.values()])
-        return original(*args, **kwargs)
+        return _counted_result(original(*args, **kwargs))
 
     return checked

@@ -23,6 +23,7 @@ from .escaping import ESCAPE
 from .sandbox import RunawayTemplateError, Sandbox, reset_steps
 
 _ESCAPE_IN_ASCII = json.dumps(ESCAPE).strip('"')
+_LONGEST_SOURCE = 250_000
 _JSON_ESCAPE = re.compile(r"\\(?:u....|.)")
 # Templates disagree on what to call it.
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -52,12 +53,20 @@ class Template:
     @classmethod
     def compile(cls, source: str, bos_token: str, eos_token: str) -> Template:
         source = source.removeprefix("\ufeff")
+        if len(source) > _LONGEST_SOURCE:
+            raise ModelInvalidRequestError(
+                f"`chat_template` has over {_LONGEST_SOURCE:,} characters. Pass a shorter one."
+            )
         try:
             compiled = _environment().compile_bounded(source)
         except TemplateSyntaxError as error:
             raise ModelInvalidRequestError(
                 f"Line {error.lineno} of the chat template is not valid Jinja: {error.message} "
                 "Correct it, or pass another `chat_template`."
+            ) from None
+        except (SyntaxError, RecursionError, ValueError) as error:  # Python's own limits
+            raise ModelInvalidRequestError(
+                f"The chat template cannot be compiled ({error!s:.200}). Pass another."
             ) from None
         return cls(source, compiled, {"bos_token": bos_token, "eos_token": eos_token})
 
@@ -139,3 +148,29 @@ def _environment() -> Sandbox:
     environment.globals["raise_exception"] = _raise
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment
+
+
+def named_templates(text: str) -> dict[str, str]:
+    """Jinja text, or the JSON in which repositories ship it: one template, or several by name."""
+    try:
+        config = json.loads(text.removeprefix("\ufeff"))
+    except (ValueError, RecursionError):
+        if re.match(r'\ufeff?\s*\{\s*"chat_template"', text):
+            raise ModelInvalidRequestError(
+                "`chat_template` is JSON that is cut short or damaged."
+            ) from None
+        return {"default": text}
+    match config:
+        case {"chat_template": str(template)}:
+            return {"default": template}
+        case {"chat_template": [_, *_] as listed} if all(_is_named(one) for one in listed):
+            return {one["name"]: one["template"] for one in listed}
+    raise ModelInvalidRequestError(
+        '`chat_template` is JSON without a "chat_template" in it. Give Jinja text, or its file.'
+    )
+
+
+def _is_named(entry: Any) -> bool:
+    return isinstance(entry, dict) and all(
+        isinstance(entry.get(k), str) for k in ("name", "template")
+    )

@@ -10,7 +10,10 @@ from typing import Any
 
 from langchain_core.exceptions import ModelInvalidRequestError
 
+from langchain_localllm._runtime.vocabulary import check_text
+
 from ..call_writer import to_json
+from .grammar_limits import check_grammar_depth
 from .limits import check_schema_size
 from .schema import Schema
 from .tools import schema_of
@@ -32,7 +35,8 @@ class JsonAnswer:
             return cls(Schema.of(schema_of({"schema": source})))
         if kind != "json_schema":
             return cls(Schema.of(schema_of(response_format)))
-        source = (response_format.get("json_schema") or {}).get("schema")
+        inner = response_format.get("json_schema")
+        source = inner.get("schema") if isinstance(inner, Mapping) else None
         if not isinstance(source, Mapping):
             raise ModelInvalidRequestError(
                 'This response_format has no schema. Write {"type": "json_schema", '
@@ -44,7 +48,7 @@ class JsonAnswer:
     def problem_with(self, text: str) -> str | None:
         try:
             return self.schema.problem_with(json.loads(text))
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             return f"it is not JSON: {error}"
 
 
@@ -56,10 +60,15 @@ CHECKED_BY_CALLER = "_checked_by_caller"
 class LarkAnswer:
     source: str
 
+    def __post_init__(self) -> None:
+        check_text(self.source)
+        check_grammar_depth(self.source)
+
     @classmethod
     def from_regex(cls, pattern: str) -> LarkAnswer:
         from llguidance import regex_to_lark
 
+        check_text(pattern)
         # The whole reply must match, so anchors add nothing, and llguidance refuses them.
         bare = re.sub(r"^\^|(?<!\\)\$$", "", pattern)
         return cls(f"start: /{regex_to_lark(bare)}/")
@@ -72,13 +81,16 @@ class LarkAnswer:
     def from_grammar(cls, grammar: str) -> LarkAnswer:
         from llguidance import gbnf_to_lark
 
+        check_text(grammar)
         text = "\n".join(re.split(r"\r?\n", grammar.removeprefix("\ufeff")))
         if not re.search(r"^\s*root\s*::=", text, re.MULTILINE):
             return cls(text)
+        check_grammar_depth(text)  # Converting it takes time that grows with its depth.
         try:
-            return cls(gbnf_to_lark.gbnf_to_lark(text))
+            lark = gbnf_to_lark.gbnf_to_lark(text)
         except Exception as error:  # It raises a bare Exception for some mistakes.
-            raise ModelInvalidRequestError(f"`grammar` is not valid GBNF: {error}") from None
+            raise ModelInvalidRequestError(f"`grammar` is not valid GBNF: {error!s:.300}") from None
+        return cls(lark)
 
 
 Answer = JsonAnswer | LarkAnswer

@@ -1,51 +1,74 @@
 """The limits on a schema, which are checked before anything walks it or writes it out."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from langchain_core.exceptions import ModelInvalidRequestError
 
+from langchain_localllm._common.graphs import longest_chain
+
+from .nodes import resolve
+
 MOST_TOOLS = 1024
 _DEEPEST = 64
 _MOST_VALUES = 50_000
 _MOST_CHARACTERS = 1_000_000
+_LONGEST_CHAIN = 256
+
+
+@dataclass
+class _Size:
+    values: int = 0
+    depth: int = 0
+    characters: int = 0
+
+    def add(self, value: Any, depth: int, target: _Size) -> None:
+        self.values += 1 + target.values
+        self.depth = max(self.depth, depth + target.depth)
+        self.characters += target.characters + (len(value) if isinstance(value, str) else 0)
+        if (
+            self.values > _MOST_VALUES
+            or self.depth > _DEEPEST
+            or self.characters > _MOST_CHARACTERS
+        ):
+            raise ModelInvalidRequestError(
+                f"The schema is too large. With its references written out it may have "
+                f"{_MOST_VALUES:,} values and {_DEEPEST} levels, and its texts "
+                f"{_MOST_CHARACTERS:,} characters. Simplify it, or split it over several calls."
+            )
 
 
 def check_schema_size(schema: Mapping[str, Any]) -> None:
-    characters = 0
-    for count, (value, depth) in enumerate(_values(schema)):
-        characters += len(value) if isinstance(value, str) else 0
-        _check(count, depth, characters)
+    as_written, nothing = _Size(), _Size()
+    for value, depth in _values(schema):
+        as_written.add(value, depth, nothing)
+    parts, references = _references(schema)
     try:
-        order = list(TopologicalSorter(_references(schema)).static_order())
-    except CycleError:
-        return  # A recursive schema keeps its references.
-    parts, sizes = _parts(schema), dict[str, tuple[int, int]]()
+        order = list(TopologicalSorter(references).static_order())
+    except CycleError:  # A recursive schema keeps its references.
+        if longest_chain(references) > _LONGEST_CHAIN:
+            raise ModelInvalidRequestError(
+                f"The schema is too large: its references lead through more than {_LONGEST_CHAIN} "
+                "definitions in a row. Simplify it, or split it over several calls."
+            ) from None
+        return
+    sizes: dict[str, _Size] = {}
     for name in order:
-        count = deepest = 0
-        for value, depth in _values(parts.get(name)):
-            more, deeper = sizes.get(_target(value), (0, 0))
-            count, deepest = count + 1 + more, max(deepest, depth + deeper)
-        _check(count, deepest, 0)
-        sizes[name] = count, deepest
+        sizes[name] = size = _Size()
+        for value, depth in _values(parts[name]):
+            size.add(value, depth, sizes.get(_target(value), nothing))
 
 
 def is_recursive(schema: Mapping[str, Any]) -> bool:
     try:
-        TopologicalSorter(_references(schema)).prepare()
+        TopologicalSorter(_references(schema)[1]).prepare()
     except CycleError:
         return True
     return False
-
-
-def _check(count: int, depth: int, characters: int) -> None:
-    if count > _MOST_VALUES or depth > _DEEPEST or characters > _MOST_CHARACTERS:
-        raise ModelInvalidRequestError(
-            f"The schema is too large. With its references written out it may have "
-            f"{_MOST_VALUES:,} values and {_DEEPEST} levels, and its texts {_MOST_CHARACTERS:,} "
-            "characters. Simplify it, or split it over several calls."
-        )
 
 
 def _values(root: Any) -> Iterator[tuple[Any, int]]:
@@ -64,15 +87,15 @@ def _target(value: Any) -> str:
     return reference if isinstance(reference, str) else ""
 
 
-def _parts(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """The root and each definition, by the reference that names it."""
-    sections = [name for name in ("$defs", "definitions") if isinstance(schema.get(name), Mapping)]
-    named = {f"#/{at}/{name}": body for at in sections for name, body in schema[at].items()}
-    return {"#": {key: value for key, value in schema.items() if key not in sections}, **named}
-
-
-def _references(schema: Mapping[str, Any]) -> dict[str, set[str]]:
-    return {
-        name: {_target(value) for value, _ in _values(part)} - {""}
-        for name, part in _parts(schema).items()
-    }
+def _references(schema: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, set[str]]]:
+    """The root and all that it refers to, and what each of those refers to itself."""
+    parts = {"#": {k: v for k, v in schema.items() if k not in ("$defs", "definitions")}}
+    references: dict[str, set[str]] = {}
+    unseen = ["#"]
+    while unseen:
+        name = unseen.pop()
+        references[name] = {_target(value) for value, _ in _values(parts[name])} - {""}
+        for target in references[name] - parts.keys():
+            parts[target] = resolve(schema, target)
+            unseen.append(target)
+    return parts, references

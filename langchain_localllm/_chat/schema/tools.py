@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import reprlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.utils.function_calling import convert_to_json_schema, convert_to_openai_tool
+from langchain_core.utils.json_schema import dereference_refs
 from pydantic import BaseModel, TypeAdapter
 
 from .limits import MOST_TOOLS, check_schema_size, is_recursive
-from .schema import Schema, resolve
+from .nodes import resolve, without_keywords, without_nulls
+from .schema import Schema
 
 ToolDefinition = dict[str, Any]
 """OpenAI's shape: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
@@ -30,7 +34,7 @@ def _schema_of(schema: Any) -> dict[str, Any]:
     ):
         return TypeAdapter(schema).json_schema()
     if isinstance(schema, Mapping):
-        function = schema.get("function", schema)
+        function = schema["function"] if isinstance(schema.get("function"), Mapping) else schema
         wrapped = (function.get(key) for key in ("parameters", "input_schema", "schema"))
         return dict(next((inner for inner in wrapped if isinstance(inner, Mapping)), schema))
     if hasattr(schema, "__fields__") and hasattr(schema, "schema"):  # Pydantic 1
@@ -39,36 +43,67 @@ def _schema_of(schema: Any) -> dict[str, Any]:
         return convert_to_json_schema(schema)
     except RecursionError:  # LangChain cannot convert a TypedDict that contains itself.
         return TypeAdapter(schema).json_schema()
+    except ValueError:
+        raise ModelInvalidRequestError(
+            f"{schema!r:.200} is no schema. Give a class, or a JSON Schema as a dict."
+        ) from None
 
 
 def define_tool(tool: Any) -> ToolDefinition:
-    source = getattr(tool, "tool_call_schema", tool)
     try:
-        original = schema_of(source) if isinstance(source, type | Mapping) else {}
-        # LangChain writes references out, which cuts a recursive schema short.
-        recursive = with_object_at_root(original) if is_recursive(original) else None
-        is_plain_class = isinstance(tool, type) and (recursive or dataclasses.is_dataclass(tool))
-        function = convert_to_openai_tool(recursive or original if is_plain_class else tool)[
-            "function"
-        ]
-    except (KeyError, ValueError, TypeError) as error:
+        function = _function_of(tool)
+        name, description = function["name"], function.get("description") or ""
+        parameters = without_nulls(function.get("parameters") or {})
+        if not (name and isinstance(name, str) and isinstance(description, str)):
+            raise TypeError("its name and description must be texts")
+        if not isinstance(parameters, dict) or not isinstance(
+            parameters.get("properties", {}), dict
+        ):
+            raise TypeError("its `parameters` and their `properties` must be objects")
+    except (KeyError, ValueError, TypeError, AttributeError, RecursionError) as error:
         raise ModelInvalidRequestError(
-            f"{tool!r:.200} cannot be used as a tool: {error}"
+            f"{reprlib.repr(tool)} cannot be used as a tool: {error!s:.300}"
         ) from error
-    parameters = recursive or function.get("parameters") or {}
+    parameters = {"type": "object", "properties": {}, **parameters}
     return {
         "type": "function",
-        "function": {
-            "name": function["name"],
-            "description": function.get("description") or "",
-            "parameters": {"type": "object", "properties": {}, **parameters},
-        },
+        "function": {"name": name, "description": description, "parameters": parameters},
     }
+
+
+def _function_of(tool: Any) -> Mapping[str, Any]:
+    """LangChain writes references out, without a bound, and cuts a recursive schema short."""
+    if isinstance(tool, Mapping):  # This it only unwraps.
+        function: dict[str, Any] = convert_to_openai_tool(with_object_at_root(dict(tool)))[
+            "function"
+        ]
+        if isinstance(parameters := function.get("parameters"), Mapping):
+            check_schema_size(parameters)
+            return {**function, "parameters": with_object_at_root(dict(parameters))}
+        return function
+    source = getattr(tool, "tool_call_schema", tool)
+    if callable(source) and not isinstance(source, type):
+        from langchain_core.tools import create_schema_from_function
+
+        name = getattr(source, "__name__", "tool")
+        source = create_schema_from_function(
+            name, source, filter_args=(), parse_docstring=True, include_injected=False
+        )
+    schema = schema_of({"schema": source} if isinstance(source, Mapping) else source)
+    if not is_recursive(schema) and not dataclasses.is_dataclass(tool):
+        return dict(convert_to_openai_tool(tool)["function"])
+    schema = with_object_at_root(schema)
+    if hasattr(tool, "tool_call_schema"):
+        return {"name": tool.name, "description": tool.description, "parameters": schema}
+    name, description = schema.pop("title", tool.__name__), schema.pop("description", "")
+    return {"name": name, "description": description, "parameters": schema}
 
 
 def with_object_at_root(schema: dict[str, Any]) -> dict[str, Any]:
     """Pydantic makes a recursive model a mere reference, and templates look for `properties`."""
-    if "$ref" not in schema:
+    if not isinstance(schema.get("$ref"), str) or not isinstance(
+        resolve(schema, schema["$ref"]), dict
+    ):
         return schema
     rest = {key: value for key, value in schema.items() if key != "$ref"}
     return {**resolve(schema, schema["$ref"]), **rest}
@@ -93,36 +128,79 @@ class Toolset:
         by_name: dict[str, ToolDefinition] = {}
         for tool in map(define_tool, tools):
             name = tool["function"]["name"]
-            known = by_name.setdefault(name, tool)["function"]["parameters"]
-            if list(known["properties"]) != list(tool["function"]["parameters"]["properties"]):
+            known = by_name.setdefault(name, tool)
+            if known is not tool and _signature_of(known) != _signature_of(tool):
                 raise ModelInvalidRequestError(
                     f"Two different tools are named {name!r}. Rename one of them."
                 )
         schemas = {name: _parameters_of(tool) for name, tool in by_name.items()}
         every = cls(list(by_name.values()), schemas, list(by_name), parallel=parallel is not False)
-        return every._choosing(choice)
+        return every._choosing(choice, parallel)
 
-    def _choosing(self, choice: Any) -> Toolset:
-        if isinstance(choice, Mapping):
-            choice = choice.get("function", choice).get("name") or choice.get("type")
-        if choice in (None, "auto"):
+    def _choosing(self, choice: Any, parallel: bool | None) -> Toolset:
+        if isinstance(choice, Mapping) and isinstance(
+            allowed := choice.get("allowed_tools"), Mapping
+        ):
+            return self._allowing(allowed)._choosing(allowed.get("mode"), parallel)
+        choice = _name_in(choice)
+        if choice in (None, False, "auto"):
             return self
-        if choice in (False, "none"):
+        if choice == "none":
             return dataclasses.replace(self, callable_names=())
-        if choice in self.schemas:
+        if isinstance(choice, str) and choice in self.schemas:
             return dataclasses.replace(
-                self, callable_names=[choice], must_call=True, parallel=False
+                self, callable_names=[choice], must_call=True, parallel=bool(parallel)
             )
-        if choice in (True, "any", "required") and self.schemas:
+        if choice in (True, "any", "required") and self.callable_names:
             return dataclasses.replace(self, must_call=True)
         raise ModelInvalidRequestError(
-            f'tool_choice={choice!r} cannot be met. It takes "auto", "any", "none" or the name of '
-            f"a bound tool, and the bound tools are: {', '.join(self.schemas) or 'none'}."
+            f'tool_choice={choice!r:.200} cannot be met. It takes "auto", "any", "none" or a '
+            f"tool's name, and the bound tools are: {', '.join(self.schemas) or 'none':.500}."
         )
+
+    def _allowing(self, allowed: Mapping[str, Any]) -> Toolset:
+        """All are still shown, so that narrowing the choice keeps the cached prefix."""
+        tools = allowed.get("tools")
+        names: list[Any] = (
+            [_name_in(tool) for tool in tools] if isinstance(tools, list) else [tools]
+        )
+        if unknown := [
+            name for name in names if not (isinstance(name, str) and name in self.schemas)
+        ]:
+            raise ModelInvalidRequestError(
+                f"allowed_tools names {unknown[0]!r:.200}, which is not bound."
+            )
+        return dataclasses.replace(self, callable_names=list(dict.fromkeys(names)))
 
 
 def _parameters_of(tool: ToolDefinition) -> Schema:
     parameters = tool["function"]["parameters"]
     plain = {"type", "properties", "required", "title", "description"}
     takes_nothing = not parameters["properties"] and set(parameters) <= plain
-    return Schema.of({**parameters, "additionalProperties": False} if takes_nothing else parameters)
+    closed = {**parameters, "additionalProperties": False} if takes_nothing else parameters
+    try:
+        return Schema.of(closed, is_tool=True)
+    except ModelInvalidRequestError as error:
+        name = tool["function"]["name"]
+        raise ModelInvalidRequestError(f"The tool {name!r:.200} cannot be bound. {error}") from None
+
+
+def _name_in(choice: Any) -> Any:
+    if not isinstance(choice, Mapping):
+        return choice
+    function = choice.get("function", choice)
+    return (
+        (function.get("name") or choice.get("type") or choice)
+        if isinstance(function, Mapping)
+        else choice
+    )
+
+
+def _signature_of(tool: ToolDefinition) -> Any:
+    """The same for a class and for its JSON Schema, which differ in titles and references."""
+    parameters = tool["function"]["parameters"]
+    # LangChain takes any key named "$ref" for a reference, also a property of that name.
+    with suppress(TypeError, KeyError, ValueError, AttributeError):
+        if not is_recursive(parameters):
+            parameters = dereference_refs(parameters)
+    return without_keywords(parameters, "title", "description", "$defs", "definitions")

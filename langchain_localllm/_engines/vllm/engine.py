@@ -191,7 +191,7 @@ class VllmEngine:
 
     def _close_reasoning(self, sequence: _Sequence, closing: tuple[int, ...]) -> list[Delta]:
         """The engine cannot be made to write given tokens, so it starts anew after them."""
-        reply, budget = sequence.reply, sequence.reply.request.reasoning_budget
+        reply, budget = sequence.reply, sequence.reply.request.reasoning
         self._withdraw(sequence)
         deltas = []
         for token in closing:

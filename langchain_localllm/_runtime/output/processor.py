@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from copy import copy
+from copy import copy, deepcopy
 
 from ..request import Delta, FinishReason, Request, SampledToken
 from ..vocabulary import Vocabulary
 from .detokenizer import Detokenizer
 from .repetition import LoopDetector
-from .stop_strings import StopStrings
+from .stop_strings import ReplyStops
 
 
 class OutputProcessor:
@@ -22,8 +22,8 @@ class OutputProcessor:
         grammar = request.grammar
         self.matcher = grammar.start(request.stopping.tokens) if grammar else None
         self._detokenizer = Detokenizer(request, vocabulary)
-        self._stop_strings = StopStrings(request.stopping.strings)
-        self._budget = request.reasoning_budget
+        self._stop_strings = ReplyStops(request.stopping, request.reasoning)
+        self._uncapped = request.reasoning
         limits = request.stopping.repetition
         self._loops = LoopDetector(limits, vocabulary.pieces) if limits else None
 
@@ -54,23 +54,23 @@ class OutputProcessor:
 
     def overdue_closing(self) -> tuple[int, ...]:
         """The tokens that must come next if reasoning has used its budget. They are given once."""
-        budget = self._budget
+        span = self._uncapped
         inside_character = self._detokenizer.is_inside_character
-        if budget is None or len(self.tokens) < budget.tokens or inside_character:
+        if not (span and span.budget) or len(self.tokens) < span.budget or inside_character:
             return ()
         text = b"".join(map(self._detokenizer.piece, self.tokens)).decode(errors="replace").lstrip()
-        if budget.opener.startswith(text) and text != budget.opener:
+        if span.opener.startswith(text) and text != span.opener:
             return ()  # It is too early to tell whether the model reasons.
-        self._budget = None
-        is_reasoning = text.startswith(budget.opener) and budget.closer not in text
-        return budget.closing_tokens if is_reasoning else ()
+        self._uncapped = None
+        is_reasoning = text.startswith(span.opener) and span.first_of_closer not in text
+        return span.closing_tokens if is_reasoning else ()
 
     def fork(self) -> OutputProcessor:
         """A copy that can go on differently. The request must have no grammar."""
         other = copy(self)
         other.tokens = list(self.tokens)
         other._detokenizer = copy(self._detokenizer)
-        other._stop_strings = copy(self._stop_strings)
+        other._stop_strings = deepcopy(self._stop_strings)
         other._loops = copy(self._loops)
         return other
 

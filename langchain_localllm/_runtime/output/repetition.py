@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from langchain_localllm._common import public
 
+_NEVER = 2**40  # Longer than any reply, and within the range of NumPy.
 _LETTER = re.compile(r"[^\W\d_]")
 _STRUCTURE = re.compile(r'[|{}\[\]=;<>\t]|":|\w\(|\b(null|true|false|None|True|False)\b')
 
@@ -40,7 +41,8 @@ class LoopDetector:
         self._limits = limits
         self._pieces = pieces
         self._periods = np.arange(1, limits.longest_run + 1)
-        self._needed = np.maximum(self._periods * limits.repeats, limits.min_tokens)
+        repeats, min_tokens = min(limits.repeats, _NEVER), min(limits.min_tokens, _NEVER)
+        self._needed = np.maximum(self._periods * repeats, min_tokens)
         self._recent = np.full(limits.longest_run, -1)  # latest first
         self._streaks = np.zeros(limits.longest_run, int)
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from ..request import ReasoningSpan, StopConditions
+
 
 class StopStrings:
     def __init__(self, stops: Sequence[str]) -> None:
@@ -32,3 +34,53 @@ def _partial_start(text: str, stop: str) -> int:
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)
     return at if at >= 0 else len(text)
+
+
+class ReplyStops:
+    """The caller's stops apply to the answer. In reasoning, only one that is its closer does."""
+
+    def __init__(self, stopping: StopConditions, reasoning: ReasoningSpan | None) -> None:
+        closer = reasoning and reasoning.closer
+        early = [stop for stop in stopping.strings if not closer or closer in stop]
+        self._anywhere = StopStrings([*early, *stopping.turn_ends])
+        late = [stop for stop in stopping.strings if stop not in early]
+        self._in_answer = StopStrings(late)
+        self._opener, self._closer = (reasoning.opener, reasoning.closer) if reasoning else ("", "")
+        self._state = "answer" if not late else "opening" if self._opener else "reasoning"
+        self._recent = ""
+
+    @property
+    def found(self) -> bool:
+        return self._anywhere.found or self._in_answer.found
+
+    def feed(self, text: str) -> str:
+        passed = self._past_reasoning(self._anywhere.feed(text))
+        return passed + self._flush_answer() if self._anywhere.found else passed
+
+    def flush(self) -> str:
+        return self._past_reasoning(self._anywhere.flush()) + self._flush_answer()
+
+    def _flush_answer(self) -> str:
+        undecided = self._recent if self._state == "opening" else ""
+        return self._in_answer.feed(undecided) + self._in_answer.flush()
+
+    def _past_reasoning(self, text: str) -> str:
+        passed = ""
+        if self._state == "opening":
+            self._recent += text
+            if self._opener.startswith(start := self._recent.lstrip()):
+                return ""
+            self._state = "reasoning" if start.startswith(self._opener) else "answer"
+            text, self._recent = self._recent, ""
+        if self._state == "reasoning":
+            at = (self._recent + text).find(self._closer)
+            if at < 0:
+                self._recent = (self._recent + text)[-len(self._closer) :]
+                return text
+            end = at + len(self._closer) - len(self._recent)
+            passed, text, self._state = text[:end], text[end:], "gap"
+        if self._state == "gap":  # The blank line after reasoning is no part of the answer.
+            answer = text.lstrip()
+            passed, text = passed + text[: len(text) - len(answer)], answer
+            self._state = "answer" if answer else "gap"
+        return passed + self._in_answer.feed(text)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+import weakref
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
@@ -137,8 +138,8 @@ class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._spellings = Spellings(vocabulary.pieces)
-        # An agent sends the same grammar on every turn.
-        self.compile = lru_cache(maxsize=32)(self._compile)
+        # An agent sends the same grammar on every turn. The proxy keeps this out of a cycle.
+        self.compile = lru_cache(maxsize=32)(partial(type(self)._compile, weakref.proxy(self)))
 
     @property
     def controls(self) -> Mapping[str, int]:

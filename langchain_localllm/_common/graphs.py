@@ -1,0 +1,33 @@
+"""How far references lead."""
+
+from collections.abc import Collection, Mapping
+
+
+def longest_chain(references: Mapping[str, Collection[str]]) -> int:
+    """A bound on the names that one walk can pass without a repeat, and so on its recursion.
+
+    Tarjan's algorithm without recursion: a cycle counts with all of its members.
+    """
+    lengths: dict[str, int] = {}
+    lowest: dict[str, int] = {}
+    unplaced: list[str] = []
+    walk = [("", iter(references), 0)]
+    while True:
+        name, targets, place = walk[-1]
+        target = next(targets, None)
+        if target is None and len(walk) == 1:
+            return max(lengths.values(), default=0)
+        if target is None:
+            walk.pop()
+            if lowest[name] < place:
+                lowest[walk[-1][0]] = min(lowest[walk[-1][0]], lowest[name])
+                continue
+            cycle, unplaced[place:] = unplaced[place:], []
+            beyond = (lengths.get(to, 0) for member in cycle for to in references.get(member, ()))
+            lengths |= dict.fromkeys(cycle, len(cycle) + max(beyond, default=0))
+        elif target not in lowest:
+            lowest[target] = len(unplaced)
+            walk.append((target, iter(references.get(target, ())), len(unplaced)))
+            unplaced.append(target)
+        elif target not in lengths:
+            lowest[name] = min(lowest[name], lowest[target])
