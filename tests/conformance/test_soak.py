@@ -6,26 +6,36 @@ import random
 import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 
 import psutil
 import pytest
-from langchain_core.exceptions import ContextOverflowError, ModelTimeoutError
+from langchain_core.exceptions import (
+    ContextOverflowError,
+    ModelInvalidRequestError,
+    ModelTimeoutError,
+)
 
 from langchain_localllm._runtime.sampling.searches import Searches
+from tests.support import hostile
 from tests.support.calls import calls_of, tool
+from tests.support.engines import info
+from tests.unit.test_limits import chain_of_rules, ring
 
 CALLERS = 64
+TIE = 0.5  # Quantised kernels round differently in a batch.
 WORDS = 101  # A prime, so that any two of a marker's words give the other two.
 KINDS = {
     "invoke": 25, "ainvoke": 20, "stream": 10, "abandoned": 12, "cancelled": 8,
     "chat_reply": 5, "tool": 5, "schema": 5, "overflow": 5, "timeout": 5,
+    "fuzzed": 3, "past_a_limit": 3, "unread": 1,
 }  # fmt: skip
 
 
 class Callers:
     def __init__(self, llm, chat):
-        self.llm, self.chat = llm, chat
+        self.llm, self.chat, self.doubtful, self.left_open = llm, chat, [], []
         pieces = llm._lease().info.vocabulary.pieces[3000:]
         words = (piece.decode().strip() for piece in pieces if re.fullmatch(rb" [a-z]{5,7}", piece))
         self.words = list(islice(words, WORDS))
@@ -35,25 +45,44 @@ class Callers:
         return " ".join(self.words[n % WORDS] for n in (a, b + 7, a + b + 19, a + 2 * b + 43))
 
     def call(self, number):
-        """Each prompt repeats a marker that no other has, and each reply must be that marker."""
+        """Each prompt repeats a marker that no other has, and each reply is checked against it."""
         rng, marker = random.Random(number), self.marker(number)
         [kind] = rng.choices(list(KINDS), list(KINDS.values()))
         getattr(self, kind)(f"Code: {marker}\n" * 3 + "Code:", f" {marker}", rng)
         return kind
 
+    def check(self, prompt, own, reply):
+        if reply != own:
+            self.doubtful.append((prompt, reply))
+
+    def check_doubtful_alone(self):
+        """The model sometimes fails to copy. Alone it must then go the same way, but for a tie."""
+        for prompt, reply in self.doubtful:
+            assert reply
+            while reply:
+                [entry] = info(self.llm, prompt, max_tokens=1, logprobs=4)["logprobs"]["content"]
+                level = [
+                    t["token"]
+                    for t in entry["top_logprobs"]
+                    if t["logprob"] > entry["logprob"] - TIE
+                ]
+                token = max((t for t in level if reply.startswith(t)), key=len, default=None)
+                assert token, (prompt, reply, level)
+                prompt, reply = prompt + token, reply.removeprefix(token)
+
     def invoke(self, prompt, own, rng):
-        assert self.llm.invoke(prompt) == own
+        self.check(prompt, own, self.llm.invoke(prompt))
 
     def ainvoke(self, prompt, own, rng):
-        assert asyncio.run(self.llm.ainvoke(prompt)) == own
+        self.check(prompt, own, asyncio.run(self.llm.ainvoke(prompt)))
 
     def stream(self, prompt, own, rng):
-        assert "".join(self.llm.stream(prompt)) == own
+        self.check(prompt, own, "".join(self.llm.stream(prompt)))
 
     def abandoned(self, prompt, own, rng):
         count = rng.randint(1, 3)
-        words = "".join(islice(self.llm.stream(prompt, max_tokens=200), count)).split()
-        assert words == own.split()[:count]
+        reply = "".join(islice(self.llm.stream(prompt, max_tokens=200), count))
+        self.check(prompt, " ".join(own.split(" ")[: 1 + count]), reply)
 
     def cancelled(self, prompt, own, rng):
         async def leave():
@@ -64,7 +93,9 @@ class Callers:
         asyncio.run(leave())
 
     def chat_reply(self, prompt, own, rng):
-        assert self.chat.invoke(["Go on.", ("ai", prompt)], continue_final_message=True).text == own
+        messages, options = ["Go on.", ("ai", prompt)], {"continue_final_message": True}
+        reply = self.chat.invoke(messages, **options).text
+        self.check(self.chat.chat_format.render(messages, **options), own, reply)
 
     def tool(self, prompt, own, rng):
         # A model this small cannot be relied on to copy into JSON, so its own grammar must.
@@ -82,6 +113,20 @@ class Callers:
         with pytest.raises(ContextOverflowError):
             self.llm.invoke(prompt * 1000)
 
+    def fuzzed(self, prompt, own, rng):
+        hostile.send(rng.randrange(10**6), self.chat)
+
+    def past_a_limit(self, prompt, own, rng):
+        options = rng.choice([{"grammar": chain_of_rules(3000)}, {"response_format": ring(3000)}])
+        with pytest.raises(ModelInvalidRequestError):
+            self.chat.invoke(prompt, **options)
+
+    def unread(self, prompt, own, rng):
+        stream = self.llm.stream(prompt, ignore_eos=True, max_tokens=900, timeout=1)
+        self.left_open.append(stream)
+        with suppress(ModelTimeoutError):
+            next(stream)
+
     def timeout(self, prompt, own, rng):
         with pytest.raises(ModelTimeoutError):
             self.llm.invoke(
@@ -98,9 +143,12 @@ def soak(llm, chat, count, monkeypatch):
         for numbers in (range(count // 4), range(count // 4, count)):
             kinds += pool.map(callers.call, numbers, timeout=3600)
             llm.invoke("Last")
+            callers.left_open.clear()
             gc.collect()
             memory.append(psutil.Process().memory_info().rss)
-    print(llm.provider, dict(Counter(kinds)), memory)
+    print(llm.provider, dict(Counter(kinds)), f"{len(callers.doubtful)} asked again", memory)
+    callers.check_doubtful_alone()
+    llm.invoke("Last")
     [engine] = engines
     assert not (engine._running or engine._waiting or llm._lease().worker._sinks)
     if hasattr(engine, "_cache"):
