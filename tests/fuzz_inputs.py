@@ -50,6 +50,17 @@ def serve(pipe):
             pipe.send(traceback.format_exc(limit=-4)[-1500:])
 
 
+def _answers(pipe, child):
+    """In the child's own time, so that a busy machine makes no finding. A deadlock takes none."""
+    start = sum(child.cpu_times()[:2])
+    for _ in range(10 * SECONDS_FOR_ONE):
+        if pipe.poll(1):
+            return True
+        if sum(child.cpu_times()[:2]) - start > SECONDS_FOR_ONE:
+            break
+    return False
+
+
 def outcomes(numbers):
     """A child that crashes or hangs is replaced."""
     context, child = multiprocessing.get_context("spawn"), None
@@ -61,7 +72,7 @@ def outcomes(numbers):
                 child.start(), theirs.close(), pipe.recv()
             pipe.send(number)
             try:
-                if pipe.poll(SECONDS_FOR_ONE):
+                if _answers(pipe, psutil.Process(child.pid)):
                     yield number, pipe.recv()
                     continue
                 yield number, "It hangs."

@@ -20,6 +20,7 @@ from .parse.message import MessageParser
 from .prompt.escaping import END, Escaper, PromptText
 from .prompt.instructions import with_guidance
 from .prompt.messages import to_turns
+from .prompt.sandbox import within
 from .prompt.template import Template, named_templates
 from .schema.answers import Answer, JsonAnswer
 from .schema.tools import Toolset
@@ -124,6 +125,7 @@ class Formatter:
             answer_grammar=model.grammars.compile(after) if after else None,
         )
 
+    @within(seconds=15)
     def render(
         self, messages: Sequence[BaseMessage], tools: Toolset, options: ReplyOptions
     ) -> tuple[PromptText, ReplySyntax, ReplyStart]:

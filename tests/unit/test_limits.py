@@ -1,7 +1,9 @@
 """Input past a limit is refused by name, in a process whose memory and CPU time are capped."""
 
+import itertools
 import json
 import sys
+import time
 
 import pytest
 from langchain_core.exceptions import ModelInvalidRequestError
@@ -249,3 +251,46 @@ def test_repetition_limits_of_any_size_only_turn_the_stop_off():
 def test_tool_with_a_parameter_named_ref_can_be_bound_twice():
     odd = tool("f", **{"$ref": {"type": "string"}})
     assert scripted_chat("chatml", "Hello").bind_tools([odd, odd]).invoke("Hi").text == "Hello"
+
+
+def test_probing_a_slow_template_has_one_deadline(monkeypatch):
+    """Each render takes a second here, which by itself is allowed."""
+    clock = itertools.count(step=0.5)
+    monkeypatch.setattr(time, "thread_time", lambda: next(clock))
+    with pytest.raises(ModelInvalidRequestError, match="more than 5 seconds"):
+        ChatFormat.from_template("chatml")
+
+
+def test_terminals_that_double_are_refused_before_they_are_compiled():
+    def doubling(count):
+        rules = (f"r{n} ::= r{n + 1} r{n + 1}" for n in range(count))
+        return "\n".join(["root ::= r0", *rules, f'r{count} ::= "b"'])
+
+    assert scripted_llm("a").invoke("x", grammar=doubling(3)) == "b" * 8
+    with pytest.raises(ModelInvalidRequestError, match="100,000 parts"):
+        scripted_llm("a").invoke("x", grammar=doubling(900))
+
+
+@pytest.mark.parametrize("name", ["wordwrap", "urlize", "title", "unique | list", "sort"])
+def test_slow_filter_on_a_long_text_is_refused_before_it_runs(name):
+    def template(count):
+        return f"{{% set s = ('ab' * {count}) | {name} %}}{{{{ messages[0].content }}}}"
+
+    assert ChatFormat.from_template(template(100)).render(["Hi"]) == "Hi"
+    with pytest.raises(ModelInvalidRequestError, match="steps"):
+        ChatFormat.from_template(template(10**6))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"best_of": 65}, {"logprobs": 101}, {"choices": ["a"] * 100_001}],
+    ids=lambda options: next(iter(options)),
+)
+def test_option_past_its_limit(options):
+    with pytest.raises(ModelInvalidRequestError, match=f"{next(iter(options))}.* not valid"):
+        scripted_llm("a").invoke("x", **options)
+
+
+def test_template_past_its_length():
+    with pytest.raises(ModelInvalidRequestError, match="250,000 characters"):
+        ChatFormat.from_template("{{ messages }}" + " " * 250_000)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from ..family import Family
 from ..prompt.history import History
 from ..prompt.render import TemplateFormat
+from ..prompt.sandbox import within
 from ..prompt.template import Template
 from ..prompt.tool_display import ToolDisplay
 from ..syntax import MARKER, CallSyntax, ReplySyntax
@@ -17,6 +18,7 @@ from .styles import STYLES, Style
 PROBED = "probed"
 
 
+@within(seconds=5)
 def detect_format(source: str, bos_token: str, eos_token: str, name: str | None) -> TemplateFormat:
     """`source` is Jinja text or a style, and `name` the caller's `tool_format`."""
     check_tool_format(name)

@@ -1,10 +1,12 @@
 """Jinja's sandbox, with bounds on a template's work and on the size of what it builds."""
 
+import math
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import wraps
 from typing import Any, NoReturn
 
@@ -24,19 +26,26 @@ _WIDE_FIELD = re.compile(r"[%{][^%{}\s]{0,20}?(\d{7}|\*|\{)")
 _PADDING = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice", "tojson"}
 
 _GROWING = {*_PADDING, "replace", "join", "format"}
+_WORSE_THAN_LINEAR = {"wordwrap", "urlize", "pprint", "striptags"}
+# The filters that take a text in one native pass. Others walk it in Python.
+_NATIVE = {
+    *("trim", "length", "count", "string", "tojson", "upper", "lower", "capitalize", "replace"),
+    *("default", "d", "safe", "escape", "e", "first", "last", "indent", "format", "truncate"),
+}
 _MOST_BUILT = 10 * _LARGEST
 _SECONDS = 5
 
 
 @dataclass
 class _Work:
+    deadline: float
     steps: int = 0
     built: int = 0
-    deadline: float = field(default_factory=lambda: time.thread_time() + _SECONDS)
     next_look: float = 0
 
 
 _work: ContextVar[_Work] = ContextVar("work")
+_common_deadline: ContextVar[float] = ContextVar("common_deadline", default=math.inf)
 
 
 class RunawayTemplateError(ModelInvalidRequestError):
@@ -52,7 +61,17 @@ def _refuse() -> NoReturn:
 
 
 def reset_steps() -> None:
-    _work.set(_Work())
+    _work.set(_Work(min(time.thread_time() + _SECONDS, _common_deadline.get())))
+
+
+@contextmanager
+def within(seconds: float) -> Iterator[None]:
+    """A bound on all renders together, for work that tries a template many times."""
+    before = _common_deadline.set(time.thread_time() + seconds)
+    try:
+        yield
+    finally:
+        _common_deadline.reset(before)
 
 
 def _step(count: int = 1) -> None:
@@ -196,12 +215,19 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return _refuse() if is_large else super().call_binop(context, operator, left, right)
 
 
+def _steps_of(name: str, subject: Any) -> int:
+    """A filter cannot be interrupted, so its work is counted before it begins."""
+    if name in _WORSE_THAN_LINEAR:
+        return 100 * _size(subject)
+    return 4 * len(subject) if isinstance(subject, str) and name not in _NATIVE else 1
+
+
 def _checked_filter(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     first = int(hasattr(original, "jinja_pass_arg"))
 
     @wraps(original)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        _step()
+        _step(_steps_of(name, args[first]))
         _check_growth(name, args[first], [*args[first + 1 :], *kwargs.values()])
         return _counted_result(original(*args, **kwargs))
 
