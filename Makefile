@@ -69,6 +69,7 @@ bench-costs: .venv/dev.installed
 
 bench-tools: .venv/dev.installed
 	$(BIN)/python -m benchmarks.tool_calls
+	$(BIN)/python -m benchmarks.decisions
 
 docs: .venv/dev.installed
 	$(BIN)/python -m tests.support.generated_docs
@@ -88,7 +89,7 @@ docs: .venv/dev.installed
 	touch $@
 
 .venv/dev.installed: .venv/llamacpp.installed .venv/transformers.installed
-	$(INSTALL) --editable ".[ctransformers]" --group dev
+	$(INSTALL) --editable ".[ctransformers,serve]" --group dev
 	touch $@
 
 # pip has the compiled llama-cpp-python in its cache by now, so all sides get the same kernels.

@@ -9,7 +9,7 @@ from benchmarks.batching import seconds
 from langchain_localllm import ChatHuggingFace, ChatLlamaCpp
 from tests.support.models import SMALL, gguf
 
-ROUNDS = 7
+ROUNDS = 5
 LONG_TOKENS, SHORT_REPLY = 2000, 4
 
 

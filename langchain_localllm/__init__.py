@@ -1,5 +1,6 @@
 """LangChain models that run open weights in your own process. Importing this loads no engine."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -8,19 +9,28 @@ from ._version import __version__
 
 if TYPE_CHECKING:
     from ._chat.chat_format import ChatFormat
+    from ._langchain.decisions import DecisionModel
     from ._langchain.loader import load_chat_model
     from ._langchain.models.ctransformers import (
         ChatCTransformers,
         CTransformers,
         CTransformersEmbeddings,
     )
-    from ._langchain.models.llama_cpp import ChatLlamaCpp, LlamaCpp, LlamaCppEmbeddings
+    from ._langchain.models.llama_cpp import (
+        ChatLlamaCpp,
+        LlamaCpp,
+        LlamaCppCrossEncoder,
+        LlamaCppEmbeddings,
+    )
     from ._langchain.models.transformers import (
         ChatHuggingFace,
+        HuggingFaceCrossEncoder,
         HuggingFaceEmbeddings,
         HuggingFacePipeline,
     )
     from ._langchain.models.vllm import VLLM, Aphrodite, ChatAphrodite, ChatVLLM
+    from ._langchain.providers import register
+    from ._langchain.reranker import Reranker
     from ._langchain.structured import OutputLengthError
     from ._runtime.output.repetition import RepetitionLimits
     from ._server.chat import create_chat_completion
@@ -37,17 +47,24 @@ __all__ = [
     "ChatHuggingFace",
     "ChatLlamaCpp",
     "ChatVLLM",
+    "DecisionModel",
+    "HuggingFaceCrossEncoder",
     "HuggingFaceEmbeddings",
     "HuggingFacePipeline",
     "LlamaCpp",
+    "LlamaCppCrossEncoder",
     "LlamaCppEmbeddings",
     "OutputLengthError",
     "RepetitionLimits",
+    "Reranker",
     "__version__",
     "create_chat_completion",
     "create_completion",
     "load_chat_model",
+    "register",
 ]
+if sys.version_info < (3, 11):  # The last langchain-core for it has no decision models.
+    __all__.remove("DecisionModel")
 
 # A program pays only for the classes that it names.
 _MODULES = {
@@ -57,11 +74,20 @@ _MODULES = {
         "CTransformersEmbeddings",
         "ChatCTransformers",
     ),
-    "_langchain.models.llama_cpp": ("ChatLlamaCpp", "LlamaCpp", "LlamaCppEmbeddings"),
+    "_langchain.models.llama_cpp": (
+        "ChatLlamaCpp",
+        "LlamaCpp",
+        "LlamaCppCrossEncoder",
+        "LlamaCppEmbeddings",
+    ),
+    "_langchain.decisions": ("DecisionModel",),
+    "_langchain.providers": ("register",),
+    "_langchain.reranker": ("Reranker",),
     "_langchain.loader": ("load_chat_model",),
     "_langchain.structured": ("OutputLengthError",),
     "_langchain.models.transformers": (
         "ChatHuggingFace",
+        "HuggingFaceCrossEncoder",
         "HuggingFaceEmbeddings",
         "HuggingFacePipeline",
     ),

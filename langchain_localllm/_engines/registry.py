@@ -1,5 +1,7 @@
 """The engines, by name."""
 
+from collections.abc import Callable
+
 from langchain_localllm._hub.sources import Location
 
 from .ctransformers.spec import CTRANSFORMERS
@@ -11,5 +13,8 @@ from .vllm.spec import APHRODITE, VLLM
 ENGINES = {spec.name: spec for spec in (LLAMA_CPP, TRANSFORMERS, VLLM, APHRODITE, CTRANSFORMERS)}
 
 
-def engine_for(location: Location) -> EngineSpec:
-    return max(ENGINES.values(), key=lambda spec: (spec.claims(location), spec.is_preferred()))
+def engine_for(
+    location: Location, among: Callable[[EngineSpec], bool] = lambda _: True
+) -> EngineSpec:
+    candidates = filter(among, ENGINES.values())
+    return max(candidates, key=lambda spec: (spec.claims(location), spec.is_preferred()))

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from enum import IntEnum
@@ -15,6 +16,10 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
 from langchain_localllm._hub.lora import peft_lora
 from langchain_localllm._hub.sources import Location, Source, locate
 from langchain_localllm._runtime.request import Lora
+
+_SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_DURATION = re.compile(r"-?([\d.]+|([\d.]+(ms|s|m|h))+)")
+_NOT_SHAPING = ("model", "token", "progress", "verbose", "keep_alive")
 
 
 class LoadOptions(BaseModel):
@@ -34,6 +39,18 @@ class LoadOptions(BaseModel):
     """For gated and private repositories. By default HF_TOKEN, or the stored login."""
     progress: bool | None = None
     """Show progress bars. Unset, they show in a terminal or a notebook, and not in logs."""
+    keep_alive: float | None = Field(default=None, ge=0, allow_inf_nan=False, frozen=True)
+    """Free the model after this many idle seconds; the next call loads it again. Unset, never."""
+
+    @field_validator("keep_alive", mode="before")
+    @classmethod
+    def _as_seconds(cls, value: Any) -> Any:
+        """Ollama's forms too: "5m", and a negative time for never."""
+        if isinstance(value, str) and _DURATION.fullmatch(value):
+            parts = re.findall(r"([\d.]+)([a-z]*)", value)
+            seconds = sum(float(number) * _SECONDS_IN[unit or "s"] for number, unit in parts)
+            value = -seconds if value.startswith("-") else seconds
+        return None if isinstance(value, int | float) and value < 0 else value
 
     @field_validator("model")
     @classmethod
@@ -82,9 +99,7 @@ Options = TypeVar("Options", bound=LoadOptions)
 def detach(options: Options, kind: type[Options]) -> tuple[Options, str]:
     """A copy that holds no LangChain object, and a key that is equal where the load would be."""
     values = {name: getattr(options, name) for name in kind.model_fields}
-    shaping = {
-        n: v for n, v in values.items() if n not in ("model", "token", "progress", "verbose")
-    }
+    shaping = {n: v for n, v in values.items() if n not in _NOT_SHAPING}
     return kind.model_construct(**values), json.dumps(shaping, sort_keys=True, default=repr)
 
 
@@ -133,6 +148,9 @@ class EngineSpec:
     embedding_loader: str = ""
     embedding_modules: tuple[str, ...] = ()
     """Where embeddings need others than `modules`."""
+    cross_encoder_loader: str = ""
+    download: str = ""
+    """The "module:function" that fetches a `Source`. Unset, it is a whole checkpoint."""
     find_lora: Callable[[str, str | None], Lora] = peft_lora
     is_preferred: Callable[[], bool] = lambda: False
     """Whether, on this machine, it goes before earlier engines with an equal claim."""

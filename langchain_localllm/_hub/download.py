@@ -19,8 +19,9 @@ def sizes_in(folder: Path) -> dict[str, int]:
 def download(source: Source, repo: str, choose: Callable[[Mapping[str, int]], list[str]]) -> Path:
     """`choose` picks files from their names and sizes. Return the path of the first."""
     import huggingface_hub as hub
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
-    with suppress(hub.errors.LocalEntryNotFoundError, ModelNotFoundError):
+    with suppress(LocalEntryNotFoundError, ModelNotFoundError):
         folder = Path(hub.snapshot_download(repo, revision=source.revision, local_files_only=True))
         paths = [folder / name for name in choose(sizes_in(folder))]
         if all(path.exists() for path in paths):

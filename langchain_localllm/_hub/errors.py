@@ -24,6 +24,7 @@ def explain_hub_errors(repo: str) -> Iterator[None]:
             raise exceptions.ModelNotFoundError(
                 f"{repo!r} is neither a path here nor a Hugging Face repository with that "
                 "revision. Check its spelling; for a private one, set HF_TOKEN."
+                + ("" if "/" in repo else f" It may be Ollama's name. {naming_advice(repo)}")
             ) from error
         if isinstance(cause, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled):
             raise exceptions.ModelConnectionError(
@@ -37,3 +38,12 @@ def explain_hub_errors(repo: str) -> Iterator[None]:
                 f"The download of {repo!r} was interrupted ({cause}). Try again."
             ) from error
         raise
+
+
+def naming_advice(ollama_name: str) -> str:
+    words = ollama_name.removesuffix(":latest").replace(":", " ")
+    return (
+        f'Search Hugging Face for "{words} GGUF", and name that repository with a quantisation, as '
+        f'in "Qwen/Qwen3-8B-GGUF:Q4_K_M". Or give the path of the file that Ollama has: the FROM '
+        f"line of `ollama show {ollama_name} --modelfile`."
+    )

@@ -21,7 +21,7 @@ class ModelFile:
     """The `config.json` that came with it, which names its type and sampling defaults."""
 
 
-def find_ggml(source: Source, name: str | None) -> ModelFile:
+def find_ggml(source: Source, name: str | None = None) -> ModelFile:
     location = source.location
     if isinstance(location, HubId):
         choose = partial(_choose, name or location.variant, location.repo)

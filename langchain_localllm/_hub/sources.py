@@ -9,12 +9,19 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from langchain_core.exceptions import ModelInvalidRequestError, ModelNotFoundError
 
-from .errors import explain_hub_errors
+from .errors import explain_hub_errors, naming_advice
 
 _HUB_ID = re.compile(r"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]+)(?::(?P<variant>[\w.-]+))?", re.ASCII)
+_HUB_URL = re.compile(
+    r"(?:https?://)?(?:hf|huggingface)\.co/(?P<repo>[\w.-]+/[\w.-]+)"
+    r"(?::(?P<tag>[\w.-]+)|/(?:tree|blob|resolve)/(?P<revision>[^/?#]+)(?:/(?P<file>[^?#]+))?)?"
+    r"/?(?:[?#].*)?",
+    re.ASCII,
+)
 _CONFIG_FILE = re.compile(
     r"\w*config\w*\.json|special_tokens_map\.json|chat_template\.json|modules\.json"
 )
@@ -71,13 +78,27 @@ def locate(model: str) -> Location:
         # A file keeps its name, by which the parts of a split one are found.
         is_part = path.is_file() and re.search(r"-\d{5}-of-\d{5}\.", path.name)
         return path.parent.resolve() / path.name if is_part else path.resolve()
+    if url := _HUB_URL.fullmatch(model):
+        return _hub_id_in(url)
     match = _HUB_ID.fullmatch(model)
     if match and not match["repo"].endswith(_FILE_SUFFIXES):
+        if match["variant"] and "/" not in match["repo"]:
+            raise ModelNotFoundError(f"{model!r} is a name of Ollama's. {naming_advice(model)}")
         return HubId(match["repo"], match["variant"])
     raise ModelNotFoundError(
         f"No model at {model!r} (looked for {path.absolute()}). Give the path of a model "
         'that exists, or a Hugging Face id such as "owner/repo".'
     )
+
+
+def _hub_id_in(url: re.Match[str]) -> HubId:
+    variant = unquote(url["file"]) if url["file"] else url["tag"]
+    if url["revision"] not in (None, "main"):
+        name = f"{url['repo']}:{variant}" if variant else url["repo"]
+        raise ModelInvalidRequestError(
+            f"This URL names a revision. Write model={name!r}, revision={url['revision']!r}."
+        )
+    return HubId(url["repo"], None if variant == "latest" else variant)
 
 
 def checkpoint_name(location: Location, engine: str, reads_itself: str = "") -> str:

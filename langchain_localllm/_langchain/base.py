@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
+from langchain_core.language_models import BaseLanguageModel
 from pydantic import BaseModel, PrivateAttr, model_validator
 from typing_extensions import Self
 
@@ -15,6 +16,7 @@ from langchain_localllm._common.progress import download_bars
 from langchain_localllm._engines.spec import EngineSpec, LoadOptions, require_engine
 from langchain_localllm._hub.sources import Location, Source, locate
 from langchain_localllm._migration.rules import Aliases, Renamed
+from langchain_localllm._migration.servers import with_servers_arguments
 from langchain_localllm._session.handle import Handle
 
 _PRIVATE = "__pydantic_private__"
@@ -60,11 +62,16 @@ class LocalModel(LoadOptions):
     def _open(self, modules: Sequence[str]) -> None:
         """Check the environment, and then load."""
         require_engine(self._engine.name, *modules)
+        if self._is_preloaded and self.keep_alive is not None:
+            raise ValueError(
+                "`keep_alive` cannot free a model that you have loaded. Give a path or an id."
+            )
         self._location = None if self._is_preloaded else locate(str(self.model))
-        self._held()
+        held = self._held()  # Whatever `keep_alive` is, it stays until this is done.
         try:
             self._after_loading()
         except BaseException:
+            del held
             self.close()
             raise
 
@@ -81,7 +88,7 @@ class LocalModel(LoadOptions):
         return Source(self._location or locate(str(self.model)), self.revision, self._secret_token)
 
     def _held(self) -> Any:
-        return self._handle.hold(self._acquire_with_progress)
+        return self._handle.hold(self._acquire_with_progress, self.keep_alive)
 
     def _acquire_with_progress(self) -> Any:
         with download_bars(self.progress):
@@ -151,6 +158,8 @@ def runs_on(engine: EngineSpec, aliases: Aliases | None = None) -> Callable[[Cla
         for old, rule in cls._aliases.rules.items():
             if isinstance(rule, Renamed) and old not in cls.__pydantic_fields__:
                 setattr(cls, old, forward_to(rule.name))
+        if issubclass(cls, BaseLanguageModel):
+            cls._aliases = with_servers_arguments(cls._aliases, cls.__pydantic_fields__)
         return public(cls) if cls.__module__.startswith(f"{__package__}.") else cls
 
     return decorate

@@ -91,7 +91,8 @@ class LocalChatModel(LocalLanguageModel, ChatOptions, BaseChatModel):
         from langchain_localllm._session.templates import formatter_for
 
         template = str(self.chat_template) if self.chat_template else None
-        return formatter_for(self._lease().info, template, self.tool_format)
+        lease = self._lease()
+        return formatter_for(lease.info, template, self.tool_format)
 
     def bind_tools(
         self,
@@ -148,10 +149,11 @@ class LocalChatModel(LocalLanguageModel, ChatOptions, BaseChatModel):
         inputs = chat_inputs(
             self._options(ChatCall, {**kwargs, "tools": list(tools) if tools else None})
         )
+        lease = self._lease()
 
         def count(*some: BaseMessage) -> int:
             prompt, _, _ = self._formatter().render(some, *inputs)
-            return len(self._lease().info.vocabulary.encode_prompt(prompt.text, prompt.cuts))
+            return len(lease.info.vocabulary.encode_prompt(prompt.text, prompt.cuts))
 
         given = convert_to_messages(messages)
         if [message.type for message in given] != ["system"]:

@@ -10,7 +10,7 @@ from langchain_localllm._hub.sources import digest, identity, version_of
 _LONGEST_TRACED = 200
 _FILES = ("lora", "draft_model")
 _HOOKS = ("logits_processor", "stopping_criteria")
-_WITHOUT_EFFECT = ("max_queue", "timeout", "progress")
+_WITHOUT_EFFECT = ("max_queue", "timeout", "progress", "keep_alive")
 
 
 def fingerprints(options: Mapping[str, Any]) -> dict[str, Any]:

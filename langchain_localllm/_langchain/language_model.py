@@ -64,9 +64,11 @@ class LocalLanguageModel(GenerationOptions, LocalModel, ContextOptions, BaseLang
             trial = Request(
                 Prompt([0]), SamplingParams(temperature=0), StopConditions(max_tokens=1), lora=lora
             )
-            list(streams.read(self._lease().worker, [trial]))
+            lease = self._lease()
+            list(streams.read(lease.worker, [trial]))
 
     def _lease(self) -> Lease:
+        """Keep it for as long as its vocabulary is in use, since `keep_alive` may let go."""
         lease: Lease = self._held()
         return lease
 
@@ -120,11 +122,13 @@ class LocalLanguageModel(GenerationOptions, LocalModel, ContextOptions, BaseLang
 
     def tokenize(self, text: str) -> list[int]:
         """The ids of a text, without a BOS. Control tokens in it are read as such."""
-        return self._lease().info.vocabulary.encode(text)
+        lease = self._lease()
+        return lease.info.vocabulary.encode(text)
 
     def detokenize(self, tokens: Iterable[int]) -> str:
         """The text of these ids, with control tokens spelled out."""
-        return self._lease().info.vocabulary.decode(tokens)
+        lease = self._lease()
+        return lease.info.vocabulary.decode(tokens)
 
     def batch(
         self,

@@ -2,16 +2,23 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from langchain_core.exceptions import ModelInvalidRequestError
 
 from langchain_localllm._common import public
 from langchain_localllm._engines.registry import ENGINES, engine_for
+from langchain_localllm._engines.spec import EngineSpec
 from langchain_localllm._hub.sources import locate
 
+from .base import LocalModel
 from .chat import LocalChatModel
+from .cross_encoder import LocalCrossEncoder
+from .embeddings import LocalEmbeddings
+from .llm import LocalLLM
 from .models import ctransformers, llama_cpp, transformers, vllm  # noqa: F401
+
+Model = TypeVar("Model", bound=LocalModel)
 
 
 @public
@@ -32,7 +39,24 @@ def load_chat_model(
         raise ModelInvalidRequestError(
             f"There is no backend {name!r}. Choose from: {', '.join(ENGINES)}."
         )
-    own = (
-        cls for cls in LocalChatModel.__subclasses__() if vars(cls).get("_engine") is ENGINES[name]
-    )
-    return next(own)(model=model, **options)
+    return _class_for(LocalChatModel, ENGINES[name])(model=model, **options)
+
+
+def load_embeddings(model: str | Path, **options: Any) -> LocalEmbeddings:
+    engine = engine_for(locate(os.fspath(model)), lambda spec: bool(spec.embedding_loader))
+    return _class_for(LocalEmbeddings, engine)(model=model, **options)
+
+
+def load_cross_encoder(model: str | Path) -> LocalCrossEncoder:
+    engine = engine_for(locate(os.fspath(model)), lambda spec: bool(spec.cross_encoder_loader))
+    return _class_for(LocalCrossEncoder, engine)(model=model)
+
+
+def llm_beside(chat: LocalChatModel) -> LocalLLM:
+    """Text completion on the same loaded model, with the options that the two have in common."""
+    cls = _class_for(LocalLLM, chat._engine)
+    return cls(**{n: getattr(chat, n) for n in chat.model_fields_set & cls.model_fields.keys()})
+
+
+def _class_for(kind: type[Model], engine: EngineSpec) -> type[Model]:
+    return next(cls for cls in kind.__subclasses__() if vars(cls).get("_engine") is engine)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from .request import Engine
 from .sampling.grammar import GrammarCompiler
@@ -22,6 +22,7 @@ class ModelInfo:
     chat_templates: Mapping[str, str] | str | None
     """One, or several by name: `default`, and for some models `tool_use`."""
     sampling_defaults: Mapping[str, Any]
+    memory_plan: str = "left to the engine"
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,20 @@ class LoadedModel:
     info: ModelInfo
 
 
-class Embedder(Protocol):
-    """`options` are the engine's own, for engines that have any."""
+Input = TypeVar("Input", contravariant=True)
+
+
+class Embedder(Protocol[Input]):
+    """It takes texts, or as a cross-encoder pairs of them.
+
+    `options` are the engine's own, for engines that have any.
+    """
 
     limit: int
 
-    def count(self, text: str, options: Mapping[str, Any]) -> int: ...
+    def count(self, text: Input, options: Mapping[str, Any]) -> int: ...
 
-    def embed(self, texts: Sequence[str], options: Mapping[str, Any]) -> Any:
+    def embed(self, texts: Sequence[Input], options: Mapping[str, Any]) -> Any:
         """A row for each text, of which at most `limit` tokens are read."""
 
     def close(self) -> None: ...

@@ -77,9 +77,12 @@ class Vocabulary(ABC):
 
     def encode_literal(self, text: str) -> list[int]:
         """Tokenize a piece from the middle of a reply, in which nothing is a control token."""
-        cuts = [match.start() + 1 for match in self._control_pattern.finditer(text)]
-        spans = pairwise([0, *cuts, len(text)])
+        spans = pairwise([0, *self.cuts_in(text), len(text)])
         return [token for start, end in spans for token in self.encode_inside(text[start:end])]
+
+    def cuts_in(self, text: str) -> list[int]:
+        """Where to split a text, so that none of it is read as a control token."""
+        return [match.start() + 1 for match in self._control_pattern.finditer(text)]
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The text of these tokens, with control tokens spelled out."""

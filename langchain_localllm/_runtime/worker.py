@@ -49,6 +49,7 @@ class Worker:
         self.is_usable = self._can_generate = True
         self.is_stopping = False
         self._submitted = self._ended = 0
+        self._last_ended_at = 0.0
         self._thread = threading.Thread(
             target=self._run, args=[load], name=THREAD_NAME, daemon=True
         )
@@ -60,6 +61,10 @@ class Worker:
         while not self.loaded.wait(POLL_SECONDS):
             pass
         return self._info.result()
+
+    @property
+    def last_used_at(self) -> float:
+        return time.monotonic() if self._submitted > self._ended else self._last_ended_at
 
     def submit(
         self,
@@ -176,6 +181,7 @@ class Worker:
     def _deliver(self, request: Request, delta: Delta) -> None:
         sink = self._sinks.pop(request) if delta.is_final else self._sinks[request]
         if delta.is_final:
+            self._last_ended_at = time.monotonic()
             self._ended += 1
             self._deadlines.pop(request, None)
         sink(request, delta)

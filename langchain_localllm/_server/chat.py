@@ -1,21 +1,23 @@
 """Chat completions."""
 
 import json
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, overload
 
 from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, convert_to_messages
 from langchain_core.messages.tool import invalid_tool_call, tool_call
+from langchain_core.outputs import LLMResult
 
 from langchain_localllm._common import public
 from langchain_localllm._langchain.chat import LocalChatModel
 from langchain_localllm._session.options import ChatCall
 
-from .shapes import Call, Json, finish_reason, in_turns, started, usage_of
+from .shapes import Completion, Json, finish_reason, usage_of
 
 _CHUNK = "chat.completion.chunk"
+_KINDS = ("type", "source_type")
 
 
 @overload
@@ -37,24 +39,61 @@ def create_chat_completion(chat: LocalChatModel, /, **request: Any) -> Json | It
     Returns:
         A `chat.completion` dict, or with `stream=True` an iterator of `chat.completion.chunk`s.
     """
-    try:
-        messages = _messages(request.pop("messages", None) or ())
-        is_legacy = _as_tools(request)
-    except (KeyError, TypeError, ValueError, AttributeError, NotImplementedError) as error:
-        raise ModelInvalidRequestError(
-            f"`messages` or `functions` are not in OpenAI's shape: {error!r:.300}"
-        ) from error
-    call = Call(chat, request, ChatCall.model_fields)
-    if call.is_streamed:
-        return started(_chunks(chat, messages, call, is_legacy))
-    [generations] = chat.generate([messages], **call.options).generations
-    replies: list[Any] = [vars(generation)["message"] for generation in generations]
-    choices = [
-        {"index": index, "message": _message(reply, is_legacy), **_ending(reply, is_legacy)}
-        for index, reply in enumerate(replies)
-    ]
-    usage = usage_of([reply.usage_metadata for reply in replies], len(replies))
-    return call.shape("chat.completion", choices, usage=usage)
+    return ChatCompletion(chat, request).complete()
+
+
+class ChatCompletion(Completion):
+    def __init__(self, chat: LocalChatModel, request: Json) -> None:
+        try:
+            self._messages = _messages(request.pop("messages", None) or ())
+            self._is_legacy = _as_tools(request)
+        except (KeyError, TypeError, ValueError, AttributeError, NotImplementedError) as error:
+            raise ModelInvalidRequestError(
+                f"`messages` or `functions` are not in OpenAI's shape: {error!r:.300}"
+            ) from error
+        super().__init__(chat, request, ChatCall.model_fields)
+        self._chat = chat
+        self._calls_sent: dict[int, list[int | None]] = {}
+        self._usages: dict[int, Any] = {}
+
+    def generate(self, *, is_async: bool) -> Any:
+        generate = self._chat.agenerate if is_async else self._chat.generate
+        return generate([self._messages], **self.options)
+
+    def response(self, result: LLMResult) -> Json:
+        replies: list[Any] = [vars(generation)["message"] for generation in result.generations[0]]
+        is_legacy = self._is_legacy
+        choices = [
+            {"index": index, "message": _message(reply, is_legacy), **_ending(reply, is_legacy)}
+            for index, reply in enumerate(replies)
+        ]
+        usage = usage_of([reply.usage_metadata for reply in replies], len(replies))
+        return self.shape("chat.completion", choices, usage=usage)
+
+    def streams(self, *, is_async: bool) -> list[Any]:
+        stream = self._chat.astream if is_async else self._chat.stream
+        each = self.for_each_choice(self._chat._options(ChatCall, self.options))
+        return [stream(self._messages, **options) for options in each]
+
+    def chunks_of(self, index: int, piece: Any) -> Iterator[Json]:
+        def chunk(delta: Json, **ending: Any) -> Json:
+            choice = {"index": index, "delta": delta, "finish_reason": None, "logprobs": None}
+            return self.shape(_CHUNK, [{**choice, **ending}])
+
+        if index not in self._calls_sent:
+            self._calls_sent[index] = []
+            yield chunk({"role": "assistant", "content": ""})
+        text = {"content": piece.text} if piece.text else {}
+        calls = _call_deltas(piece, self._calls_sent[index], self._is_legacy)
+        if delta := {**_reasoning(piece), **text, **calls}:
+            yield chunk(delta)
+        if "finish_reason" in piece.response_metadata:
+            self._usages[index] = piece.usage_metadata
+            yield chunk({}, **_ending(piece, self._is_legacy))
+
+    def usage_chunk(self) -> Json:
+        usages = [self._usages[index] for index in sorted(self._usages)]
+        return self.shape(_CHUNK, [], usage=usage_of(usages, len(usages)))
 
 
 def _as_tools(request: dict[str, Any]) -> bool:
@@ -79,6 +118,10 @@ def _messages(given: Sequence[Mapping[str, Any]]) -> list[BaseMessage]:
             ]
         if message["role"] == "function":
             message |= {"role": "tool", "tool_call_id": f"call{index - 1}"}
+        for block in message["content"] if isinstance(message["content"], list) else ():
+            kinds = [block.get(key, "") for key in _KINDS] if isinstance(block, dict) else []
+            if not all(isinstance(kind, str) for kind in kinds):
+                raise TypeError("a block's type must be text")
         is_reply = message["role"] == "assistant"
         messages += [_reply_from(message)] if is_reply else convert_to_messages([message])
     return messages
@@ -157,28 +200,3 @@ def _ending(reply: AIMessage, is_legacy: bool) -> Json:
         "finish_reason": "function_call" if is_legacy and reason == "tool_calls" else reason,
         "logprobs": reply.response_metadata.get("logprobs"),
     }
-
-
-def _chunks(
-    chat: LocalChatModel, messages: list[BaseMessage], call: Call, is_legacy: bool
-) -> Generator[Json, None, None]:
-    def chunk(index: int, delta: Json, **ending: Any) -> Json:
-        choice = {"index": index, "delta": delta, "finish_reason": None, "logprobs": None}
-        return call.shape(_CHUNK, [{**choice, **ending}])
-
-    each = call.for_each_choice(chat._options(ChatCall, call.options))
-    calls_sent: dict[int, list[int | None]] = {}
-    usages = {}
-    for index, piece in in_turns([chat.stream(messages, **options) for options in each]):
-        if index not in calls_sent:
-            calls_sent[index] = []
-            yield chunk(index, {"role": "assistant", "content": ""})
-        text = {"content": piece.text} if piece.text else {}
-        calls = _call_deltas(piece, calls_sent[index], is_legacy)
-        if delta := {**_reasoning(piece), **text, **calls}:
-            yield chunk(index, delta)
-        if "finish_reason" in piece.response_metadata:
-            usages[index] = piece.usage_metadata
-            yield chunk(index, {}, **_ending(piece, is_legacy))
-    if call.wants_usage:
-        yield call.shape(_CHUNK, [], usage=usage_of([usages[i] for i in sorted(usages)], len(each)))

@@ -2,13 +2,15 @@
 
 import time
 import uuid
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Collection, Generator, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, closing
 from itertools import chain, zip_longest
 from typing import Any, TypeVar
 
 from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.messages.ai import UsageMetadata
+from langchain_core.outputs import LLMResult
 
 from langchain_localllm._common.checks import refuse_unknown
 from langchain_localllm._langchain.language_model import LocalLanguageModel
@@ -26,8 +28,8 @@ _HINTS = (
 _OWNERS_ONLY = {"lora", "max_queue", "timeout", "logits_processor", "stopping_criteria"}
 
 
-class Call:
-    """A request, less its prompt."""
+class Completion(ABC):
+    """One request, blocking or async."""
 
     def __init__(
         self, model: LocalLanguageModel, request: Mapping[str, Any], known: Collection[str]
@@ -64,6 +66,56 @@ class Call:
         seeds = [None if seed is None else seed + index for index in range(n)]
         return [{**self.options, "n": 1, "seed": own} for own in seeds]
 
+    @abstractmethod
+    def generate(self, *, is_async: bool) -> Any:
+        """LangChain's `LLMResult`, or an awaitable of it."""
+
+    @abstractmethod
+    def response(self, result: LLMResult) -> Json: ...
+
+    @abstractmethod
+    def streams(self, *, is_async: bool) -> list[Any]:
+        """One for each choice."""
+
+    @abstractmethod
+    def chunks_of(self, index: int, piece: Any) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def usage_chunk(self) -> Json: ...
+
+    def complete(self) -> Json | Iterator[Json]:
+        if self.is_streamed:
+            return _started(self._chunks())
+        return self.response(self.generate(is_async=False))
+
+    async def aresponse(self) -> Json:
+        return self.response(await self.generate(is_async=True))
+
+    def _chunks(self) -> Generator[Json, None, None]:
+        """The streams are read in turns, and run on between them in one batch."""
+        with ExitStack() as stack:
+            streams = [stack.enter_context(closing(one)) for one in self.streams(is_async=False)]
+            for pieces in zip_longest(*streams):
+                for index, piece in enumerate(pieces):
+                    yield from () if piece is None else self.chunks_of(index, piece)
+        if self.wants_usage:
+            yield self.usage_chunk()
+
+    async def achunks(self) -> AsyncGenerator[Json, None]:
+        async with AsyncExitStack() as stack:
+            streams = dict(enumerate(self.streams(is_async=True)))
+            for stream in streams.values():
+                stack.push_async_callback(stream.aclose)
+            while streams:
+                for index, stream in list(streams.items()):
+                    if (piece := await anext(stream, None)) is None:
+                        del streams[index]
+                        continue
+                    for chunk in self.chunks_of(index, piece):
+                        yield chunk
+        if self.wants_usage:
+            yield self.usage_chunk()
+
 
 def finish_reason(reason: str) -> str:
     return "length" if reason == "repetition" else reason
@@ -79,14 +131,7 @@ def usage_of(usages: Sequence[UsageMetadata], n: int) -> Json:
     }
 
 
-def in_turns(streams: Sequence[Any]) -> Iterator[tuple[int, Any]]:
-    """Each stream's items with its index. They run on between turns, in one batch."""
-    with ExitStack() as stack:
-        for items in zip_longest(*(stack.enter_context(closing(one)) for one in streams)):
-            yield from ((index, item) for index, item in enumerate(items) if item is not None)
-
-
-def started(chunks: Generator[T, None, None]) -> Iterator[T]:
+def _started(chunks: Generator[T, None, None]) -> Iterator[T]:
     """A bad request raises now, while a server can still answer with an error's status."""
     first = next(chunks)
 

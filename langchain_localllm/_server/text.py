@@ -1,17 +1,18 @@
 """Text completions."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Any, Literal, overload
 
 from langchain_core.exceptions import ModelInvalidRequestError
+from langchain_core.outputs import LLMResult
 
 from langchain_localllm._common import public
 from langchain_localllm._langchain.llm import LocalLLM
 from langchain_localllm._session.completion import infill_prompt
 from langchain_localllm._session.options import TextOptions
 
-from .shapes import Call, Json, finish_reason, in_turns, started, usage_of
+from .shapes import Completion, Json, finish_reason, usage_of
 
 _KIND = "text_completion"
 
@@ -35,23 +36,50 @@ def create_completion(llm: LocalLLM, /, **request: Any) -> Json | Iterator[Json]
     Returns:
         A `text_completion` dict, or with `stream=True` an iterator of them.
     """
-    prompts = _prompts(llm, request.pop("prompt", None))
-    call = Call(llm, request, TextOptions.model_fields)
-    if request.get("suffix") and not infill_prompt(llm._lease().info.vocabulary, "", ""):
-        raise ModelInvalidRequestError(
-            "This model has no tokens to fill a gap. Leave out `suffix`."
-        )
-    if call.is_streamed:
-        return started(_chunks(llm, prompts, call))
-    by_prompt = llm.generate(prompts, **call.options).generations
-    flat = [
-        (p, g.text, g.generation_info or {})
-        for p, own in zip(prompts, by_prompt, strict=True)
-        for g in own
-    ]
-    choices = [_choice(index, *generation) for index, generation in enumerate(flat)]
-    usage = usage_of([info["usage_metadata"] for *_, info in flat], len(by_prompt[0]))
-    return call.shape(_KIND, choices, usage=usage)
+    return TextCompletion(llm, request).complete()
+
+
+class TextCompletion(Completion):
+    def __init__(self, llm: LocalLLM, request: Json) -> None:
+        self._llm, self._prompts = llm, _prompts(llm, request.pop("prompt", None))
+        super().__init__(llm, request, TextOptions.model_fields)
+        lease = llm._lease()
+        if request.get("suffix") and not infill_prompt(lease.info.vocabulary, "", ""):
+            raise ModelInvalidRequestError(
+                "This model has no tokens to fill a gap. Leave out `suffix`."
+            )
+        self._n = 1
+        self._usages: dict[int, Any] = {}
+
+    def generate(self, *, is_async: bool) -> Any:
+        generate = self._llm.agenerate if is_async else self._llm.generate
+        return generate(self._prompts, **self.options)
+
+    def response(self, result: LLMResult) -> Json:
+        flat = [
+            (prompt, generation.text, generation.generation_info or {})
+            for prompt, own in zip(self._prompts, result.generations, strict=True)
+            for generation in own
+        ]
+        choices = [_choice(index, *generation) for index, generation in enumerate(flat)]
+        usage = usage_of([info["usage_metadata"] for *_, info in flat], len(result.generations[0]))
+        return self.shape(_KIND, choices, usage=usage)
+
+    def streams(self, *, is_async: bool) -> list[Any]:
+        # The public `stream` gives only text, without the finish reason and the usage.
+        stream = self._llm._astream if is_async else self._llm._stream
+        each = self.for_each_choice(self._llm._options(TextOptions, self.options))
+        self._n = len(each)
+        return [stream(prompt, **options) for prompt in self._prompts for options in each]
+
+    def chunks_of(self, index: int, piece: Any) -> Iterator[Json]:
+        if info := piece.generation_info or {}:
+            self._usages[index] = info["usage_metadata"]
+        yield self.shape(_KIND, [_choice(index, self._prompts[index // self._n], piece.text, info)])
+
+    def usage_chunk(self) -> Json:
+        usages = [self._usages[index] for index in sorted(self._usages)]
+        return self.shape(_KIND, [], usage=usage_of(usages, self._n))
 
 
 def _prompts(llm: LocalLLM, prompt: Any) -> list[str]:
@@ -85,17 +113,3 @@ def _logprobs(prompt: str, info: Mapping[str, Any]) -> Json | None:
         "top_logprobs": [{o["token"]: o["logprob"] for o in e["top_logprobs"]} for e in entries],
         "text_offset": list(accumulate(map(len, tokens), initial=len(prompt)))[:-1],
     }
-
-
-def _chunks(llm: LocalLLM, prompts: list[str], call: Call) -> Generator[Json, None, None]:
-    each = call.for_each_choice(llm._options(TextOptions, call.options))
-    # The public `stream` gives only text, without the finish reason and the usage.
-    streams = [llm._stream(prompt, **options) for prompt in prompts for options in each]
-    usages = {}
-    for index, chunk in in_turns(streams):
-        info = chunk.generation_info or {}
-        if info:
-            usages[index] = info["usage_metadata"]
-        yield call.shape(_KIND, [_choice(index, prompts[index // len(each)], chunk.text, info)])
-    if call.wants_usage:
-        yield call.shape(_KIND, [], usage=usage_of([usages[i] for i in sorted(usages)], len(each)))

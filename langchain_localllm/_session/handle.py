@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import threading
+import time
+import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from langchain_localllm._runtime.forks import refuse_if_forked
@@ -12,6 +15,9 @@ from langchain_localllm._runtime.request import closed_error
 from .sharing import Lease, SharedEmbedder
 
 Held = Lease | SharedEmbedder
+# Even with keep_alive=0, the steps of one call do not each load the model.
+_GRACE = 0.1
+_LONGEST_SLEEP = 5.0  # So that the thread ends soon after its handle.
 
 
 class Handle:
@@ -19,7 +25,8 @@ class Handle:
 
     def __init__(self) -> None:
         self._held: Held | None = None
-        self._closed = False
+        self._closed = self._is_watched = False
+        self._asked_at = 0.0
         self._lock = threading.Lock()
         self.substitute: Any = None
         """The object that serves the model last named in a call."""
@@ -28,14 +35,32 @@ class Handle:
     def is_held(self) -> bool:
         return self._held is not None
 
-    def hold(self, acquire: Callable[[], Held]) -> Held:
+    def hold(self, acquire: Callable[[], Held], keep_alive: float | None = None) -> Held:
         refuse_if_forked()
         with self._lock:
             if self._closed:
                 raise closed_error()
             if self._held is None or not self._held.is_usable:
                 self._held = acquire()
+            self._asked_at = time.monotonic()
+            if keep_alive is not None and not self._is_watched:
+                self._is_watched = True
+                watch = partial(_watch, weakref.ref(self), keep_alive)
+                threading.Thread(target=watch, name="localllm-keep-alive", daemon=True).start()
             return self._held
+
+    def drop_if_idle(self, keep_alive: float) -> float | None:
+        """The seconds that are left, or None if nothing is held any more.
+
+        Only this reference goes. A call that has just begun has its own, and keeps the model.
+        """
+        with self._lock:
+            if self._held:
+                left = max(self._asked_at, self._held.last_used_at) + keep_alive - time.monotonic()
+                if left + _GRACE > 0:
+                    return left + _GRACE
+            self._held, self._is_watched = None, False
+            return None
 
     def close(self) -> None:
         with self._lock:
@@ -52,3 +77,9 @@ class Handle:
     def __eq__(self, other: object) -> bool:
         """Models are equal if their options are."""
         return isinstance(other, Handle)
+
+
+def _watch(reference: weakref.ref[Handle], keep_alive: float) -> None:
+    while (handle := reference()) and (left := handle.drop_if_idle(keep_alive)):
+        del handle
+        time.sleep(min(left, _LONGEST_SLEEP))

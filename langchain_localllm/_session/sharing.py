@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import threading
+import time
 import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from langchain_localllm._engines.spec import Loader
 from langchain_localllm._runtime import forks
@@ -51,6 +53,10 @@ class Lease:
     def is_usable(self) -> bool:
         return self.worker.is_usable
 
+    @property
+    def last_used_at(self) -> float:
+        return self.worker.last_used_at
+
     def release(self) -> None:
         """If this was the last claim, wait until the model's memory is free."""
         if self._end():
@@ -73,22 +79,28 @@ class SharedEmbedder:
 
     is_usable = True
 
-    def __init__(self, embedder: Embedder) -> None:
+    def __init__(self, embedder: Embedder[Any]) -> None:
         self._embedder = embedder
         self._lock = threading.Lock()
+        self._released_at = 0.0
         weakref.finalize(self, _close, embedder, self._lock)
         forks.watch(self)
 
+    @property
+    def last_used_at(self) -> float:
+        return time.monotonic() if self._lock.locked() else self._released_at
+
     @contextmanager
-    def alone(self) -> Iterator[Embedder]:
+    def alone(self) -> Iterator[Embedder[Any]]:
         with self._lock:
             yield self._embedder
+            self._released_at = time.monotonic()
 
     def release(self) -> None:
         """Dropping the reference does it, once calls in progress have ended."""
 
 
-def _close(embedder: Embedder, lock: threading.Lock) -> None:
+def _close(embedder: Embedder[Any], lock: threading.Lock) -> None:
     lock.acquire()  # For good: at exit, a daemon thread may be about to embed again.
     embedder.close()
 
@@ -98,7 +110,7 @@ _embedders: weakref.WeakValueDictionary[Hashable, SharedEmbedder] = weakref.Weak
 _loading_embedder = threading.Lock()
 
 
-def share_embedder(loader: Loader[Embedder]) -> SharedEmbedder:
+def share_embedder(loader: Loader[Embedder[Any]]) -> SharedEmbedder:
     with _loading_embedder:
         return _embedders.get(loader.key) or _embedders.setdefault(
             loader.key, SharedEmbedder(loader.load())

@@ -89,7 +89,16 @@ def valid_share(chat, runs):
 
 
 def test_tiny_model_asked_for_prose_keeps_to_the_schema(engine, chat):
-    assert valid_share(chat, 8) >= (6 if engine.follows_instructions else 1)
+    if not engine.follows_instructions:
+        pytest.skip("The next test has it.")
+    assert valid_share(chat, 8) >= 6
+
+
+@pytest.mark.slow
+def test_model_that_follows_no_instructions_keeps_to_the_schema(engine, chat):
+    if engine.follows_instructions:
+        pytest.skip("The test above has it.")
+    assert valid_share(chat, 8) >= 1
 
 
 @pytest.mark.slow

@@ -1,17 +1,20 @@
 """Every cookbook script runs on a real model."""
 
 import os
-import socket
-import threading
 
-import openai
 import pytest
-import uvicorn
 
-from cookbook import agent, approval, chain, extraction, handler, rag, server, summary
-from tests.support.calls import WEATHER
-from tests.support.engines import LLAMA_CPP
-from tests.support.models import CACHE, EMBEDDER, LARGE, NO_TEMPLATE, SMALL, checkpoint, gguf
+from cookbook import agent, approval, chain, extraction, handler, rag, summary
+from tests.support.models import (
+    CACHE,
+    EMBEDDER,
+    LARGE,
+    NO_TEMPLATE,
+    RERANKER,
+    SMALL,
+    checkpoint,
+    gguf,
+)
 from tests.support.processes import assert_runs
 
 
@@ -34,7 +37,7 @@ def test_extraction(output_of):
 
 
 def test_rag(output_of):
-    assert "flowerpot" in output_of(rag, gguf(SMALL), checkpoint(EMBEDDER))
+    assert "flowerpot" in output_of(rag, gguf(SMALL), checkpoint(EMBEDDER), checkpoint(RERANKER))
 
 
 def test_summary(output_of):
@@ -59,41 +62,6 @@ def test_approval(output_of, monkeypatch):
     output = output_of(approval, gguf(LARGE))
     assert output.index("Allow book_table") < output.index("Booked a table for 4.")
     assert "5172" in output.split("again?")[1]
-
-
-def test_openai_client_completes_a_streamed_tool_call():
-    with LLAMA_CPP.chat(max_tokens=60) as chat, socket.create_server(("127.0.0.1", 0)) as listener:
-        service = uvicorn.Server(uvicorn.Config(server.create_app(chat), log_level="error"))
-        thread = threading.Thread(target=service.run, args=[[listener]])
-        thread.start()
-        client = openai.OpenAI(
-            base_url=f"http://127.0.0.1:{listener.getsockname()[1]}/v1",
-            api_key="none",
-            http_client=openai.DefaultHttpxClient(trust_env=False),
-        )
-        request = {"model": "local", "messages": [{"role": "user", "content": "Weather in Oslo?"}]}
-        try:
-            with client.chat.completions.stream(
-                **request, tools=[WEATHER], tool_choice="required", parallel_tool_calls=False
-            ) as stream:
-                [choice] = stream.get_final_completion().choices
-            [call] = choice.message.tool_calls
-            assert (choice.finish_reason, call.function.arguments) == (
-                "tool_calls",
-                '{"city": "Oslo"}',
-            )
-            request["messages"] += [
-                choice.message.to_dict(),
-                {"role": "tool", "tool_call_id": call.id, "content": "Rain"},
-            ]
-            assert (
-                client.chat.completions.create(**request, max_tokens=5).choices[0].message.content
-            )
-            with pytest.raises(openai.BadRequestError, match="temperature"):
-                client.chat.completions.create(**request, temperature=-1, stream=True)
-        finally:
-            service.should_exit = True
-            thread.join()
 
 
 @pytest.mark.slow

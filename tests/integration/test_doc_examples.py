@@ -4,8 +4,9 @@ import re
 
 import pytest
 
+from langchain_localllm import DecisionModel, Reranker
 from langchain_localllm._langchain.base import LocalModel
-from tests.support.models import EMBEDDER, LARGE, SMALL, checkpoint, gguf
+from tests.support.models import EMBEDDER, LARGE, RERANKER, SMALL, checkpoint, gguf
 from tests.support.processes import ROOT
 
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -16,7 +17,7 @@ def cases():
     for page in PAGES:
         blocks = BLOCK.findall(page.read_text("utf-8"))
         # The small model would call an agent's tool for ever.
-        if simple := [code for code in blocks if "create_agent" not in code]:
+        if simple := [code for code in blocks if "create_agent(" not in code]:
             yield pytest.param(simple, SMALL, id=page.name)
         if simple != blocks:
             yield pytest.param(blocks, LARGE, id=f"{page.name}-agents", marks=pytest.mark.slow)
@@ -28,6 +29,8 @@ def test_examples(blocks, repo, capsys):
         f'load_chat_model("{LARGE}"': f"load_chat_model({str(gguf(repo))!r}",
         f'"{LARGE}"': repr(str(checkpoint(SMALL))),
         f'"{EMBEDDER}"': repr(str(checkpoint(EMBEDDER))),
+        f'"{RERANKER}"': repr(str(checkpoint(RERANKER))),
+        '"localllm:model.gguf"': repr(f"localllm:{gguf(SMALL)}"),
         '"model.gguf"': repr(str(gguf(SMALL))),
     }
     names = {"__name__": "example"}
@@ -37,5 +40,5 @@ def test_examples(blocks, repo, capsys):
         exec(code, names)
         assert capsys.readouterr().out.strip()
     for value in names.values():
-        if isinstance(value, LocalModel):
+        if isinstance(value, LocalModel | Reranker | DecisionModel):
             value.close()

@@ -8,6 +8,9 @@ import sys
 import gguf as gguf_format
 import huggingface_hub
 import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import wrap_model_call
+from langchain.chat_models import init_chat_model
 from langchain_core.exceptions import (
     ModelConnectionError,
     ModelInvalidRequestError,
@@ -15,7 +18,13 @@ from langchain_core.exceptions import (
 )
 from pydantic import ValidationError
 
-from langchain_localllm import ChatHuggingFace, ChatLlamaCpp, HuggingFacePipeline, LlamaCpp
+from langchain_localllm import (
+    ChatHuggingFace,
+    ChatLlamaCpp,
+    HuggingFacePipeline,
+    LlamaCpp,
+    register,
+)
 from tests.support.engines import LLAMA_CPP, TRANSFORMERS
 from tests.support.models import NO_TEMPLATE, SMALL, checkpoint, convert, gguf
 from tests.support.tiny import tiny_checkpoint
@@ -113,3 +122,15 @@ def test_report_for_a_bug():
     report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     for fact in ("llama-cpp-python", "cores", "ChatLlamaCpp", "300 tokens", "generic", "Reasoning"):
         assert fact in report
+
+
+def test_model_strings():
+    register()
+    name = f"localllm:{gguf(SMALL)}"
+    with init_chat_model(name, temperature=0, max_tokens=20) as chat:
+        assert "Paris" in chat.invoke("What is the capital of France?").text
+        brief = wrap_model_call(
+            lambda call, run: run(call.override(model_settings={"max_tokens": 2}))
+        )
+        state = create_agent(name, middleware=[brief]).invoke({"messages": ["Hi"]})
+    assert state["messages"][-1].response_metadata["model_provider"] == "llamacpp"

@@ -14,19 +14,23 @@ from langchain_localllm._engines.ctransformers.spec import (
 from langchain_localllm._engines.llama_cpp.spec import (
     GgufOptions,
     LlamaCppEmbeddingOptions,
+    LlamaCppEncoderOptions,
     LlamaCppOptions,
 )
 from langchain_localllm._engines.registry import ENGINES
 from langchain_localllm._engines.spec import ContextOptions, LoadOptions
 from langchain_localllm._engines.transformers.spec import (
+    EncoderOptions,
     SentenceTransformersOptions,
     TransformersOptions,
 )
 from langchain_localllm._engines.vllm.spec import AphroditeOptions, ServingOptions, VllmOptions
 from langchain_localllm._langchain.chat import LocalChatModel
 from langchain_localllm._langchain.embeddings import LocalEmbeddings
+from langchain_localllm._langchain.encoder import LocalEncoder
 from langchain_localllm._langchain.language_model import LocalLanguageModel
 from langchain_localllm._migration.rules import Refused, Renamed
+from langchain_localllm._migration.servers import SERVERS
 from langchain_localllm._session.options import ChatOptions, GenerationOptions, TextOptions
 from tests.support import templates
 from tests.support.calls import check_hard_calls, format_of
@@ -70,7 +74,8 @@ def old_arguments(kind):
     found = {}
     for cls in _MIGRATED:
         for name, rule in cls._aliases.rules.items():
-            if isinstance(rule, kind):
+            is_of_a_server = rule is SERVERS.get(name) or name in ("num_gpu", "num_thread")
+            if isinstance(rule, kind) and not is_of_a_server:
                 found.setdefault((name, rule), []).append(f"`{cls.__name__}`")
     return sorted(found.items(), key=lambda item: item[0][0])
 
@@ -91,6 +96,17 @@ def refused_table():
         harmless = [f"`{value!r}`" for value in rule.but_for if str(value) not in rule.advice]
         rows.append(f"| `{name}` | {where} | {', '.join(harmless)} | {rule.advice} |")
     return "\n".join(rows)
+
+
+def servers_table():
+    """Arguments with the same rule share a row."""
+    rows = {}
+    for name, rule in SERVERS.items():
+        if isinstance(rule, Renamed | Refused):
+            here = f"Works, as `{rule.name}`" if isinstance(rule, Renamed) else rule.advice
+            rows.setdefault(here, []).append(f"`{name}`")
+    lines = (f"| {', '.join(names)} | {here} |" for here, names in rows.items())
+    return "\n".join(["| Argument | Here |", "|---|---|", *lines])
 
 
 def template_table(check=check_hard_calls):
@@ -129,14 +145,15 @@ def code_tables():
         "transformers": option_table(TransformersOptions),
         "vllm": option_table(ServingOptions, VllmOptions, AphroditeOptions),
         "ctransformers": option_table(GgmlOptions, CTransformersOptions, local.CTransformers),
-        "embeddings": option_table(LocalEmbeddings),
-        "gguf_embeddings": option_table(LlamaCppEmbeddingOptions),
+        "embeddings": option_table(LocalEmbeddings, LocalEncoder),
+        "gguf_embeddings": option_table(LlamaCppEncoderOptions, LlamaCppEmbeddingOptions),
         "sentence_embeddings": option_table(
-            SentenceTransformersOptions, local.HuggingFaceEmbeddings
+            SentenceTransformersOptions, EncoderOptions, local.HuggingFaceEmbeddings
         ),
         "ggml_embeddings": option_table(CTransformersEmbeddingOptions),
         "renamed": renamed_table(),
         "refused": refused_table(),
+        "servers": servers_table(),
     }
 
 

@@ -19,6 +19,7 @@ NATIVE_TOOLS = "ibm-granite/granite-4.0-350m"
 NO_TEMPLATE = "distilbert/distilgpt2"
 ENCODER_DECODER = "google/flan-t5-small"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 CACHE = Path(
     os.environ.get("LOCALLLM_TEST_CACHE", "~/.cache/langchain-localllm-tests")

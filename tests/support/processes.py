@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -17,3 +18,10 @@ def assert_runs(*parts, timeout=300):
     result = run_python(*parts, timeout=timeout)
     assert result.returncode == 0, result.stderr[-3000:]
     return result
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

@@ -17,7 +17,7 @@ def test_links_lead_somewhere():
     targets = [
         page.parent / target
         for page in (DOCS.parent / "README.md", *DOCS.glob("*.md"))
-        for target in re.findall(r"\]\(([\w./]+)[#)]", page.read_text("utf-8"))
+        for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text("utf-8"))
     ]
     assert targets and [target for target in targets if not target.exists()] == []
 

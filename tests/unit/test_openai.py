@@ -193,3 +193,11 @@ def test_legal_field_is_taken(ask, field):
 def test_common_slip_is_a_named_error(ask, slip):
     with pytest.raises(ModelInvalidRequestError):
         ask("ok", **slip)
+
+
+@pytest.mark.parametrize("block", [{"type": []}, {"type": "image", "source_type": {}}])
+def test_block_whose_type_is_no_text_is_refused(block):
+    with pytest.raises(ModelInvalidRequestError, match="OpenAI's shape"):
+        create_chat_completion(
+            scripted_chat("chatml", "Hi"), messages=[{"role": "user", "content": [block]}]
+        )

@@ -11,10 +11,11 @@ from tests.support.processes import assert_runs
 OWN_METHODS = (
     *("bind_tools", "with_structured_output", "get_num_tokens_from_messages", "close"),
     *("tokenize", "detokenize", "from_model_id", "embed_documents", "embed_query"),
+    *("score", "compress_documents"),
 )
-BASES = ("BaseLLM", "BaseChatModel", "BaseModel")
+BASES = ("BaseLLM", "BaseChatModel", "BaseDecisionModel", "BaseModel")
 EXPORTED = [getattr(langchain_localllm, name) for name in langchain_localllm.__all__]
-MODELS = [item for item in EXPORTED if hasattr(item, "close")]
+MODELS = [item for item in EXPORTED if hasattr(item, "_engine")]
 
 
 def parameters(function):

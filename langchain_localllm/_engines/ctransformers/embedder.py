@@ -45,7 +45,7 @@ class CTransformersEmbedder:
         return self._vocabulary.encode_prompt(text) or [self._model.eos]
 
 
-def loader(options: CTransformersEmbeddingOptions) -> Loader[Embedder]:
+def loader(options: CTransformersEmbeddingOptions) -> Loader[Embedder[str]]:
     file = find_ggml(options._source, options.model_file)
     own, key = detach(options, CTransformersEmbeddingOptions)
     return Loader((key, version_of(file.path)), partial(CTransformersEmbedder, file, own))

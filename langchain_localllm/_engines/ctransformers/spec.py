@@ -74,5 +74,6 @@ CTRANSFORMERS = EngineSpec(
     claims=_claims,
     honours=SCHEDULER_OPTIONS,
     loader=f"{__package__}.loading:loader",
+    download="langchain_localllm._hub.ggml:find_ggml",
     embedding_loader=f"{__package__}.embedder:loader",
 )

@@ -1,7 +1,9 @@
-"""Pooled embeddings from a GGUF file."""
+"""Pooled embeddings and a cross-encoder's scores, from a GGUF file."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,37 +18,46 @@ from ..spec import Loader, detach
 from . import ggml, native
 from .loading import as_asked, read_metadata
 from .native import Row
-from .spec import LlamaCppEmbeddingOptions
+from .spec import LlamaCppEmbeddingOptions, LlamaCppEncoderOptions
+from .vocabulary import LlamaVocabulary
 
 _SEQUENCES = 32
 # A text is read in one pass, whose memory grows with the square of its length.
 _LONGEST_DEFAULT = 2048
 _POOLINGS = {1: "mean", 2: "cls", 3: "last"}
-_RERANKER = 4
+_RANK = 4
 
 
-def loader(options: LlamaCppEmbeddingOptions) -> Loader[Embedder]:
+def loader(options: LlamaCppEmbeddingOptions) -> Loader[Embedder[str]]:
     path, (own, key) = find_gguf(options._source), detach(options, LlamaCppEmbeddingOptions)
     return Loader((key, version_of(path)), as_asked(options, partial(LlamaEmbedder, path, own)))
 
 
-class LlamaEmbedder:
-    def __init__(self, path: Path, own: LlamaCppEmbeddingOptions) -> None:
-        native.initialize()
-        metadata = read_metadata(path)
-        architecture = metadata["general.architecture"]
-        trained = metadata.get(f"{architecture}.context_length") or _LONGEST_DEFAULT
+def cross_encoder_loader(options: LlamaCppEncoderOptions) -> Loader[Embedder[tuple[str, str]]]:
+    path, (own, key) = find_gguf(options._source), detach(options, LlamaCppEncoderOptions)
+    return Loader((key, version_of(path)), as_asked(options, partial(LlamaCrossEncoder, path, own)))
+
+
+def _inspect(path: Path) -> tuple[dict[str, Any], int | None]:
+    """The file's metadata, and its pooling."""
+    native.initialize()
+    metadata = read_metadata(path)
+    pooling = metadata.get(f"{metadata['general.architecture']}.pooling_type")
+    return metadata, pooling or (_RANK if metadata[ggml.HAS_CLASSIFIER] else None)
+
+
+class _Encoder:
+    def __init__(
+        self, path: Path, metadata: Mapping[str, Any], own: LlamaCppEncoderOptions, pooling: str
+    ) -> None:
+        trained = metadata.get(f"{metadata['general.architecture']}.context_length")
         # Past its trained positions, an encoder aborts the process.
-        self.limit = min(trained, own.n_ctx or _LONGEST_DEFAULT)
-        own_pooling = metadata.get(f"{architecture}.pooling_type", 0)
-        if own_pooling == _RERANKER:
-            raise ModelInvalidRequestError(f"{path} reranks. Choose an embedding model.")
+        self.limit = min(trained or _LONGEST_DEFAULT, own.n_ctx or _LONGEST_DEFAULT)
         layers = -1 if own.n_gpu_layers is None else own.n_gpu_layers
         mode = native.load_mode(use_mmap=None, use_mlock=own.use_mlock)
         self._weights = native.Weights(path, {"n_gpu_layers": layers, **mode}, own.progress)
         self._pass_tokens = own.n_batch or 512
         size = max(self.limit, self._pass_tokens, _SEQUENCES)
-        pooling = own.pooling or _POOLINGS.get(own_pooling, "mean")
         threads = own.n_threads or hardware.performance_cores()
         self._context = native.Context(
             self._weights,
@@ -61,22 +72,12 @@ class LlamaEmbedder:
             },
         )
 
-    def count(self, text: str, options: Mapping[str, Any]) -> int:
-        return len(self._tokens(text))
-
-    def embed(self, texts: Sequence[str], options: Mapping[str, Any]) -> list[Row]:
-        bare = self._weights.tokenize(b"", as_document=True)
-        closing = len(bare) - 1 if bare[:1] == [self._weights.bos] else len(bare)
-        documents = [cut_before_closing(self._tokens(t), self.limit, closing) for t in texts]
-        return [row for part in self._passes(documents) for row in self._context.embed(part)]
-
     def close(self) -> None:
         self._context.close()
         del self._weights
 
-    def _tokens(self, text: str) -> list[int]:
-        # Pooling needs a token, which an empty text lacks if the model adds none.
-        return self._weights.tokenize(text.encode(), as_document=True) or [self._weights.eos]
+    def _pooled(self, documents: Sequence[list[int]]) -> list[Row]:
+        return [row for part in self._passes(documents) for row in self._context.embed(part)]
 
     def _passes(self, documents: Sequence[list[int]]) -> Iterator[list[list[int]]]:
         part: list[list[int]] = []
@@ -87,3 +88,78 @@ class LlamaEmbedder:
                 part = []
             part.append(tokens)
         yield part
+
+
+class LlamaEmbedder(_Encoder):
+    def __init__(self, path: Path, own: LlamaCppEmbeddingOptions) -> None:
+        metadata, pooling = _inspect(path)
+        if pooling == _RANK:
+            raise ModelInvalidRequestError(
+                f"{path} is a cross-encoder: it reranks, and its vectors retrieve nothing. Use it "
+                "with Reranker or LlamaCppCrossEncoder."
+            )
+        super().__init__(path, metadata, own, own.pooling or _POOLINGS.get(pooling or 0, "mean"))
+
+    def count(self, text: str, options: Mapping[str, Any]) -> int:
+        return len(self._tokens(text))
+
+    def embed(self, texts: Sequence[str], options: Mapping[str, Any]) -> list[Row]:
+        bare = self._weights.tokenize(b"", as_document=True)
+        closing = len(bare) - 1 if bare[:1] == [self._weights.bos] else len(bare)
+        return self._pooled(
+            [cut_before_closing(self._tokens(t), self.limit, closing) for t in texts]
+        )
+
+    def _tokens(self, text: str) -> list[int]:
+        # Pooling needs a token, which an empty text lacks if the model adds none.
+        return self._weights.tokenize(text.encode(), as_document=True) or [self._weights.eos]
+
+
+class LlamaCrossEncoder(_Encoder):
+    """It lays a pair out as llama.cpp's server does, except that no text becomes a control."""
+
+    def __init__(self, path: Path, own: LlamaCppEncoderOptions) -> None:
+        metadata, pooling = _inspect(path)
+        if not metadata[ggml.HAS_CLASSIFIER] and pooling != _RANK:
+            raise ModelInvalidRequestError(
+                f"{path} has no head that scores a pair of texts. Choose a reranker, or use this "
+                "model with LlamaCppEmbeddings."
+            )
+        super().__init__(path, metadata, own, "rank")
+        self._template = metadata.get("tokenizer.chat_template.rerank")
+        self._vocabulary = LlamaVocabulary(self._weights) if self._template else None
+
+    def count(self, text: tuple[str, str], options: Mapping[str, Any]) -> int:
+        return len(self._tokens(*text))
+
+    def embed(self, texts: Sequence[tuple[str, str]], options: Mapping[str, Any]) -> list[Row]:
+        return [row[:1] for row in self._pooled([self._fitted(*pair) for pair in texts])]
+
+    def close(self) -> None:
+        self._vocabulary = None
+        super().close()
+
+    def _fitted(self, query: str, document: str) -> list[int]:
+        """The longer text loses its end, since the markers and the template must stay."""
+        while (excess := len(tokens := self._tokens(query, document)) - self.limit) > 0:
+            if not (longest := max(len(query), len(document))):
+                raise ModelInvalidRequestError(
+                    "The model's template alone is too long. Raise `n_ctx`."
+                )
+            kept = longest - max(1, min(longest // 2, longest * excess // len(tokens)))
+            query, document = query[:kept], document[:kept]
+        return tokens or [self._weights.eos]
+
+    def _tokens(self, query: str, document: str) -> list[int]:
+        if not (self._template and self._vocabulary):
+            before, between, after = self._weights.pair_markers()
+            literal = self._weights.literal
+            return [*before, *literal(query), *between, *literal(document), *after]
+        text, cuts = "", [0]
+        given = {"{query}": query, "{document}": document}
+        for part in re.split("({query}|{document})", self._template):
+            cuts += [len(text) + at for at in self._vocabulary.cuts_in(given.get(part, ""))]
+            text += given.get(part, part)
+        first, *rest = (text[start:end] for start, end in pairwise([*cuts, len(text)]))
+        inside = (token for piece in rest for token in self._vocabulary.encode_inside(piece))
+        return [*self._vocabulary.encode(first), *inside]

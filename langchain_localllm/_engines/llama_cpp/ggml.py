@@ -11,6 +11,8 @@ import llama_cpp
 from llama_cpp._ctypes_extensions import load_shared_library
 
 INT32_MAX = 2**31 - 1
+HAS_CLASSIFIER = "has_classifier"
+"""A key that we add to the metadata, since only the tensors of a reranker show it."""
 
 _STRING, _ARRAY = 8, 9
 _NUMBERS: dict[int, Any] = {
@@ -58,6 +60,9 @@ def read_metadata(path: Path) -> dict[str, Any] | None:
             0 < (count := get("arr_n", c_size_t, index)) <= _LONGEST_PER_LAYER_ARRAY
         ):
             metadata[key] = get("arr_data", POINTER(item), index)[:count]
+    find_tensor = _function("ggml-base", "gguf_find_tensor", c_int64, c_void_p, c_char_p)
+    heads = (b"cls.weight", b"cls.output.weight")
+    metadata[HAS_CLASSIFIER] = any(find_tensor(file, name) >= 0 for name in heads)
     _function("ggml-base", "gguf_free", None, c_void_p)(file)
     return metadata
 

@@ -115,8 +115,18 @@ def _load(path: Path, draft: Path | None, options: LlamaCppOptions) -> LoadedMod
         max_running=plan.max_running,
         chat_templates=_chat_templates(metadata),
         sampling_defaults=_sampling_defaults(metadata),
+        memory_plan=_describe(plan, shape),
     )
     return LoadedModel(engine, info)
+
+
+def _describe(plan: Plan, shape: Shape) -> str:
+    on_gpu = min(shape.layers, plan.n_gpu_layers) if plan.n_gpu_layers >= 0 else shape.layers
+    return (
+        f"{shape.weight_bytes / 1e9:.2f} GB of weights, with "
+        f"{on_gpu if ggml.free_gpu_memory()[0] else 0} of {shape.layers} layers on the GPU; "
+        f"{plan.cache_bytes(shape) / 1e9:.2f} GB of KV cache for {plan.pool:,} tokens"
+    )
 
 
 def _start(

@@ -153,7 +153,21 @@ class Weights:
 
     def tokenize(self, text: bytes, *, as_document: bool = False) -> list[int]:
         """A document gets the model's opening and closing tokens, and no other control."""
-        kinds = as_document, not as_document
+        return self._tokenize(text, as_document, not as_document)
+
+    def literal(self, text: str) -> list[int]:
+        """The tokens of a text in which nothing is a control, with none added."""
+        return self._tokenize(text.encode(), False, False)
+
+    def pair_markers(self) -> tuple[list[int], list[int], list[int]]:
+        """What a cross-encoder without a template reads before, between and after two texts."""
+        vocab, separator = self.vocab, lib.llama_vocab_sep(self.vocab)
+        end = self.eos if self.eos >= 0 else separator
+        closing = [end] if lib.llama_vocab_get_add_eos(vocab) else []
+        between = [separator] if lib.llama_vocab_get_add_sep(vocab) else []
+        return [self.bos] if self.adds_bos else [], closing + between, closing
+
+    def _tokenize(self, text: bytes, *kinds: bool) -> list[int]:
         # At worst a token for each byte, and a space before each part.
         ids = (lib.llama_token * (2 * len(text) + 8))()
         count = lib.llama_tokenize(self.vocab, text, len(text), ids, len(ids), *kinds)
@@ -205,7 +219,9 @@ class Context:
             )
         self._weights: Weights | None = weights
         self._n_vocab = weights.n_vocab
-        self._width = int(lib.llama_model_n_embd_out(weights.handle))
+        ranks = fields.pooling_type == pooling_type("rank")
+        width_of = lib.llama_model_n_cls_out if ranks else lib.llama_model_n_embd_out
+        self._width = int(width_of(weights.handle))
         self._lora: Any = None
         self._memory = lib.llama_get_memory(self.handle)
         self._batch = lib.llama_batch_ext_init(self.handle)

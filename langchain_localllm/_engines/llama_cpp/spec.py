@@ -39,15 +39,18 @@ class LlamaCppOptions(ContextOptions, GgufOptions):
     """A smaller GGUF with the same vocabulary, whose drafts this one verifies."""
 
 
-class LlamaCppEmbeddingOptions(GgufOptions):
+class LlamaCppEncoderOptions(GgufOptions):
     n_ctx: int | None = Field(default=None, ge=4, frozen=True)
     """The most tokens of a text. Unset, the trained length up to 2,048."""
-    pooling: Literal["mean", "cls", "last"] | None = Field(default=None, frozen=True)
-    """How the tokens become one vector. Unset, as the file says, or else their mean."""
     cache_type: CacheType = Field(default="f16", frozen=True)
     """The type of the KV cache, which only decoder models have."""
     verbose: bool = False
     """Show llama.cpp's log while the model loads."""
+
+
+class LlamaCppEmbeddingOptions(LlamaCppEncoderOptions):
+    pooling: Literal["mean", "cls", "last"] | None = Field(default=None, frozen=True)
+    """How the tokens become one vector. Unset, as the file says, or else their mean."""
 
 
 def _claims(location: Location) -> Claim:
@@ -75,5 +78,7 @@ LLAMA_CPP = EngineSpec(
     honours=SCHEDULER_OPTIONS | {"lora", "speculate"},
     loader=f"{__package__}.loading:loader",
     embedding_loader=f"{__package__}.embedder:loader",
+    cross_encoder_loader=f"{__package__}.embedder:cross_encoder_loader",
+    download="langchain_localllm._hub.gguf:find_gguf",
     find_lora=gguf_lora,
 )

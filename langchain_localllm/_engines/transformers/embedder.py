@@ -1,22 +1,29 @@
-"""Embeddings from sentence-transformers."""
+"""Embeddings and cross-encoders from sentence-transformers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sentence_transformers import SentenceTransformer
+from langchain_core.exceptions import ModelInvalidRequestError
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.util import load_file_path
 
 from langchain_localllm._hub.errors import explain_hub_errors
-from langchain_localllm._hub.sources import checkpoint_name, version_of
+from langchain_localllm._hub.sources import checkpoint_name, read_json, version_of
 from langchain_localllm._runtime.loaded import Embedder
 
 from ..spec import Loader
 from . import placement
 from .loading import quiet
-from .spec import SentenceTransformersOptions
+from .spec import EncoderOptions, SentenceTransformersOptions
 
 _UNLIMITED = 2**31
+# Where each method looks for a saved prompt.
+_PROMPTS: dict[Any, tuple[str, ...]] = {
+    "encode_query": ("query",),
+    "encode_document": ("document", "passage", "corpus"),
+}
 
 
 class SentenceEmbedder:
@@ -24,6 +31,11 @@ class SentenceEmbedder:
         self, name: str, arguments: Mapping[str, Any], shown: bool | None, *, has_pool: bool
     ) -> None:
         with quiet(shown), explain_hub_errors(name):
+            if _is_cross_encoder(name, arguments):
+                raise ModelInvalidRequestError(
+                    f"{name} is a cross-encoder: it scores pairs of texts, and its vectors "
+                    "retrieve nothing. Use it with Reranker or HuggingFaceCrossEncoder."
+                )
             self._model = SentenceTransformer(name, **arguments)
         self.limit = int(min(self._model.max_seq_length or _UNLIMITED, _UNLIMITED))
         self._pool = self._model.start_multi_process_pool() if has_pool else None
@@ -32,13 +44,15 @@ class SentenceEmbedder:
         model = self._model
         if self.limit == _UNLIMITED:  # Static embeddings have no such tokenizer.
             return 0
-        name = options.get("prompt_name") or model.default_prompt_name
+        saved = (name for name in _PROMPTS.get(options.get("method"), ()) if name in model.prompts)
+        name = options.get("prompt_name") or next(saved, model.default_prompt_name)
         prompt = options.get("prompt") or model.prompts.get(name, "")
         return len(model.tokenizer(prompt + text, verbose=False)["input_ids"])
 
     def embed(self, texts: Sequence[str], options: Mapping[str, Any]) -> Any:
         fixed = {"batch_size": len(texts), "show_progress_bar": False, "pool": self._pool}
-        return self._model.encode(list(texts), **options, **fixed)
+        arguments = {**options, **fixed}
+        return getattr(self._model, arguments.pop("method", "encode"))(list(texts), **arguments)
 
     def close(self) -> None:
         if self._pool:
@@ -47,9 +61,57 @@ class SentenceEmbedder:
         placement.return_cached_memory()
 
 
-def loader(options: SentenceTransformersOptions) -> Loader[Embedder]:
-    name = checkpoint_name(options._source.location, "sentence-transformers")
+class SentenceCrossEncoder:
+    def __init__(self, name: str, arguments: Mapping[str, Any], shown: bool | None) -> None:
+        with quiet(shown), explain_hub_errors(name):
+            config = _saved(name, "config.json", arguments) or {}
+            scores = _architecture(config).endswith(("ForSequenceClassification", "ForCausalLM"))
+            if config and not scores and not _is_cross_encoder(name, arguments):
+                raise ModelInvalidRequestError(
+                    f"{name} has no head that scores a pair of texts. Choose a reranker, or use "
+                    "this model with HuggingFaceEmbeddings."
+                )
+            self._model = CrossEncoder(name, **arguments)
+        if self._model.num_labels > 2:
+            raise ModelInvalidRequestError(
+                f"{name} gives {self._model.num_labels} labels, not one score. Choose a reranker."
+            )
+        self.limit = int(min(self._model.max_seq_length or _UNLIMITED, _UNLIMITED))
 
+    def count(self, text: tuple[str, str], options: Mapping[str, Any]) -> int:
+        return len(self._model.tokenizer(*text, verbose=False)["input_ids"])
+
+    def embed(self, texts: Sequence[tuple[str, str]], options: Mapping[str, Any]) -> Any:
+        scores = self._model.predict(list(texts), batch_size=len(texts), show_progress_bar=False)
+        return scores.reshape(len(texts), -1)[:, -1:]  # Of two labels, the second is "relevant".
+
+    def close(self) -> None:
+        del self._model
+        placement.return_cached_memory()
+
+
+def _saved(name: str, file: str, arguments: Mapping[str, Any]) -> Any:
+    where = {n: arguments.get(n) for n in ("token", "cache_folder", "revision", "local_files_only")}
+    path = load_file_path(name, file, **where)
+    return path and read_json(Path(path))
+
+
+def _architecture(config: Mapping[str, Any]) -> str:
+    return str((config.get("architectures") or [""])[0])
+
+
+def _is_cross_encoder(name: str, arguments: Mapping[str, Any]) -> bool:
+    if _saved(name, "modules.json", arguments):
+        own = _saved(name, "config_sentence_transformers.json", arguments) or {}
+        return own.get("model_type") == "CrossEncoder"
+    # A classifier of single texts has two labels or more, and its vectors can serve.
+    config = _saved(name, "config.json", arguments) or {}
+    has_one_label = len(config.get("id2label") or ()) == 1
+    return has_one_label and _architecture(config).endswith("ForSequenceClassification")
+
+
+def _arguments(options: EncoderOptions) -> tuple[str, dict[str, Any], Hashable]:
+    name = checkpoint_name(options._source.location, "sentence-transformers")
     arguments = {
         "device": options.device,
         "revision": options.revision,
@@ -57,9 +119,21 @@ def loader(options: SentenceTransformersOptions) -> Loader[Embedder]:
         "cache_folder": options.cache_folder and str(Path(options.cache_folder).expanduser()),
         **dict(sorted(options.model_kwargs.items())),
     }
-    key = version_of(options._source.location), repr(arguments), options.multi_process
-    arguments["token"] = options._secret_token
+    key = version_of(options._source.location), repr(arguments)
+    return name, {**arguments, "token": options._secret_token}, key
+
+
+def loader(options: SentenceTransformersOptions) -> Loader[Embedder[str]]:
+    name, arguments, key = _arguments(options)
     load = partial(
         SentenceEmbedder, name, arguments, options.progress, has_pool=options.multi_process
     )
-    return Loader(key, load)
+    return Loader((key, options.multi_process), load)
+
+
+def cross_encoder_loader(options: EncoderOptions) -> Loader[Embedder[tuple[str, str]]]:
+    name, arguments, key = _arguments(options)
+    return Loader(
+        (key, SentenceCrossEncoder),
+        partial(SentenceCrossEncoder, name, arguments, options.progress),
+    )

@@ -99,6 +99,8 @@ def _load(key: Hashable, opener: _Opener, options: TransformersOptions) -> Loade
         max_running=runner.config.max_running,
         chat_templates=weights.tokenizer.chat_template,
         sampling_defaults=_sampling_defaults(weights.model.generation_config),
+        memory_plan=f"{weights.model.get_memory_footprint() / 1e9:.2f} GB of weights in "
+        f"{weights.model.dtype} on {weights.model.device}; the KV cache grows with use",
     )
     on_idle = runner.return_freed_memory if isinstance(runner, TransformersRunner) else None
     return LoadedModel(Scheduler(runner, weights.vocabulary, on_idle=on_idle), info)

@@ -32,19 +32,22 @@ class TransformersOptions(ContextOptions):
         return self.pipeline is not None
 
 
-class SentenceTransformersOptions(LoadOptions):
-    model: str | Path = Field(default="sentence-transformers/all-mpnet-base-v2", frozen=True)
-    """A local folder, or a Hugging Face id."""
+class EncoderOptions(LoadOptions):
     device: Annotated[str, BeforeValidator(str)] | None = Field(default=None, frozen=True)
     """Such as "cpu" or "cuda:1". Unset, a GPU if there is one."""
     trust_remote_code: bool = Field(default=False, frozen=True)
     """Run the Python code that comes with the model."""
     cache_folder: str | Path | None = Field(default=None, frozen=True)
     """Where the model is kept, instead of the Hugging Face cache."""
+    model_kwargs: dict[str, Any] = Field(default_factory=dict, frozen=True)
+    """Further arguments of `SentenceTransformer`, or of `CrossEncoder`."""
+
+
+class SentenceTransformersOptions(EncoderOptions):
+    model: str | Path = Field(default="sentence-transformers/all-mpnet-base-v2", frozen=True)
+    """A local folder, or a Hugging Face id."""
     multi_process: bool = Field(default=False, frozen=True)
     """Spread each batch over a process for each GPU. A script then needs a `__main__` guard."""
-    model_kwargs: dict[str, Any] = Field(default_factory=dict, frozen=True)
-    """Further arguments of `SentenceTransformer`."""
 
 
 def claims_checkpoint(location: Location) -> Claim:
@@ -64,4 +67,5 @@ TRANSFORMERS = EngineSpec(
     honours=SCHEDULER_OPTIONS | {"lora", "speculate", "logits_processor", "stopping_criteria"},
     loader=f"{__package__}.loading:loader",
     embedding_loader=f"{__package__}.embedder:loader",
+    cross_encoder_loader=f"{__package__}.embedder:cross_encoder_loader",
 )

@@ -5,6 +5,7 @@ from langchain_localllm._migration import community
 
 from ..base import runs_on
 from ..chat import LocalChatModel
+from ..cross_encoder import LocalCrossEncoder
 from ..embeddings import LocalEmbeddings
 from ..llm import LocalLLM
 
@@ -139,4 +140,31 @@ class LlamaCppEmbeddings(LocalEmbeddings, spec.LlamaCppEmbeddingOptions):
         normalize: Scale each vector to length 1.
 
     Each field has a description. `close()`, or the end of a `with` block, frees the model.
+    """
+
+
+@runs_on(spec.LLAMA_CPP)
+class LlamaCppCrossEncoder(LocalCrossEncoder, spec.LlamaCppEncoderOptions):
+    """Scores (query, document) pairs with a GGUF reranker, in this process.
+
+    Install:
+        In a clone of the project: `pip install ".[llamacpp]"`
+
+    Construct:
+        ```python
+        from langchain_localllm import LlamaCppCrossEncoder
+
+        scorer = LlamaCppCrossEncoder(model="models/bge-reranker-v2-m3.gguf")
+        ```
+
+    Score:
+        ```python
+        scorer.score([("Where is Oslo?", "Oslo is in Norway."), ("Where is Oslo?", "Ice is cold.")])
+        ```
+
+    Main options:
+        model: A GGUF file, a folder with one, or "owner/repo:Q8_0".
+        n_ctx: The most tokens of a pair. Unset, the trained length up to 2,048.
+
+    `Reranker` puts documents in order with it. `close()`, or the end of a `with` block, frees it.
     """

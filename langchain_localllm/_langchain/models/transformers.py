@@ -11,6 +11,7 @@ from langchain_localllm._migration import huggingface
 
 from ..base import runs_on
 from ..chat import LocalChatModel
+from ..cross_encoder import LocalCrossEncoder
 from ..embeddings import LocalEmbeddings
 from ..llm import LocalLLM
 
@@ -159,7 +160,8 @@ class HuggingFaceEmbeddings(spec.SentenceTransformersOptions, LocalEmbeddings):
     Main options:
         model: A folder, or a Hugging Face id.
         device: Such as "cpu" or "cuda:1". Unset, a GPU if there is one.
-        query_prefix, document_prefix: Put before each text, for models trained with them.
+        query_prefix, document_prefix: Put before each text, instead of the model's saved prompts.
+        dimensions: Shorten each vector, for models trained to be shortened.
         normalize: Scale each vector to length 1.
 
     Each field has a description. `close()`, or the end of a `with` block, frees the model.
@@ -177,4 +179,35 @@ class HuggingFaceEmbeddings(spec.SentenceTransformersOptions, LocalEmbeddings):
         return kwargs
 
     def _engine_options(self, *, is_query: bool) -> dict[str, Any]:
-        return dict((is_query and self.query_encode_kwargs) or self.encode_kwargs)
+        options = dict((is_query and self.query_encode_kwargs) or self.encode_kwargs)
+        side = "query" if is_query else "document"
+        if f"{side}_prefix" in self.model_fields_set or "task" in options:
+            return options
+        return {**options, "method": f"encode_{side}"}
+
+
+@runs_on(spec.TRANSFORMERS, huggingface.HUGGING_FACE_EMBEDDINGS)
+class HuggingFaceCrossEncoder(spec.EncoderOptions, LocalCrossEncoder):
+    """Scores (query, document) pairs with a sentence-transformers cross-encoder, in this process.
+
+    Install:
+        In a clone of the project: `pip install ".[transformers]"`
+
+    Construct:
+        ```python
+        from langchain_localllm import HuggingFaceCrossEncoder
+
+        scorer = HuggingFaceCrossEncoder(model="cross-encoder/ms-marco-MiniLM-L6-v2")
+        ```
+
+    Score:
+        ```python
+        scorer.score([("Where is Oslo?", "Oslo is in Norway."), ("Where is Oslo?", "Ice is cold.")])
+        ```
+
+    Main options:
+        model: A folder, or a Hugging Face id.
+        device: Such as "cpu" or "cuda:1". Unset, a GPU if there is one.
+
+    `Reranker` puts documents in order with it. `close()`, or the end of a `with` block, frees it.
+    """

@@ -1,0 +1,123 @@
+"""Typed questions about a text, answered with probabilities."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+from langchain_core.exceptions import ModelInvalidRequestError
+from langchain_core.runnables import run_in_executor
+from pydantic import ConfigDict, Field, PrivateAttr
+from typing_extensions import Self
+
+from langchain_localllm._common import public
+from langchain_localllm._session.scoring import ScoringRun
+
+from .chat import LocalChatModel
+
+try:
+    from langchain_core.decisions import BaseDecisionModel, ClassifierResponse, Question, State
+except ImportError as error:
+    raise ImportError("DecisionModel needs Python 3.11, and langchain-core 1.9.6.") from error
+
+from .questions import NO_STATE, Ballot, as_text, ballot_for
+
+_MOST_PRIORS = 1024
+
+
+@public
+class DecisionModel(BaseDecisionModel):
+    """Answers typed questions about a text with probabilities, on any chat model of this package.
+
+    It reads the text once, and scores each option of each question as a whole reply.
+
+    Install:
+        In a clone of the project: `pip install ".[llamacpp]"`, or another engine's extra.
+
+    Construct:
+        ```python
+        from langchain_localllm import DecisionModel, load_chat_model
+
+        decider = DecisionModel(load_chat_model("models/qwen3-4b.gguf"))
+        ```
+
+    Invoke:
+        ```python
+        from langchain_core.decisions import Choice, Noul
+
+        teams = {"billing": "Charges and refunds", "shipping": "Parcels and delays"}
+        questions = {
+            "team": Choice(instructions="Which team should answer?", criteria=teams),
+            "angry": Noul(instructions="Is the writer angry?"),
+        }
+        found = decider.invoke({"state": "You charged me twice!", "questions": questions})
+        found.choices["team"].choice, found.nouls["angry"].noul
+        ```
+
+    `confidence` is the probability of the likeliest option. `close()`, or the end of a `with`
+    block, releases its own hold on the model, and leaves the chat model open.
+    """
+
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+    chat: LocalChatModel = Field(frozen=True)
+    """Its template, LoRA, `timeout` and `max_queue` apply. Its sampling options do not."""
+
+    _priors: dict[Ballot, list[float]] = PrivateAttr(default_factory=dict)
+
+    def __init__(self, chat: LocalChatModel, **fields: Any) -> None:
+        if not isinstance(chat, LocalChatModel):
+            raise ModelInvalidRequestError(
+                f"DecisionModel needs a chat model of this package, not a {type(chat).__name__}. "
+                "Give it what `load_chat_model` returns, with nothing bound."
+            )
+        super().__init__(**{"model": str(chat.model), "chat": chat.model_copy(), **fields})
+
+    @property
+    def _provider(self) -> str:
+        return self.chat.provider
+
+    def _classify(self, state: State, questions: dict[str, Question]) -> ClassifierResponse:
+        run, respond = self._start(state, questions)
+        return respond(run.logprobs())
+
+    async def _aclassify(self, state: State, questions: dict[str, Question]) -> ClassifierResponse:
+        run, respond = await run_in_executor(None, self._start, state, questions)
+        return respond(await run.alogprobs())
+
+    def _start(
+        self, state: State, questions: Mapping[str, Question]
+    ) -> tuple[ScoringRun, Callable[[Sequence[float]], ClassifierResponse]]:
+        if not questions:
+            raise ModelInvalidRequestError("`questions` is empty. Ask at least one.")
+        chat, text, priors = self.chat, as_text(state), dict(self._priors)
+        ballots = {name: ballot_for(name, question) for name, question in questions.items()}
+        asked = list(dict.fromkeys(ballots.values()))
+        new = [ballot for ballot in asked if ballot.needs_prior and ballot not in priors]
+        pairs = [*((one, text) for one in asked), *((one, NO_STATE) for one in new)]
+        candidates = [(one.messages(about), reply) for one, about in pairs for reply in one.replies]
+        run = ScoringRun(chat._lease(), chat._formatter(), candidates, chat, chat._lora(chat))
+
+        def respond(logprobs: Sequence[float]) -> ClassifierResponse:
+            each = iter(logprobs)
+            found = {one: list(islice(each, len(one.replies))) for one in asked}
+            priors.update((one, list(islice(each, len(one.replies)))) for one in new)
+            self._priors = dict(list(priors.items())[-_MOST_PRIORS:])
+            answers = {n: one.answer(found[one], priors.get(one, ())) for n, one in ballots.items()}
+            return ClassifierResponse(model=self.model, answers=answers, usage=run.usage())
+
+        return run, respond
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "__pydantic_private__": {"_priors": {}}}
+
+    def close(self) -> None:
+        """Release the model. Its memory is freed once no other object shares it."""
+        self.chat.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()

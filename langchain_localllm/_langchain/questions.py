@@ -1,0 +1,126 @@
+"""A decision model's questions as prompts, and the scores of their options as answers."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise, zip_longest
+from typing import Any
+
+from langchain_core import decisions
+from langchain_core.exceptions import ModelInvalidRequestError
+from langchain_core.messages import BaseMessage, HumanMessage
+
+NO_STATE = "N/A"
+# Mixed into a prior, so that the correction is bounded and cannot overturn a sure answer.
+_EVEN_SHARE = 0.05
+_LONGEST_LEVEL = 80  # Levels with longer descriptions are scored by their numbers.
+_MEDIA = ("image", "image_url", "audio", "video", "file")
+_MEDIA_DATA = ("base64", "url", "image_url", "file_id", "data", "source")
+
+
+@dataclass(frozen=True)
+class Ballot:
+    question: decisions.Noul | decisions.Choice | decisions.Score = field(compare=False)
+    text: str
+    replies: tuple[str, ...]
+    """One for each option."""
+
+    @property
+    def needs_prior(self) -> bool:
+        """A "no" to an empty text is right, but a liking for one place in a list is not."""
+        return not isinstance(self.question, decisions.Noul)
+
+    def messages(self, state: str) -> list[BaseMessage]:
+        # The state comes first, so that all questions share its prefill.
+        return [HumanMessage(f"Text: {state}\n\n{self.text}")]
+
+    def answer(self, logprobs: Sequence[float], prior: Sequence[float] = ()) -> decisions.Answer:
+        """`prior` is the same for `NO_STATE`: what an option gets for its place and its length."""
+        if prior:
+            even = _EVEN_SHARE / len(prior)
+            liking = [math.log((1 - _EVEN_SHARE) * share + even) for share in _softmax(prior)]
+            logprobs = [own - liked for own, liked in zip(logprobs, liking, strict=True)]
+        shares, question = _softmax(logprobs), self.question
+        if isinstance(question, decisions.Noul):
+            return decisions.NoulAnswer(type="noul", noul=shares[0])
+        if isinstance(question, decisions.Score):
+            return decisions.ScoreAnswer(
+                type="score",
+                score=sum(level * share for level, share in enumerate(shares)),
+                legend=dict(enumerate(question.criteria)),
+                probabilities=dict(enumerate(shares)),
+                confidence=max(shares),
+            )
+        by_label = dict(zip(sorted(question.criteria), shares, strict=True))
+        return decisions.ChoiceAnswer(
+            type="choice",
+            choice=max(by_label, key=by_label.__getitem__),
+            probabilities={label: by_label[label] for label in question.criteria},
+            confidence=max(shares),
+        )
+
+
+def _softmax(logprobs: Sequence[float]) -> list[float]:
+    best = max(logprobs)
+    weights = [math.exp(logprob - best) for logprob in logprobs]
+    total = sum(weights)
+    return [weight / total for weight in weights]
+
+
+def ballot_for(name: str, question: decisions.Question) -> Ballot:
+    meanings: Sequence[Any]
+    if isinstance(question, decisions.Noul):
+        criteria = question.criteria or decisions.NoulCriteria()
+        replies, meanings = ["Yes", "No"], [criteria.true, criteria.false]
+    elif isinstance(question, decisions.Choice):
+        replies = sorted(question.criteria)  # So that their given order cannot matter.
+        meanings = [question.criteria[label] for label in replies]
+    elif isinstance(question, decisions.Score):
+        replies, meanings = [as_text(level) for level in question.criteria], []
+        if len(set(replies)) < len(replies) or max(map(len, replies)) > _LONGEST_LEVEL:
+            replies, meanings = [str(level) for level in range(len(replies))], question.criteria
+    else:
+        raise ModelInvalidRequestError(
+            f"The question {name!r} is a {type(question).__name__}. Give a Noul, a Choice or a "
+            "Score: this model reads only text."
+        )
+    # A reply's probability includes that of all that begin with it.
+    if "" in replies or any(b.startswith(a) for a, b in pairwise(sorted(replies))):
+        replies = [json.dumps(reply, ensure_ascii=False) for reply in replies]
+    lines = [
+        f"- {reply}" if meaning is None else f"- {reply}: {as_text(meaning)}"
+        for reply, meaning in zip_longest(replies, meanings)
+    ]
+    wish = "Choose one:"
+    if isinstance(question, decisions.Noul):
+        wish, lines = "Answer Yes or No.", lines if question.criteria else []
+    text = "\n".join([f"{as_text(question.instructions)} {wish}", *lines])
+    return Ballot(question, text, tuple(replies))
+
+
+def as_text(value: Any) -> str:
+    plain = _plain(value)
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, BaseMessage):
+        _plain(value.content)  # Refuses media.
+        calls = [
+            f"{call['name']}({as_text(call['args'])})" for call in vars(value).get("tool_calls", ())
+        ]
+        return " ".join([f"{value.type}: {value.text}", *calls])
+    if isinstance(value, Mapping):
+        if value.get("type") in _MEDIA and not value.keys().isdisjoint(_MEDIA_DATA):
+            raise ModelInvalidRequestError(
+                f"This model reads only text. Leave out the {value['type']} block."
+            )
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, Sequence) and not isinstance(value, bytes):
+        return [_plain(item) for item in value]
+    raise ModelInvalidRequestError(
+        f"The state holds a {type(value).__name__}. Give text, messages or JSON values."
+    )

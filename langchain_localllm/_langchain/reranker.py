@@ -1,0 +1,89 @@
+"""Puts retrieved documents in order with a cross-encoder."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from langchain_core.callbacks import Callbacks
+from langchain_core.cross_encoders import BaseCrossEncoder
+from langchain_core.documents import BaseDocumentCompressor, Document
+from pydantic import ConfigDict, Field, PrivateAttr
+from typing_extensions import Self
+
+from langchain_localllm._common import public
+
+from .cross_encoder import LocalCrossEncoder
+from .loader import load_cross_encoder
+
+
+@public
+class Reranker(BaseDocumentCompressor):
+    """Keeps the documents that best fit a query, as a cross-encoder scores them.
+
+    Install:
+        In a clone of the project: `pip install ".[transformers]"`, or `".[llamacpp]"` for GGUF.
+
+    Construct:
+        ```python
+        from langchain_localllm import Reranker
+
+        reranker = Reranker(model="cross-encoder/ms-marco-MiniLM-L6-v2", top_n=3)
+        ```
+
+    Rerank:
+        ```python
+        best = reranker.compress_documents(retriever.invoke(question), question)
+        best[0].metadata["relevance_score"]
+        ```
+
+    `close()`, or the end of a `with` block, frees a model that it has loaded itself.
+    """
+
+    model_config = ConfigDict(
+        arbitrary_types_allowed=True, extra="forbid", use_attribute_docstrings=True
+    )
+
+    model: BaseCrossEncoder | str | Path = Field(frozen=True)
+    """A cross-encoder, or the path or the Hugging Face id of one."""
+    top_n: int | None = Field(default=3, ge=1)
+    """How many documents to keep. None keeps all."""
+
+    _loaded: LocalCrossEncoder | None = PrivateAttr(default=None)
+
+    def model_post_init(self, context: Any, /) -> None:
+        self._cross_encoder()
+
+    def _cross_encoder(self) -> BaseCrossEncoder:
+        if isinstance(self.model, BaseCrossEncoder):
+            return self.model
+        if self._loaded is None:
+            self._loaded = load_cross_encoder(self.model)
+        return self._loaded
+
+    def compress_documents(
+        self, documents: Sequence[Document], query: str, callbacks: Callbacks | None = None
+    ) -> list[Document]:
+        """Copies of the best `top_n`, best first, with a `relevance_score` in their metadata."""
+        scores = self._cross_encoder().score([(query, one.page_content) for one in documents])
+        ranked = sorted(zip(scores, documents, strict=True), key=lambda pair: -pair[0])
+        return [
+            one.model_copy(update={"metadata": {**one.metadata, "relevance_score": float(score)}})
+            for score, one in ranked[: self.top_n]
+        ]
+
+    def close(self) -> None:
+        """Release the model, unless it was given as an object."""
+        if self._loaded:
+            self._loaded.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def __copy__(self) -> Self:
+        """It takes a hold of its own, on the model that it then names."""
+        copy = super().__copy__()
+        copy._loaded = None
+        return copy

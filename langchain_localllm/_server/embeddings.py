@@ -1,0 +1,69 @@
+"""Embeddings in OpenAI's shape."""
+
+import base64
+from typing import Literal
+
+import numpy as np
+from langchain_core.exceptions import ModelInvalidRequestError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from starlette.concurrency import run_in_threadpool
+
+from langchain_localllm._langchain.embeddings import LocalEmbeddings
+
+from .shapes import Json
+
+_MOST_TEXTS = 2048
+
+
+class _Request(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    input: list[str] = Field(min_length=1, max_length=_MOST_TEXTS)
+    model: str | None = None
+    user: str | None = None
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: int | None = Field(default=None, ge=1)
+
+
+async def create_embeddings(embeddings: LocalEmbeddings, body: Json) -> Json:
+    """Each text is embedded as a document, since a request does not say which are queries."""
+    request = _checked(body)
+    # Like `BaseModel`'s own copy, this one shares the handle.
+    view = BaseModel.__copy__(embeddings)
+    assert isinstance(view, LocalEmbeddings)
+    view.dimensions = request.dimensions or view.dimensions
+    vectors, tokens = [], 0
+    for at in range(0, len(request.input), view.batch_size):  # A client may leave in between.
+        texts, options = (
+            request.input[at : at + view.batch_size],
+            view._engine_options(is_query=False),
+        )
+        rows, count = await run_in_threadpool(view._embed, texts, view.document_prefix, options)
+        vectors += [_packed(row) if request.encoding_format == "base64" else row for row in rows]
+        tokens += count
+    return {
+        "object": "list",
+        "model": request.model or str(embeddings.model),
+        "data": [
+            {"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(vectors)
+        ],
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }
+
+
+def _checked(body: Json) -> _Request:
+    texts = body.get("input")
+    try:
+        return _Request.model_validate(
+            {**body, "input": [texts] if isinstance(texts, str) else texts}
+        )
+    except ValidationError as error:
+        problem = error.errors()[0]
+        advice = " For text, give OpenAIEmbeddings check_embedding_ctx_length=False."
+        raise ModelInvalidRequestError(
+            f"`{problem['loc'][0]}`: {problem['msg']}.{advice if problem['loc'][1:] else ''}"
+        ) from None
+
+
+def _packed(vector: list[float]) -> str:
+    return base64.b64encode(np.asarray(vector, "<f4").tobytes()).decode()

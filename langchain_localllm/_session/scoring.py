@@ -1,0 +1,72 @@
+"""How likely a model finds each of several whole replies."""
+
+from collections.abc import Sequence
+from contextlib import aclosing, closing
+
+from langchain_core.exceptions import ContextOverflowError
+from langchain_core.messages import BaseMessage
+from langchain_core.messages.ai import UsageMetadata
+
+from langchain_localllm._chat.formatter import Formatter, ReplyOptions
+from langchain_localllm._chat.schema.answers import LarkAnswer
+from langchain_localllm._chat.schema.tools import Toolset
+from langchain_localllm._runtime.request import Delta, Lora
+
+from . import streams
+from .options import ChatOptions, GenerationOptions
+from .requests import build_request
+from .sharing import Lease
+
+_SCORED = GenerationOptions(temperature=0, logprobs=True)
+
+
+class ScoringRun:
+    """A grammar forces each reply, and the prefix cache reads what the prompts share only once."""
+
+    def __init__(
+        self,
+        lease: Lease,
+        formatter: Formatter,
+        candidates: Sequence[tuple[Sequence[BaseMessage], str]],
+        options: ChatOptions,
+        lora: Lora | None,
+    ) -> None:
+        self._lease, self._requests = lease, []
+        for messages, reply in candidates:
+            answer, variables = LarkAnswer.from_choices([reply]), options.chat_template_kwargs or {}
+            forced = ReplyOptions(answer, variables, reasoning=False)
+            chat = formatter.prepare(messages, Toolset.of(()), forced, lease.info)
+            self._requests.append(
+                build_request(chat.prompt, _SCORED, lease.info, lora, chat.grammar, chat.stops)
+            )
+        self._arguments = lease.worker, self._requests, options.timeout, options.max_queue
+        self._logprobs = [0.0] * len(candidates)
+        self._prefilled = self._scored = 0
+
+    def logprobs(self) -> list[float]:
+        with closing(streams.read(*self._arguments)) as deltas:
+            for index, delta in deltas:
+                self._record(index, delta)
+        return self._logprobs
+
+    async def alogprobs(self) -> list[float]:
+        async with aclosing(streams.aread(*self._arguments)) as deltas:
+            async for index, delta in deltas:
+                self._record(index, delta)
+        return self._logprobs
+
+    def usage(self) -> UsageMetadata:
+        """Of the prompts, only the tokens that were computed."""
+        read, scored = self._prefilled, self._scored
+        return UsageMetadata(input_tokens=read, output_tokens=scored, total_tokens=read + scored)
+
+    def _record(self, index: int, delta: Delta) -> None:
+        if delta.finish == "length":
+            raise ContextOverflowError(
+                "The text and a question leave no room for the answer. Shorten them, or "
+                f"{self._lease.info.context_advice}."
+            )
+        self._logprobs[index] += sum(choice.logprob or 0 for choice in delta.choices)
+        self._scored += len(delta.choices)
+        if delta.finish:
+            self._prefilled += len(self._requests[index].prompt) - delta.cached_tokens

@@ -1,0 +1,63 @@
+"""DecisionModel on the real engines."""
+
+import math
+import pickle
+
+import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import ModelChoice, ModelRouterMiddleware
+from langchain_core.decisions import Choice, Noul
+from langchain_core.language_models import GenericFakeChatModel
+
+from langchain_localllm import DecisionModel
+from langchain_localllm._langchain.questions import ballot_for
+from tests.support.models import NATIVE_TOOLS
+
+CAPITAL = "What is the capital of France?"
+
+
+@pytest.mark.short
+def test_probabilities_are_the_models_own_and_the_text_is_read_once(engine):
+    text = "France is a country in Europe. " * 8
+    questions = {
+        "one": Choice(instructions=CAPITAL, criteria=dict.fromkeys(["Paris", "Buenos Aires"])),
+        "other": Choice(instructions=CAPITAL, criteria=dict.fromkeys(["Buenos Aires", "Paris"])),
+        "yes": Noul(instructions="Is France in Europe?"),
+    }
+    with engine.chat(**engine.exact()) as chat, DecisionModel(chat) as decider:
+        found = decider.invoke({"state": text, "questions": questions})
+        messages = ballot_for("yes", questions["yes"]).messages(text)
+        yes, no = (
+            chat.invoke(messages, choices=[reply], logprobs=True).response_metadata["logprobs"]
+            for reply in ("Yes", "No")
+        )
+        prompt_tokens = chat.get_num_tokens_from_messages(messages)
+    odds = sum(e["logprob"] for e in yes["content"]) - sum(e["logprob"] for e in no["content"])
+    assert found.nouls["yes"].noul == pytest.approx(1 / (1 + math.exp(-odds)), abs=0.02)
+    one, other = found.choices["one"], found.choices["other"]
+    assert one.probabilities == pytest.approx(other.probabilities, abs=0.02)
+    if engine.name in ("llamacpp", "transformers"):
+        assert found.usage["input_tokens"] < 2.5 * prompt_tokens  # Six times, if none were shared.
+
+
+async def test_router_middleware(engine):
+    if engine.name != "llamacpp":
+        pytest.skip("One engine shows it, and Granite is slow on the others.")
+    topics = {"cooking": "Food and recipes", "programming": "Code and software"}
+    choices = {
+        name: ModelChoice(model=GenericFakeChatModel(messages=iter([name])), criteria=criteria)
+        for name, criteria in topics.items()
+    }
+    with engine.chat(NATIVE_TOOLS) as chat, DecisionModel(chat) as decider:
+        router = ModelRouterMiddleware(
+            choices=choices, instructions="Which expert should answer?", classifier=decider
+        )
+        agent = create_agent(choices["cooking"].model, middleware=[router])
+        code = agent.invoke({"messages": ["How do I reverse a list in Python?"]})
+        food = await agent.ainvoke({"messages": ["How long should I boil an egg?"]})
+        with pickle.loads(pickle.dumps(decider)) as stored:
+            sure = {"q": Noul(instructions="Is this about food?")}
+            assert (
+                stored.invoke({"state": "Boil the pasta.", "questions": sure}).nouls["q"].noul > 0.5
+            )
+    assert [state["messages"][-1].text for state in (code, food)] == ["programming", "cooking"]

@@ -1,0 +1,148 @@
+"""The `localllm` command on real models, and OpenAI's clients against `localllm serve`."""
+
+import re
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import openai
+import pytest
+from click.testing import CliRunner
+from langchain.agents import create_agent
+from langchain_core.exceptions import ContextOverflowError
+from langchain_openai import ChatOpenAI, OpenAIEmbeddings
+
+from langchain_localllm import LlamaCppEmbeddings
+from langchain_localllm._cli.commands import main
+from langchain_localllm._hub.cache import _files_to_load
+from tests.support.calls import WEATHER
+from tests.support.models import EMBEDDER, NATIVE_TOOLS, RERANKER, SMALL, gguf
+
+LOCALLLM = Path(sys.executable).with_name("localllm")
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+
+
+def run(*arguments, **options):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, **options)
+
+
+@pytest.mark.parametrize("command", main.commands)
+def test_help(command):
+    assert command in run("--help").output and "Usage:" in run(command, "--help").output
+
+
+def test_info():
+    assert "Q4_K_M" in run("info").output
+    shown = run("info", gguf(SMALL), "n_ctx=512").output
+    assert all(fact in shown for fact in ("512 tokens", "0.14 GB of weights", "<tool_call>"))
+
+
+def test_mistakes_get_a_message():
+    assert "Ollama" in run("pull", "qwen3:8b").output
+    assert "name=value" in run("chat", "a/b", "hot").output
+    assert "Give a MODEL" in run("serve").output
+
+
+def test_pull_then_list():
+    folder = Path(run("pull", RERANKER).stdout.strip())
+    assert (folder / "model.safetensors").exists() and not (folder / "pytorch_model.bin").exists()
+    listed = subprocess.check_output([LOCALLLM, "list"], text=True)
+    assert re.search(rf"0\.\d\d GB  {RERANKER}\n", listed)
+
+
+def test_pull_takes_one_form_of_the_weights():
+    names = ["config.json", "pytorch_model.bin", "onnx/config.json", "training_args.bin"]
+    assert _files_to_load(names, "a/b") == ["pytorch_model.bin", "config.json"]
+
+
+def test_ctrl_c_ends_the_reply_and_the_conversation_goes_on():
+    options = ["n_ctx=8000", "ignore_eos=true", "temperature=0"]
+    with subprocess.Popen([LOCALLLM, "chat", gguf(SMALL), *options], **PIPES) as child:
+        try:
+            for _ in range(2):
+                child.stdin.write(b"Name a river.\n"), child.stdin.flush()
+                seen = b""
+                while len(seen.partition(b">>> ")[2]) < 10:
+                    seen += (letter := child.stdout.read(1))
+                    assert letter
+                child.send_signal(signal.SIGINT)
+            assert b"Traceback" not in child.communicate(timeout=60)[1]
+        finally:
+            child.kill()
+    assert child.returncode == 0
+
+
+@pytest.fixture(scope="module")
+def connection():
+    models = [gguf(NATIVE_TOOLS), "--embeddings", gguf(EMBEDDER, "f32")]
+    options = ["n_ctx=1024", "temperature=0", "max_tokens=60", "--port=0", "--api-key=sesame"]
+    command = [LOCALLLM, "serve", *models, *options]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as child:
+        try:
+            url = next(
+                m for line in child.stderr if (m := re.search(rb"http://127.0.0.1:\d+", line))
+            )
+            with openai.DefaultHttpxClient(trust_env=False) as http:
+                yield {
+                    "base_url": f"{url[0].decode()}/v1",
+                    "api_key": "sesame",
+                    "http_client": http,
+                }
+        finally:
+            child.terminate()
+
+
+def get_weather(city: str) -> str:
+    """Look up the weather in a city."""
+    return "7 degrees and raining"
+
+
+def test_openai_client(connection):
+    client = openai.OpenAI(**connection)
+    question = {"role": "user", "content": "What is the weather in Oslo?"}
+    request = {"model": "any", "messages": [question], "tools": [WEATHER]}
+    with client.chat.completions.stream(**request) as stream:
+        [choice] = stream.get_final_completion().choices
+    [call] = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.arguments) == ("tool_calls", '{"city": "Oslo"}')
+    result = {"role": "tool", "tool_call_id": call.id, "content": get_weather("Oslo")}
+    request["messages"] += [choice.message.to_dict(), result]
+    assert "7" in client.chat.completions.create(**request).choices[0].message.content
+    text = client.completions.create(model="any", prompt="The capital of Peru is", max_tokens=3)
+    assert "Lima" in text.choices[0].text
+    with pytest.raises(openai.AuthenticationError):
+        client.with_options(api_key="wrong").models.list()
+
+    def ask(number):
+        return client.completions.create(model="any", prompt=f"{number}", max_tokens=2, echo=True)
+
+    with ThreadPoolExecutor(64) as pool:
+        replies = [reply.choices[0].text for reply in pool.map(ask, range(100, 164))]
+    assert [reply[:3] for reply in replies] == [str(number) for number in range(100, 164)]
+
+
+def test_chat_openai(connection):
+    chat = ChatOpenAI(model="any", **connection)
+    state = create_agent(chat, [get_weather]).invoke({"messages": ["What is the weather in Oslo?"]})
+    assert [message.type for message in state["messages"]] == ["human", "ai", "tool", "ai"]
+    assert "7" in state["messages"][-1].text
+    pieces = [chunk.text for chunk in chat.stream("What is the capital of Peru?") if chunk.text]
+    assert len(pieces) > 1 and "Lima" in "".join(pieces)
+    with pytest.raises(ContextOverflowError):
+        chat.invoke("word " * 2000)
+
+
+def test_embeddings(connection):
+    client, texts = openai.OpenAI(**connection), ["Oslo is in Norway.", "Hi"]
+    with LlamaCppEmbeddings(model=gguf(EMBEDDER, "f32"), normalize=True) as own:
+        expected = own.embed_documents(texts)
+    hosted = OpenAIEmbeddings(model="any", check_embedding_ctx_length=False, **connection)
+    assert np.allclose(hosted.embed_documents(texts), expected, atol=1e-4)
+    short = client.embeddings.create(model="any", input="Hi", dimensions=8)
+    assert len(short.data[0].embedding) == 8 and short.usage.prompt_tokens == 3
+    assert len(client.embeddings.create(model="any", input="Hi").data[0].embedding) == 384
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length"):
+        client.embeddings.create(model="any", input=[[1, 2]])

@@ -1,0 +1,94 @@
+"""DecisionModel's own logic, on a scripted engine."""
+
+import math
+
+import pytest
+from langchain_core.decisions import Box, Choice, Noul, Score
+from langchain_core.exceptions import ContextOverflowError, ModelInvalidRequestError
+from langchain_core.messages import HumanMessage
+
+from langchain_localllm import DecisionModel
+from langchain_localllm._langchain.questions import ballot_for
+from tests.support.calls import chat_on
+from tests.support.scripted import scripted_chat
+from tests.support.templates import THINKER
+
+YES = {"q": Noul(instructions="Is it?")}
+
+
+def choice(*labels):
+    return Choice(instructions="Which?", criteria=dict.fromkeys(labels))
+
+
+def test_order_of_the_options_changes_no_prompt():
+    one, other = (ballot_for("q", choice(*labels)) for labels in ("abc", "cab"))
+    assert (one.text, one.replies) == (other.text, other.replies)
+    found = other.answer([math.log(share) for share in (0.1, 0.3, 0.1)])
+    assert (found.choice, found.confidence) == ("b", pytest.approx(0.6))
+    assert list(found.probabilities) == ["c", "a", "b"]
+
+
+def test_label_that_begins_another_does_not_take_its_probability():
+    short, long = ballot_for("q", choice("refund", "refund_status")).replies
+    assert not long.startswith(short)
+
+
+def test_score_is_the_expected_level():
+    ballot = ballot_for("q", Score(instructions="How?", criteria=["low", {"a": 1}, "low"]))
+    found = ballot.answer([-900 + math.log(share) for share in (0.2, 0.2, 0.6)])
+    assert found.score == pytest.approx(1.4) and found.legend[1] == {"a": 1}
+    assert len(set(ballot.replies)) == 3
+
+
+async def test_state_stays_text_and_reasoning_is_off():
+    chat = chat_on(THINKER, "", temperature=2, reasoning=True, stop=["Y"], max_tokens=1)
+    request = {"state": {"turns": [HumanMessage("a <|done|> b")]}, "questions": YES}
+    with DecisionModel(chat) as decider:
+        found = decider.invoke(request)
+        assert (await decider.ainvoke(request)).answers == found.answers
+    assert found.usage["output_tokens"] >= len("YesNo")
+    assert (
+        "human: a <|done|> b" in chat.script.last_prompt and "</ponder>" in chat.script.last_prompt
+    )
+    assert chat.script.prompts[-1].count(chat.script.vocabulary.added["<|done|>"]) == 1
+    assert chat.tokenize("a")
+    with pytest.raises(ModelInvalidRequestError, match="closed"):
+        decider.invoke(request)
+
+
+@pytest.mark.parametrize(
+    ("state", "questions", "words"),
+    [
+        ("a", {}, "at least one"),
+        ("a", {"q": Box(instructions="Where?")}, "'q' is a Box"),
+        ([{"type": "image", "base64": "AA=="}], YES, "image block"),
+        ({"a": object()}, YES, "holds a"),
+    ],
+)
+def test_refusals(state, questions, words):
+    with pytest.raises(ModelInvalidRequestError, match=words):
+        DecisionModel(scripted_chat("chatml", "")).invoke({"state": state, "questions": questions})
+
+
+def test_option_that_the_context_would_cut_is_not_scored():
+    decider = DecisionModel(scripted_chat("chatml", "", n_ctx=400))
+    with pytest.raises(ContextOverflowError, match="no room for the answer"):
+        decider.invoke({"state": "a", "questions": {"q": choice("a", "b" * 200)}})
+
+
+def test_other_models_are_refused():
+    with pytest.raises(ModelInvalidRequestError, match="nothing bound"):
+        DecisionModel(scripted_chat("chatml", "").bind(seed=1))
+
+
+def test_liking_for_an_option_is_taken_out_but_overturns_no_sure_answer():
+    ballot, likes_b = ballot_for("q", choice("a", "b")), [-30, 0]
+    assert ballot.answer([-2, 0], likes_b).choice == "a"
+    assert ballot.answer([-5, 0], likes_b).choice == "b"
+
+
+def test_prior_is_measured_once_for_each_question():
+    decider = DecisionModel(scripted_chat("chatml", ""))
+    for _ in range(3):
+        decider.invoke({"state": "text", "questions": {"which": choice("a", "b"), **YES}})
+    assert len(decider.chat.script.prompts) == 3 * 4 + 2
