@@ -101,6 +101,8 @@ def ballot_for(name: str, question: decisions.Question) -> Ballot:
 
 def as_text(value: Any) -> str:
     plain = _plain(value)
+    if isinstance(value, HumanMessage):  # By itself it needs no role, which only distracts.
+        return value.text
     return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
 
 

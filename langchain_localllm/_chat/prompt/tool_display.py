@@ -53,7 +53,7 @@ class ToolDisplay:
             forms = (f for f in _forms_of(node) if self._shows({"properties": {name: f}}))
             if (form := next(forms, None)) is None:
                 notes.append(f"Parameter {name}: {to_json(node)}")
-            parameters["properties"][name] = form or _forms_of(node)[-1]
+            parameters["properties"][name] = form or self._renderable(name, _forms_of(node)[-1])
         rest = {
             k: v for k, v in parameters.items() if k not in ("type", "properties", "description")
         }
@@ -61,6 +61,12 @@ class ToolDisplay:
             notes.append(f"The parameters also follow: {to_json(rest)}")
         function["description"] = " ".join(filter(None, [function["description"], *notes]))
         return {"type": "function", "function": function}
+
+    def _renderable(self, name: str, plainest: Node) -> Node:
+        """Some templates fail on a type that they do not know, but not on a missing one."""
+        if self._render({"properties": {name: plainest}}):
+            return plainest
+        return without_keywords(plainest, "type")
 
     def _shows(self, parameters: Node) -> bool:
         """Whether each of its words comes more often than without it."""
