@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from langchain_core.exceptions import ContextOverflowError, ModelInvalidRequestError
 from pydantic import Field
@@ -16,6 +16,8 @@ from .base import LocalModel
 
 
 class LocalEncoder(LocalModel):
+    _activity: ClassVar[str] = "Embedding"
+
     truncate: bool = True
     """A text that is too long is cut with a warning. False raises `ContextOverflowError`."""
     batch_size: int = Field(default=32, ge=1)
@@ -28,7 +30,7 @@ class LocalEncoder(LocalModel):
         counts = self._counts(shared, inputs, options)
         order = sorted(range(len(inputs)), key=counts.__getitem__)  # So that little is padding.
         found: dict[int, Any] = {}
-        with progress.bar("Encoding", len(inputs), self.progress) as bar:
+        with progress.bar(self._activity, len(inputs), self.progress) as bar:
             for part in (order[at : at + size] for at in range(0, len(order), size)):
                 with shared.alone() as embedder:
                     rows = embedder.embed([inputs[index] for index in part], options)
