@@ -148,7 +148,8 @@ def test_running_out_of_memory_as_a_sequence_retires(monkeypatch):
             raise failures.pop()
         return take_row(*arguments)
 
-    with TRANSFORMERS.llm(max_tokens=6, speculate=False) as llm:
+    # A cache of its own, since a conversation that is already cached is not set aside again.
+    with TRANSFORMERS.llm(max_tokens=6, speculate=False, max_batch_size=5) as llm:
         monkeypatch.setattr(caches, "take_row", failing_once)
         assert [g.text for [g] in llm.generate(PROMPTS[:2]).generations] == OWN[:2] and not failures
 
