@@ -66,7 +66,7 @@ class ToolDisplay:
         """Some templates fail on a type that they do not know, but not on a missing one."""
         if self._render({"properties": {name: plainest}}):
             return plainest
-        return without_keywords(plainest, "type")
+        return {"description": plainest["description"]}
 
     def _shows(self, parameters: Node) -> bool:
         """Whether each of its words comes more often than without it."""
