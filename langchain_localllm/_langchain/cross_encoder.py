@@ -1,7 +1,7 @@
 """Cross-encoders on any engine."""
 
 from pkgutil import resolve_name
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from langchain_core.cross_encoders import BaseCrossEncoder
 from langchain_core.exceptions import ModelInvalidRequestError
@@ -13,10 +13,6 @@ from .encoder import LocalEncoder, checked_text
 
 class LocalCrossEncoder(LocalEncoder, BaseCrossEncoder):
     _activity: ClassVar[str] = "Scoring"
-
-    def model_post_init(self, context: Any, /) -> None:
-        super().model_post_init(context)
-        self._open(self._engine.embedding_modules or self._engine.modules)
 
     def _acquire(self) -> SharedEmbedder:
         return share_embedder(resolve_name(self._engine.cross_encoder_loader)(self))

@@ -23,10 +23,6 @@ class LocalEmbeddings(LocalEncoder, Embeddings):
     dimensions: int | None = Field(default=None, ge=1)
     """Keep only this many, for models trained to be shortened. `normalize` applies afterwards."""
 
-    def model_post_init(self, context: Any, /) -> None:
-        super().model_post_init(context)
-        self._open(self._engine.embedding_modules or self._engine.modules)
-
     def _acquire(self) -> SharedEmbedder:
         return share_embedder(resolve_name(self._engine.embedding_loader)(self))
 

@@ -23,6 +23,10 @@ class LocalEncoder(LocalModel):
     batch_size: int = Field(default=32, ge=1)
     """The texts that go to the engine at once. Other threads get their turn in between."""
 
+    def model_post_init(self, context: Any, /) -> None:
+        super().model_post_init(context)
+        self._open(self._engine.embedding_modules or self._engine.modules)
+
     def _encode(self, inputs: Sequence[Any], options: dict[str, Any]) -> tuple[list[Any], int]:
         """A NumPy row for each input, and the tokens of all."""
         shared: SharedEmbedder = self._held()

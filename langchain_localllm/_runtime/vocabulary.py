@@ -65,13 +65,17 @@ class Vocabulary(ABC):
         check_text(text)
         return self._tokenize(text)
 
-    def encode_prompt(self, text: str, cuts: Sequence[int] = ()) -> list[int]:
-        """Tokenize with one BOS, if the model has one. No token spans an offset in `cuts`."""
+    def encode_with_cuts(self, text: str, cuts: Sequence[int]) -> list[int]:
+        """The same, except that no token spans an offset in `cuts`."""
         first, *rest = (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
         ids = self.encode(first)
         for part in rest:
             ids += self.encode_inside(part)
-        ids += self.closing_ids
+        return ids
+
+    def encode_prompt(self, text: str, cuts: Sequence[int] = ()) -> list[int]:
+        """Tokenize with one BOS, if the model has one."""
+        ids = [*self.encode_with_cuts(text, cuts), *self.closing_ids]
         start = list(self.start_ids)
         return ids if ids[: len(start)] == start else start + ids
 

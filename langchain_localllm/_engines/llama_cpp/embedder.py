@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -155,11 +154,10 @@ class LlamaCrossEncoder(_Encoder):
             before, between, after = self._weights.pair_markers()
             literal = self._weights.literal
             return [*before, *literal(query), *between, *literal(document), *after]
-        text, cuts = "", [0]
+        text = ""
+        cuts: list[int] = []
         given = {"{query}": query, "{document}": document}
         for part in re.split("({query}|{document})", self._template):
             cuts += [len(text) + at for at in self._vocabulary.cuts_in(given.get(part, ""))]
             text += given.get(part, part)
-        first, *rest = (text[start:end] for start, end in pairwise([*cuts, len(text)]))
-        inside = (token for piece in rest for token in self._vocabulary.encode_inside(piece))
-        return [*self._vocabulary.encode(first), *inside]
+        return self._vocabulary.encode_with_cuts(text, cuts)
