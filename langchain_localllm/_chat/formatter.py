@@ -1,9 +1,11 @@
 """The chat layer's one entry: from messages, tools and options to a prompt, grammar and parser."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 from langchain_core.exceptions import ModelInvalidRequestError
@@ -87,8 +89,9 @@ class Formatter:
         prompt, syntax, start = self.render(messages, tools, options)
         vocabulary, answer, literals = model.vocabulary, options.answer, syntax.literals()
         grammar_from = partial(reply_grammar, syntax, tools, answer, model.grammars.controls)
+        tokens = vocabulary.encode_prompt(prompt.text, prompt.cuts)
         return PreparedChat(
-            prompt=Prompt(vocabulary.encode_prompt(prompt.text, prompt.cuts)),
+            prompt=Prompt(tokens, preamble=_preamble(prompt.text, tokens, messages, vocabulary)),
             grammar=grammar_from(start),
             new_parser=partial(
                 MessageParser, syntax, start, tools, answer, options.stream_tool_calls
@@ -174,6 +177,21 @@ def _left_open(turn: Turn) -> Turn:
             "continue_final_message needs the last message to be an AIMessage of text."
         )
     return replace(turn, text=turn.text + END)
+
+
+def _preamble(
+    text: str, tokens: Sequence[int], messages: Sequence[BaseMessage], vocabulary: Vocabulary
+) -> int:
+    """How many tokens come before a conversation's first question: the system prompt and tools."""
+    *earlier, last = messages
+    question = last.text.strip()
+    if any(message.type != "system" for message in earlier) or not question or question not in text:
+        return 0
+    size = len(text[: text.rfind(question)].encode())
+    # One less, since a token there may join the question's first word.
+    return max(
+        0, bisect_right(list(accumulate(len(vocabulary.pieces[t]) for t in tokens)), size) - 1
+    )
 
 
 def _markers(vocabulary: Vocabulary, markup: str) -> list[str]:

@@ -18,8 +18,9 @@ CacheKey = int | str
 
 
 class Prompt:
-    def __init__(self, *parts: Sequence[int] | Media) -> None:
-        self.parts = parts
+    def __init__(self, *parts: Sequence[int] | Media, preamble: int = 0) -> None:
+        """Other prompts are likely to begin with the first `preamble` tokens too."""
+        self.parts, self.preamble = parts, preamble
         self.tokens: list[int] = []
         self.cache_keys: list[CacheKey] = []
         self._media_spans: list[range] = []

@@ -12,6 +12,7 @@ from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
 from pydantic import ValidationError
 
 import langchain_localllm as local
+from langchain_localllm._engines.llama_cpp import context
 from langchain_localllm._langchain.chat import LocalChatModel
 from tests.support.engines import APHRODITE, CTRANSFORMERS, ENGINES, LLAMA_CPP, TRANSFORMERS, VLLM
 from tests.support.models import EMBEDDER, checkpoint, gguf
@@ -56,7 +57,7 @@ def watch_loading(engine, monkeypatch):
         from langchain_localllm._engines.llama_cpp import native
 
         spy(native.Weights, "__init__", lambda _self, _path, fields, *_: fields)
-        spy(native.Context, "__init__", lambda _self, _weights, fields: fields)
+        spy(context.Context, "__init__", lambda _self, _weights, fields: fields)
     elif engine is TRANSFORMERS:
         from sentence_transformers import SentenceTransformer
 

@@ -79,6 +79,18 @@ _MODELS = {
             initializer_range=0.5,
         )
     ),
+    "gemma3_text": lambda: hf.Gemma3ForCausalLM(
+        hf.Gemma3TextConfig(
+            **{**_TEXT, "num_hidden_layers": 6, "max_position_embeddings": 32768},
+            head_dim=32,
+            sliding_window=128,
+        )
+    ),
+    "qwen3_moe": lambda: hf.Qwen3MoeForCausalLM(
+        hf.Qwen3MoeConfig(
+            **_TEXT, head_dim=32, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32
+        )
+    ),
     "exaone4": lambda: hf.Exaone4ForCausalLM(hf.Exaone4Config(**_GEMMA, sliding_window_pattern=2)),
 }
 

@@ -15,8 +15,8 @@ from langchain_localllm._runtime.loaded import Embedder, cut_before_closing
 from .. import hardware
 from ..spec import Loader, detach
 from . import ggml, native
-from .loading import as_asked, read_metadata
-from .native import Row
+from .context import Context, Row
+from .loading import as_asked
 from .spec import LlamaCppEmbeddingOptions, LlamaCppEncoderOptions
 from .vocabulary import LlamaVocabulary
 
@@ -40,9 +40,13 @@ def cross_encoder_loader(options: LlamaCppEncoderOptions) -> Loader[Embedder[tup
 def _inspect(path: Path) -> tuple[dict[str, Any], int | None]:
     """The file's metadata, and its pooling."""
     native.initialize()
-    metadata = read_metadata(path)
+    metadata = native.read_metadata(path)
     pooling = metadata.get(f"{metadata['general.architecture']}.pooling_type")
-    return metadata, pooling or (_RANK if metadata[ggml.HAS_CLASSIFIER] else None)
+    return metadata, pooling or (_RANK if _has_classifier(metadata) else None)
+
+
+def _has_classifier(metadata: Mapping[str, Any]) -> bool:
+    return bool(metadata[ggml.TENSORS].keys() & {"cls.weight", "cls.output.weight"})
 
 
 class _Encoder:
@@ -58,7 +62,7 @@ class _Encoder:
         self._pass_tokens = own.n_batch or 512
         size = max(self.limit, self._pass_tokens, _SEQUENCES)
         threads = own.n_threads or hardware.performance_cores()
-        self._context = native.Context(
+        self._context = Context(
             self._weights,
             {
                 **dict.fromkeys(("n_ctx", "n_batch", "n_ubatch"), size),
@@ -119,7 +123,7 @@ class LlamaCrossEncoder(_Encoder):
 
     def __init__(self, path: Path, own: LlamaCppEncoderOptions) -> None:
         metadata, pooling = _inspect(path)
-        if not metadata[ggml.HAS_CLASSIFIER] and pooling != _RANK:
+        if not _has_classifier(metadata) and pooling != _RANK:
             raise ModelInvalidRequestError(
                 f"{path} has no head that scores a pair of texts. Choose a reranker, or use this "
                 "model with LlamaCppEmbeddings."

@@ -1,4 +1,4 @@
-"""Two things that only ggml's C interface tells: a file's metadata, and the GPUs' free memory."""
+"""What only ggml's C interface tells: a file's metadata and tensors, and the devices."""
 
 import ctypes
 import os
@@ -11,8 +11,8 @@ import llama_cpp
 from llama_cpp._ctypes_extensions import load_shared_library
 
 INT32_MAX = 2**31 - 1
-HAS_CLASSIFIER = "has_classifier"
-"""A key that we add to the metadata, since only the tensors of a reranker show it."""
+TENSORS = "tensors"
+"""A key that we add to the metadata: the bytes of each tensor, by name."""
 
 _STRING, _ARRAY = 8, 9
 _NUMBERS: dict[int, Any] = {
@@ -60,23 +60,34 @@ def read_metadata(path: Path) -> dict[str, Any] | None:
             0 < (count := get("arr_n", c_size_t, index)) <= _LONGEST_PER_LAYER_ARRAY
         ):
             metadata[key] = get("arr_data", POINTER(item), index)[:count]
-    find_tensor = _function("ggml-base", "gguf_find_tensor", c_int64, c_void_p, c_char_p)
-    heads = (b"cls.weight", b"cls.output.weight")
-    metadata[HAS_CLASSIFIER] = any(find_tensor(file, name) >= 0 for name in heads)
+    metadata[TENSORS] = {
+        get("tensor_name", c_char_p, index).decode(): get("tensor_size", c_size_t, index)
+        for index in range(_function("ggml-base", "gguf_get_n_tensors", c_int64, c_void_p)(file))
+    }
     _function("ggml-base", "gguf_free", None, c_void_p)(file)
     return metadata
 
 
-def free_gpu_memory() -> tuple[int, bool]:
-    """The free bytes on the GPUs that llama.cpp would use, and whether they are integrated."""
-    device_at = _function("ggml", "ggml_backend_dev_get", c_void_p, c_size_t)
+def free_gpu_memory() -> tuple[tuple[int, ...], bool]:
+    """The free bytes on each GPU that llama.cpp would use, and whether they are integrated."""
     type_of = _function("ggml-base", "ggml_backend_dev_type", c_int, c_void_p)
     size = POINTER(c_size_t)
     memory_of = _function("ggml-base", "ggml_backend_dev_memory", None, c_void_p, size, size)
-    by_type = dict.fromkeys((_DEDICATED_GPU, _INTEGRATED_GPU), 0)
-    for index in range(_function("ggml", "ggml_backend_dev_count", c_size_t)()):
-        device, free, total = device_at(index), c_size_t(), c_size_t()
-        memory_of(device, free, total)
-        by_type[type_of(device)] = by_type.get(type_of(device), 0) + free.value
+    by_type: dict[int, list[int]] = {_DEDICATED_GPU: [], _INTEGRATED_GPU: []}
+    for device in _devices():
+        memory_of(device, free := c_size_t(), c_size_t())
+        by_type.setdefault(type_of(device), []).append(free.value)
     dedicated = by_type[_DEDICATED_GPU]
-    return dedicated or by_type[_INTEGRATED_GPU], not dedicated
+    return tuple(dedicated or by_type[_INTEGRATED_GPU]), not dedicated
+
+
+def buffer_types() -> dict[str, int]:
+    """Where a tensor can be put, by names such as CPU and CUDA0."""
+    type_of = _function("ggml-base", "ggml_backend_dev_buffer_type", c_void_p, c_void_p)
+    name_of = _function("ggml-base", "ggml_backend_buft_name", c_char_p, c_void_p)
+    return {name_of(kind).decode(): kind for kind in map(type_of, _devices()) if kind}
+
+
+def _devices() -> list[int]:
+    device_at = _function("ggml", "ggml_backend_dev_get", c_void_p, c_size_t)
+    return [device_at(n) for n in range(_function("ggml", "ggml_backend_dev_count", c_size_t)())]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping
@@ -13,17 +14,19 @@ from typing import Any, TypeVar
 from langchain_core.exceptions import ModelInvalidRequestError
 
 from langchain_localllm._common.checks import refuse_unknown
-from langchain_localllm._hub.gguf import find_gguf, parts_of
+from langchain_localllm._hub.gguf import find_gguf
 from langchain_localllm._hub.sources import Source, locate, version_of
 from langchain_localllm._runtime.loaded import LoadedModel, ModelInfo
 from langchain_localllm._runtime.sampling.grammar import GrammarCompiler
-from langchain_localllm._runtime.scheduling.runner import LONGEST_DRAFT, SchedulerConfig
+from langchain_localllm._runtime.scheduling.runner import SchedulerConfig
 from langchain_localllm._runtime.scheduling.scheduler import Scheduler
 
 from .. import hardware
 from ..spec import Loader, detach
-from . import ggml, native
-from .planning import Memory, Overrides, Plan, Shape, plan_for, shape_of, shortfall
+from . import footprint, ggml, native, parameters
+from .context import Context
+from .growth import GrowingContext
+from .planning import Footprint, Layout, Memory, Overrides, Plan, is_roomy, plan_for, shortfall
 from .runner import LlamaRunner
 from .spec import GgufOptions, LlamaCppOptions
 from .vocabulary import LlamaVocabulary
@@ -37,20 +40,16 @@ _SAMPLING_KEYS = {
     "penalty_repeat": "repetition_penalty",
     "penalty_last_n": "last_n_tokens",
 }
-# What the plan or a named option decides, and what would break batching.
-_MANAGED = {
-    *("n_ctx", "n_batch", "n_seq_max", "n_threads", "n_gpu_layers", "n_outputs_max", "n_samplers"),
-    *("type_k", "type_v", "flash_attn_type", "kv_unified", "embeddings", "vocab_only", "no_alloc"),
-    "load_mode",
-}
 T = TypeVar("T")
 
 _weights: weakref.WeakValueDictionary[Hashable, native.Weights] = weakref.WeakValueDictionary()
+_plans: weakref.WeakKeyDictionary[native.Weights, Plan] = weakref.WeakKeyDictionary()
 _gpu_checked = False
 
 
 def loader(options: LlamaCppOptions) -> Loader[LoadedModel]:
-    refuse_unknown(options.model_kwargs, _model_kwarg_names(), "llama.cpp's model_kwargs")
+    native.initialize()
+    refuse_unknown(options.model_kwargs, parameters.model_kwarg_names(), "llama.cpp's model_kwargs")
     source, name = options._source, options.draft_model
     path = find_gguf(source)
     draft = find_gguf(Source(locate(str(name)), token=source.token)) if name else None
@@ -66,10 +65,6 @@ def as_asked(options: GgufOptions, load: Callable[[], T]) -> Callable[[], T]:
     # LangChain's global `verbose` is not a wish for the engine's log.
     is_verbose = "verbose" in options.model_fields_set and vars(options)["verbose"]
     return native.log_on_stderr()(load) if is_verbose else load
-
-
-def _model_kwarg_names() -> set[str]:
-    return (native.model_parameter_names() | native.context_parameter_names()) - _MANAGED
 
 
 def warn_once_of_unused_gpu() -> None:
@@ -88,21 +83,19 @@ def warn_once_of_unused_gpu() -> None:
 
 
 def _load(path: Path, draft: Path | None, options: LlamaCppOptions) -> LoadedModel:
-    native.initialize()
-    metadata = read_metadata(path)
-    size = sum(part.stat().st_size for part in _existing_parts(path))
-    shape = shape_of(metadata, size, options.type_k, options.type_v)
-    engine = None
+    metadata = native.read_metadata(path)
+    trained, engine = footprint.trained_context(metadata), None
     if options.vocab_only:
         vocabulary = LlamaVocabulary(native.Weights(path, {"vocab_only": True}))
-        n_ctx = options.n_ctx or shape.trained_context
-        plan = Plan(n_ctx, 0, 1, 0)
+        layout, summary = Layout(options.n_ctx or trained, 0, 1, 0), "no weights"
     else:
-        runner, vocabulary, plan = _start(path, options, metadata, shape)
+        beside = _size_of_draft(draft, options) if draft else lambda _: 0
+        runner, vocabulary, plan = _start(path, options, metadata, beside)
+        layout, summary = plan.layout, _describe(plan)
         try:
             if draft and not runner.config.max_speculating:
-                raise ValueError("A recurrent model cannot take drafts. Leave `draft_model` unset.")
-            drafts = _draft_runner(draft, options, plan, vocabulary) if draft else None
+                raise ValueError("This model cannot take back a draft. Leave `draft_model` unset.")
+            drafts = _draft_runner(draft, options, layout, vocabulary) if draft else None
             engine = Scheduler(runner, vocabulary, drafts)
         except BaseException:
             runner.close()
@@ -110,67 +103,102 @@ def _load(path: Path, draft: Path | None, options: LlamaCppOptions) -> LoadedMod
     info = ModelInfo(
         vocabulary=vocabulary,
         grammars=GrammarCompiler(vocabulary),
-        context_length=plan.n_ctx,
-        context_advice=f"raise `n_ctx` (the model was trained for {shape.trained_context})",
-        max_running=plan.max_running,
+        context_length=layout.n_ctx,
+        context_advice=f"raise `n_ctx` (the model was trained for {trained})",
+        max_running=layout.max_running,
         chat_templates=_chat_templates(metadata),
         sampling_defaults=_sampling_defaults(metadata),
-        memory_plan=_describe(plan, shape),
+        memory_plan=summary,
     )
     return LoadedModel(engine, info)
 
 
-def _describe(plan: Plan, shape: Shape) -> str:
-    on_gpu = min(shape.layers, plan.n_gpu_layers) if plan.n_gpu_layers >= 0 else shape.layers
+def _describe(plan: Plan) -> str:
+    experts = f", less the experts of the first {plan.n_cpu_moe}" if plan.n_cpu_moe else ""
     return (
-        f"{shape.weight_bytes / 1e9:.2f} GB of weights, with "
-        f"{on_gpu if ggml.free_gpu_memory()[0] else 0} of {shape.layers} layers on the GPU; "
-        f"{plan.cache_bytes(shape) / 1e9:.2f} GB of KV cache for {plan.pool:,} tokens"
+        f"{plan.gpu_bytes / 1e9:.2f} GB for {sum(plan.layers_by_gpu)} layers on the GPU{experts}; "
+        f"up to {(plan.host_weights + plan.host_buffers) / 1e9:.2f} GB of host memory; "
+        f"a KV cache for {plan.layout.pool:,} tokens"
     )
+
+
+def _free_memory(options: LlamaCppOptions) -> Memory:
+    gpus, integrated = ggml.free_gpu_memory()
+    given = options.model_kwargs
+    if options.n_gpu_layers == 0:
+        gpus = ()
+    elif given.get("split_mode") == 0:
+        gpus = gpus[given.get("main_gpu", 0) :][:1]
+    elif gpus and (shares := given.get("tensor_split")):
+        pairs = zip(gpus, shares, strict=False)
+        gpus = (int(min(free * sum(shares) / share for free, share in pairs if share)),)
+    elif gpus and given.get("split_mode", 1) != 1:  # Each layer is split.
+        gpus = (sum(gpus),)
+    is_unified = bool(gpus) and (integrated or hardware.is_apple_silicon())
+    return Memory(hardware.free_memory(), gpus, is_unified)
 
 
 def _start(
-    path: Path, options: LlamaCppOptions, metadata: Mapping[str, Any], shape: Shape
+    path: Path,
+    options: LlamaCppOptions,
+    metadata: Mapping[str, Any],
+    beside: Callable[[Layout], int] = lambda _: 0,
 ) -> tuple[LlamaRunner, LlamaVocabulary, Plan]:
-    gpu, integrated = ggml.free_gpu_memory()
-    unified = integrated or hardware.is_apple_silicon()
-    weights, plan = _load_weights(path, options, shape, gpu, unified)
-    if not weights.predicts_next_token or _is_embedding_model(metadata):
-        raise ModelInvalidRequestError(
-            f"{path} is an embedding, encoder-decoder or diffusion model "
-            f"({metadata['general.architecture']}). Choose one that predicts the next token, "
-            "or for embeddings use LlamaCppEmbeddings."
-        )
-    on_gpu = bool(gpu and weights.n_gpu_layers)
-    config = _scheduler_config(options, shape, plan, weights, on_gpu=on_gpu)
-    context = native.Context(weights, _context_parameters(options, plan, config))
-    # llama.cpp cuts its batch down to a small cache.
-    if context.n_batch <= _reserved_rows(config):
-        config = replace(config, max_speculating=0)
-    room = max(1, context.n_batch - _reserved_rows(config))
-    config = replace(
-        config,
-        prefill_tokens=min(config.prefill_tokens, room),
-        mixed_prefill_tokens=min(config.mixed_prefill_tokens, room),
+    memory = _free_memory(options)
+    measured = footprint.measure(path, metadata, options, on_gpu=bool(memory.gpus))
+    weights, plan = _load_weights(path, options, replace(measured, beside=beside), memory)
+    on_gpu, layout = bool(plan.gpu_bytes), plan.layout
+    context = GrowingContext(
+        lambda now: Context(weights, parameters.for_context(options, now, on_gpu=on_gpu)),
+        layout,
+        # Growing holds the cache twice for a moment.
+        grows=not on_gpu and is_roomy(plan, memory),
     )
-    runner = LlamaRunner(weights, context, shape, config, on_gpu=on_gpu)
-    return runner, LlamaVocabulary(weights), plan
+    prefill_tokens, budget = (
+        parameters.prefill_tokens(options, on_gpu=on_gpu),
+        options.prefix_cache_bytes,
+    )
+    rollback = context.current.longest_rollback
+    drafting = parameters.max_speculating(options, layout, on_gpu=on_gpu)
+    config = SchedulerConfig(
+        max_running=layout.max_running,
+        slots=layout.slots,
+        prefill_tokens=prefill_tokens,
+        mixed_prefill_tokens=min(prefill_tokens, 512 if on_gpu else 64),
+        prefix_cache_bytes=sys.maxsize if budget is None else budget,  # The pool bounds it.
+        max_speculating=drafting if rollback or not weights.is_recurrent else 0,
+        longest_rollback=rollback,
+        needs_snapshots=weights.is_recurrent or bool(weights.window),
+    )
+    return LlamaRunner(weights, context, config, on_gpu=on_gpu), LlamaVocabulary(weights), plan
+
+
+def _as_draft(options: LlamaCppOptions, n_ctx: int | None = None) -> LlamaCppOptions:
+    unset = dict.fromkeys(("draft_model", "n_cpu_moe", "override_tensor"))
+    alone = {"n_ctx": n_ctx, "max_batch_size": 1, "prefix_cache_bytes": 0, "model_kwargs": {}}
+    layers = {"n_gpu_layers": 0 if options.n_gpu_layers == 0 else None}
+    return options.model_copy(update=unset | alone | layers)
+
+
+def _size_of_draft(path: Path, options: LlamaCppOptions) -> Callable[[Layout], int]:
+    on_gpu = bool(_free_memory(options).gpus)
+    draft = footprint.measure(path, native.read_metadata(path), _as_draft(options), on_gpu=on_gpu)
+
+    def size(layout: Layout) -> int:
+        buffers = draft.buffers(Layout(layout.n_ctx, layout.n_ctx, 1, 3))
+        return sum(draft.tensors.values()) + sum(buffers.caches) + buffers.compute
+
+    return size
 
 
 def _draft_runner(
-    path: Path, options: LlamaCppOptions, plan: Plan, vocabulary: LlamaVocabulary
+    path: Path, options: LlamaCppOptions, layout: Layout, vocabulary: LlamaVocabulary
 ) -> LlamaRunner:
-    metadata = read_metadata(path)
-    shape = shape_of(metadata, path.stat().st_size, options.type_k, options.type_v)
-    alone = {"n_ctx": plan.n_ctx, "max_batch_size": 1, "prefix_cache_bytes": 0, "model_kwargs": {}}
-    layers = {"n_gpu_layers": 0 if options.n_gpu_layers == 0 else None, "draft_model": None}
-    runner, other, _ = _start(path, options.model_copy(update=alone | layers), metadata, shape)
+    runner, other, _ = _start(path, _as_draft(options, layout.n_ctx), native.read_metadata(path))
     # Sizes of one family differ in the unused ids at the end.
     used = max(other.end_ids | vocabulary.end_ids | {len(vocabulary.pieces) * 9 // 10})
-    if (
-        other.pieces[: used + 1] != vocabulary.pieces[: used + 1]
-        or not runner.config.max_speculating
-    ):
+    is_recurrent = runner.config.longest_rollback or not runner.config.max_speculating
+    if other.pieces[: used + 1] != vocabulary.pieces[: used + 1] or is_recurrent:
         runner.close()
         raise ModelInvalidRequestError(
             f"draft_model {path.name} must have the vocabulary of the main model, and no "
@@ -179,103 +207,45 @@ def _draft_runner(
     return runner
 
 
-def read_metadata(path: Path) -> dict[str, Any]:
-    native.take_errors()
-    metadata = ggml.read_metadata(path)
-    if metadata is None or "general.architecture" not in metadata:
-        raise ModelInvalidRequestError(
-            f"{path} is cut short or damaged ({native.take_errors()}). Download it again."
-        )
-    return metadata
-
-
-def _existing_parts(path: Path) -> list[Path]:
-    return [part for name in parts_of(path.name) if (part := path.with_name(name)).exists()]
-
-
-def _is_embedding_model(metadata: Mapping[str, Any]) -> bool:
-    return not metadata.get(f"{metadata['general.architecture']}.attention.causal", True)
+def _overrides(options: LlamaCppOptions) -> Overrides:
+    places = options._tensor_places
+    return Overrides(
+        options.n_ctx,
+        options.n_gpu_layers,
+        options.max_batch_size,
+        options.prefix_cache_bytes,
+        n_cpu_moe=(options.n_cpu_moe or 0) if places else options.n_cpu_moe,
+        on_host=[pattern for pattern, kind in places if kind == "CPU"],
+        cache_on_host=not options.model_kwargs.get("offload_kqv", True),
+        needs_rollback=bool(options.draft_model),
+    )
 
 
 def _load_weights(
-    path: Path, options: LlamaCppOptions, shape: Shape, gpu: int, unified: bool
+    path: Path, options: LlamaCppOptions, measured: Footprint, memory: Memory
 ) -> tuple[native.Weights, Plan]:
     """Weights that are already loaded serve again, whatever the context options."""
-    overrides = Overrides(
-        options.n_ctx, options.n_gpu_layers, options.max_batch_size, options.prefix_cache_bytes
-    )
-    names = native.model_parameter_names()
-    parameters = {name: value for name, value in options.model_kwargs.items() if name in names}
-    parameters |= native.load_mode(use_mmap=options.use_mmap, use_mlock=options.use_mlock)
-    version = path.stat().st_mtime_ns
-    key = (path, version, overrides.n_gpu_layers, repr(sorted(parameters.items())))
-    memory = Memory(hardware.free_memory(), gpu, unified)
+    overrides, own = _overrides(options), repr(sorted(parameters.users_own(options).items()))
+    key = (path, path.stat().st_mtime_ns, options.n_gpu_layers, options.n_cpu_moe, own)
     if weights := _weights.get(key):
-        overrides = replace(overrides, n_gpu_layers=weights.n_gpu_layers)
-        if gpu and weights.n_gpu_layers < 0:
-            memory = replace(memory, unified=True)  # The whole cache must follow them to the GPU.
-        shape = replace(shape, weight_bytes=0)
-    plan = plan_for(shape, memory, overrides)
+        first = _plans[weights]
+        overrides = replace(overrides, n_gpu_layers=first.n_gpu_layers, n_cpu_moe=first.n_cpu_moe)
+        measured = replace(measured, tensors={})
+    plan = plan_for(measured, memory, overrides)
     # The system would kill the process, where it does not refuse the memory outright.
-    if missing := shortfall(plan, shape, memory, is_mapped=bool(options.use_mmap)):
+    if missing := shortfall(plan, memory, is_mapped=bool(options.use_mmap)):
         raise ModelInvalidRequestError(
-            f"{path.name} with a context of {plan.n_ctx} tokens needs {missing / 1e9:.1f} "
+            f"{path.name} with a context of {plan.layout.n_ctx} tokens needs {missing / 1e9:.1f} "
             "GB more memory than is free. Lower `n_ctx`, choose a smaller quantisation, or pass "
             "use_mmap=True to read the weights from disk as they are needed."
         )
     if weights is None:
-        if shortfall(plan, shape, memory, is_mapped=False):
-            parameters["use_extra_bufts"] = False  # Repacking would copy them into memory.
-        parameters["n_gpu_layers"] = plan.n_gpu_layers
-        weights = _weights[key] = native.Weights(path, parameters, options.progress)
+        fields = parameters.for_model(options, plan)
+        if shortfall(plan, memory):
+            fields["use_extra_bufts"] = False  # Repacking would copy them into memory.
+        weights = _weights[key] = native.Weights(path, fields, options.progress)
+        _plans[weights] = plan
     return weights, plan
-
-
-def _scheduler_config(
-    options: LlamaCppOptions, shape: Shape, plan: Plan, weights: native.Weights, *, on_gpu: bool
-) -> SchedulerConfig:
-    prefill_tokens = options.n_batch or (2048 if on_gpu else 128)
-    budget = options.prefix_cache_bytes
-    # A CPU is kept busy by two sequences, so beside more a draft only adds work.
-    max_speculating = 1 if options.draft_model else min(plan.max_running, 8 if on_gpu else 2)
-    return SchedulerConfig(
-        max_running=plan.max_running,
-        slots=plan.slots,
-        prefill_tokens=prefill_tokens,
-        mixed_prefill_tokens=min(prefill_tokens, 512 if on_gpu else 64),
-        # By default the pool is the only bound: its memory is taken whether it is used or not.
-        prefix_cache_bytes=plan.slots * shape.sequence_bytes(plan.n_ctx)
-        if budget is None
-        else budget,
-        max_speculating=0 if weights.is_recurrent else max_speculating,
-        needs_snapshots=weights.is_recurrent or bool(weights.window),
-    )
-
-
-def _reserved_rows(config: SchedulerConfig) -> int:
-    return config.max_running + config.max_speculating * LONGEST_DRAFT
-
-
-def _context_parameters(
-    options: LlamaCppOptions, plan: Plan, config: SchedulerConfig
-) -> dict[str, Any]:
-    names = native.context_parameter_names()
-    threads = options.n_threads or hardware.performance_cores()
-    n_batch = max(config.prefill_tokens + _reserved_rows(config), plan.slots)
-    return {
-        "n_ctx": max(plan.pool, 2 * plan.slots),
-        "n_seq_max": plan.slots,
-        "n_batch": n_batch,
-        "n_outputs_max": max(plan.slots, _reserved_rows(config)),
-        "n_threads": threads,
-        "n_threads_batch": threads,
-        "kv_unified": True,
-        "swa_full": False,
-        "flash_attn_type": -1 if options.flash_attn is None else int(options.flash_attn),
-        "type_k": ggml.cache_type(options.type_k),
-        "type_v": ggml.cache_type(options.type_v),
-        **{name: value for name, value in options.model_kwargs.items() if name in names},
-    }
 
 
 def _chat_templates(metadata: Mapping[str, Any]) -> dict[str, str]:

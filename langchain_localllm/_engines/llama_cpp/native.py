@@ -1,8 +1,9 @@
-"""Weights and contexts in the llama library, whose C interface changes between releases."""
+"""The llama library: its log, and a model's weights."""
 
 import ctypes
 import logging
 import os
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,18 +13,16 @@ from pathlib import Path
 from typing import Any
 
 import llama_cpp as lib
-import numpy as np
 from langchain_core.exceptions import ModelInvalidRequestError
-from numpy.typing import NDArray
 
 from langchain_localllm._common import progress
-from langchain_localllm._runtime.scheduling.runner import BatchEntry, CacheFullError
 
-Row = NDArray[np.float32]
+from . import ggml
+from .interface import check_interface
 
 _logger = logging.getLogger("langchain_localllm.llama_cpp")
 _LOG_LEVEL_ERROR = 4
-_NO_FREE_CELLS = 1
+_recording = threading.local()
 _errors: deque[str] = deque(maxlen=6)
 
 
@@ -32,14 +31,16 @@ def _log(level: int, text: bytes, _user_data: Any) -> None:
     if level == _LOG_LEVEL_ERROR:
         _errors.append(line)
     _logger.debug("%s", line)
+    getattr(_recording, "lines", []).append(line)
 
 
-_log_callback = lib.llama_log_callback(_log)
+log_callback = lib.llama_log_callback(_log)
 
 
 @cache
 def initialize() -> None:
-    lib.llama_log_set(_log_callback, None)
+    check_interface()
+    lib.llama_log_set(log_callback, None)
     lib.llama_backend_init()
 
 
@@ -53,6 +54,16 @@ def log_on_stderr() -> Iterator[None]:
     finally:
         _logger.removeHandler(handler)
         _logger.setLevel(level)
+
+
+@contextmanager
+def recorded_log() -> Iterator[list[str]]:
+    """The lines that this thread's calls log."""
+    _recording.lines = []
+    try:
+        yield _recording.lines
+    finally:
+        del _recording.lines
 
 
 def load_mode(*, use_mmap: bool | None, use_mlock: bool) -> dict[str, Any]:
@@ -76,6 +87,16 @@ def take_errors() -> str:
     return "; ".join(_errors.popleft() for _ in range(len(_errors)))
 
 
+def read_metadata(path: Path) -> dict[str, Any]:
+    take_errors()
+    metadata = ggml.read_metadata(path)
+    if metadata is None or "general.architecture" not in metadata:
+        raise ModelInvalidRequestError(
+            f"{path} is cut short or damaged ({take_errors()}). Download it again."
+        )
+    return metadata
+
+
 def model_parameter_names() -> set[str]:
     return _plain_fields(lib.llama_model_params) | {"tensor_split"}
 
@@ -89,7 +110,7 @@ def _plain_fields(structure: Any) -> set[str]:
     return {name for name, kind in structure._fields_ if kind in plain}
 
 
-def _with_fields(structure: Any, fields: Mapping[str, Any]) -> Any:
+def with_fields(structure: Any, fields: Mapping[str, Any]) -> Any:
     for name, value in fields.items():
         try:
             setattr(structure, name, value)
@@ -105,6 +126,21 @@ def free_with(owner: object, free: Callable[[Any], None], handle: Any) -> Callab
     return finalizer
 
 
+class _Override(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
+def _as_overrides(placed: Sequence[tuple[str, str]]) -> Any:
+    """An array that ends in a null entry."""
+    kinds = ggml.buffer_types()
+    if unknown := [name for _, name in placed if name not in kinds]:
+        raise ValueError(
+            f"`override_tensor` names {unknown[0]!r}. This build has: {', '.join(kinds)}."
+        )
+    entries = (_Override(pattern.encode(), kinds[name]) for pattern, name in placed)
+    return (_Override * (len(placed) + 1))(*entries)
+
+
 class Weights:
     """A model's weights and vocabulary, freed with the last reference."""
 
@@ -114,7 +150,10 @@ class Weights:
         fields = dict(parameters)
         if shares := fields.get("tensor_split"):
             fields["tensor_split"] = (ctypes.c_float * lib.llama_max_devices())(*shares)
-        self._parameters = _with_fields(lib.llama_model_default_params(), fields)
+        if placed := fields.get("tensor_buft_overrides"):
+            self._placements = _as_overrides(placed)
+            fields["tensor_buft_overrides"] = ctypes.addressof(self._placements)
+        self._parameters = with_fields(lib.llama_model_default_params(), fields)
         take_errors()
         with progress.bar(f"Loading {path.name}", 100, shown) as bar:
 
@@ -127,7 +166,6 @@ class Weights:
         if not self.handle:
             raise _load_failure(path, take_errors())
         free_with(self, lib.llama_model_free, self.handle)
-        self.n_gpu_layers = int(self._parameters.n_gpu_layers)
         self.vocab = lib.llama_model_get_vocab(self.handle)
         self.n_vocab = int(lib.llama_vocab_n_tokens(self.vocab))
         self.bos, self.eos = lib.llama_vocab_bos(self.vocab), lib.llama_vocab_eos(self.vocab)
@@ -203,89 +241,3 @@ def _load_failure(path: Path, reason: str) -> ModelInvalidRequestError:
     else:
         advice = "If the file is cut short or damaged, download it again."
     return ModelInvalidRequestError(f"llama.cpp cannot load {path} ({reason}). {advice}")
-
-
-class Context:
-    """The cache of many sequences, and the forward pass over them."""
-
-    def __init__(self, weights: Weights, parameters: Mapping[str, Any]) -> None:
-        fields = _with_fields(lib.llama_context_default_params(), parameters)
-        take_errors()
-        self.handle = lib.llama_init_from_model(weights.handle, fields)
-        if not self.handle:
-            raise ModelInvalidRequestError(
-                f"llama.cpp cannot create a cache of {fields.n_ctx} tokens ({take_errors()}). "
-                "Lower `n_ctx` or `max_batch_size`, or check `type_k`, `type_v` and `flash_attn`."
-            )
-        self._weights: Weights | None = weights
-        self._n_vocab = weights.n_vocab
-        ranks = fields.pooling_type == pooling_type("rank")
-        width_of = lib.llama_model_n_cls_out if ranks else lib.llama_model_n_embd_out
-        self._width = int(width_of(weights.handle))
-        self._lora: Any = None
-        self._memory = lib.llama_get_memory(self.handle)
-        self._batch = lib.llama_batch_ext_init(self.handle)
-        self.n_batch = int(lib.llama_n_batch(self.handle))
-
-    def decode(self, batch: Sequence[BatchEntry], lora: Any = None) -> list[list[Row]]:
-        """The logits are views of llama.cpp's own buffer."""
-        if lora is not self._lora:
-            adapters, scales = (lib.llama_adapter_lora_p_ctypes * 1)(lora), (ctypes.c_float * 1)(1)
-            lib.llama_set_adapters_lora(self.handle, adapters, int(bool(lora)), scales)
-            self._lora = lora
-        lib.llama_batch_ext_clear(self._batch)
-        rows = [self._append(e.slot, e.position, e.tokens, e.rows) for e in batch]
-        self._process()
-        logits = lib.llama_get_logits_ith
-        return [[_view(logits(self.handle, row), self._n_vocab) for row in own] for own in rows]
-
-    def embed(self, documents: Sequence[Sequence[int]]) -> list[Row]:
-        lib.llama_memory_clear(self._memory, False)
-        lib.llama_batch_ext_clear(self._batch)
-        for slot, tokens in enumerate(documents):
-            for row in self._append(slot, 0, tokens, len(tokens)):
-                lib.llama_batch_ext_set_output_embd(self._batch, row, True)
-        self._process()
-        pooled = (lib.llama_get_embeddings_seq(self.handle, s) for s in range(len(documents)))
-        return [_view(vector, self._width).copy() for vector in pooled]
-
-    def _append(self, slot: int, start: int, tokens: Sequence[int], outputs: int) -> range:
-        """Return the batch's rows of the last `outputs` tokens."""
-        batch, position = self._batch, lib.llama_pos()
-        for position.value, token in enumerate(tokens, start):
-            row = lib.llama_batch_ext_add_token(batch, slot, token)
-            if row < 0:
-                raise RuntimeError(f"llama.cpp refused token {token} with code {row}")
-            lib.llama_batch_ext_set_pos(batch, row, position)
-        rows = range(row + 1 - outputs, row + 1)
-        for row in rows:
-            lib.llama_batch_ext_set_output_logits(batch, row, True)
-        return rows
-
-    def _process(self) -> None:
-        status = lib.llama_process(self.handle, lib.LLAMA_PROCESS_TYPE_DECODE, self._batch)
-        if status == _NO_FREE_CELLS:
-            raise CacheFullError
-        if status:
-            raise RuntimeError(f"llama.cpp's decode failed with code {status}: {take_errors()}")
-
-    def share(self, source: int, target: int, length: int) -> None:
-        lib.llama_memory_seq_cp(self._memory, source, target, 0, length)
-
-    def remove(self, slot: int, start: int = -1) -> None:
-        lib.llama_memory_seq_rm(self._memory, slot, start, -1)
-
-    def held(self, slot: int) -> range:
-        """The positions that every layer still has."""
-        first = lib.llama_memory_seq_pos_min(self._memory, slot)
-        return range(max(0, first), lib.llama_memory_seq_pos_max(self._memory, slot) + 1)
-
-    def close(self) -> None:
-        lib.llama_batch_ext_free(self._batch)
-        lib.llama_free(self.handle)
-        self._weights = None
-
-
-def _view(pointer: Any, length: int) -> Row:
-    values = (ctypes.c_float * length).from_address(ctypes.addressof(pointer.contents))
-    return np.frombuffer(memoryview(values), np.float32)

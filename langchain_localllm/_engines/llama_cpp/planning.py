@@ -1,59 +1,69 @@
-"""Fits the context, the slots and the GPU offload to free memory. Pure arithmetic."""
+"""Fits the context, the slots and the weights' places to free memory, from the engine's figures."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 MIB = 1 << 20
 GIB = 1 << 30
-
-CACHE_TYPE_BYTES = {
-    "f32": 4.0,
-    "f16": 2.0,
-    "bf16": 2.0,
-    "q8_0": 34 / 32,
-    "q5_1": 24 / 32,
-    "q5_0": 22 / 32,
-    "q4_1": 20 / 32,
-    "q4_0": 18 / 32,
-}
-
-_LONGEST_CONTEXT = 32768
+LONGEST_CONTEXT = 32768
 _GOOD_CONTEXT = 16384
 _SHORTEST_CONTEXT = 2048
-_COMPUTE_BYTES = 768 * MIB
+# For the driver, and for scratch memory that the engine does not report.
+_GPU_MARGIN = 512 * MIB
 _SPARE_POOL_BYTES = 512 * MIB
 _MAX_SLOTS = 256  # llama.cpp's own limit
-_UBATCH = 512
-# One layer in so many attends to everything, where the file does not say. For other
-# architectures all layers are taken to, which errs on the safe side.
-_FULL_LAYER_PERIOD = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "cohere2": 4, "gpt-oss": 2}
+# Each token that a recurrent state can take back costs one more copy of that state.
+_ROLLBACK = 4
+_EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 
 
 @dataclass(frozen=True)
-class Shape:
-    """What a model costs in memory."""
+class Layout:
+    n_ctx: int
+    """The tokens that one request may use."""
+    pool: int
+    """The tokens that all sequences share."""
+    max_running: int
+    slots: int
+    rollback: int = 0
 
-    weight_bytes: int
+    def within(self, pool: int, slots: int) -> Layout:
+        return replace(self, pool=min(self.pool, pool), slots=min(self.slots, slots))
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """What a context takes."""
+
+    caches: Sequence[int]
+    """For each layer."""
+    compute: int
+
+
+@dataclass(frozen=True)
+class Footprint:
     layers: int
     trained_context: int
-    token_bytes: int
-    """Cache for one token in the layers that attend to everything."""
-    window: int = 0
-    window_token_bytes: int = 0
-    """Cache for one token in the sliding-window layers."""
-    state_bytes: int = 0
-    """Recurrent state, for one sequence."""
+    tensors: Mapping[str, int]
+    buffers: Callable[[Layout], Buffers]
+    beside: Callable[[Layout], int] = lambda _: 0
+    """What a draft model and a projector take."""
+    is_recurrent: bool = False
 
-    def sequence_bytes(self, tokens: int) -> int:
-        windowed = min(tokens, self.window) * self.window_token_bytes
-        return tokens * self.token_bytes + windowed + self.state_bytes
+    @property
+    def token_bytes(self) -> int:
+        """Of the layers that attend to everything."""
+        short, long = (self.buffers(Layout(n, n, 1, 1)) for n in (_GOOD_CONTEXT, LONGEST_CONTEXT))
+        return (sum(long.caches) - sum(short.caches)) // (LONGEST_CONTEXT - _GOOD_CONTEXT)
 
 
 @dataclass(frozen=True)
 class Memory:
     host: int
-    gpu: int = 0
+    gpus: Sequence[int] = ()
     unified: bool = False
     """Whether the GPU's memory is the host's, as on Apple silicon."""
 
@@ -66,129 +76,167 @@ class Overrides:
     n_gpu_layers: int | None = None
     max_batch_size: int | None = None
     prefix_cache_bytes: int | None = None
+    n_cpu_moe: int | None = None
+    on_host: Sequence[str] = ()
+    """Patterns of the tensors that stay in host memory."""
+    cache_on_host: bool = False
+    needs_rollback: bool = False
 
 
 @dataclass(frozen=True)
 class Plan:
-    n_ctx: int
-    """The tokens that one request may use."""
-    pool: int
-    """The tokens that all sequences share."""
-    max_running: int
-    slots: int
-    n_gpu_layers: int = 0
-
-    def cache_bytes(self, shape: Shape) -> int:
-        windowed = min(self.pool, shape.window * self.slots + _UBATCH) * shape.window_token_bytes
-        return self.pool * shape.token_bytes + windowed + self.slots * shape.state_bytes
+    layout: Layout
+    n_gpu_layers: int
+    n_cpu_moe: int
+    layers_by_gpu: Sequence[int]
+    gpu_bytes: int
+    host_weights: int
+    host_buffers: int
+    gpu_overflow: int
+    """Above 0 only where the user has fixed more on the GPU than it holds."""
 
 
-def shape_of(metadata: Mapping[str, Any], weight_bytes: int, type_k: str, type_v: str) -> Shape:
-    architecture = metadata["general.architecture"]
-
-    def get(key: str, default: Any = 0) -> Any:
-        return metadata.get(f"{architecture}.{key}", default)
-
-    def per_layer(value: Any) -> list[int]:
-        return value if isinstance(value, list) else [value] * layers
-
-    def every(period: int) -> list[bool]:
-        return [(layer + 1) % period == 0 for layer in range(layers)]
-
-    def head_bytes(suffix: str) -> float:
-        usual = get("embedding_length") // max(1, *heads)
-        key = get(f"attention.key_length{suffix}") or get("attention.key_length", usual)
-        value = get(f"attention.value_length{suffix}") or get("attention.value_length", usual)
-        return float(key * CACHE_TYPE_BYTES[type_k] + value * CACHE_TYPE_BYTES[type_v])
-
-    layers = get("block_count", 1)
-    heads = per_layer(get("attention.head_count"))
-    kv_heads = per_layer(get("attention.head_count_kv", heads))
-    attends = every(get("full_attention_interval", 1))
-    kv_heads = [
-        count if attending else 0 for count, attending in zip(kv_heads, attends, strict=False)
-    ]
-    window = get("attention.sliding_window")
-    pattern = get("attention.sliding_window_pattern", _FULL_LAYER_PERIOD.get(architecture, 1))
-    slides = pattern if isinstance(pattern, list) else [not full for full in every(pattern or 1)]
-    sliding_heads = sum(n for n, s in zip(kv_heads, slides, strict=False) if s) if window else 0
-    state = get("ssm.inner_size") * (get("ssm.state_size") + get("ssm.conv_kernel"))
-    state += get("embedding_length") * (get("shortconv.l_cache") + get("wkv.head_size"))
-    return Shape(
-        weight_bytes=weight_bytes,
-        layers=layers,
-        trained_context=get("context_length") or _LONGEST_CONTEXT,
-        token_bytes=round((sum(kv_heads) - sliding_heads) * head_bytes("")),
-        window=window,
-        window_token_bytes=round(sliding_heads * head_bytes("_swa")),
-        state_bytes=4 * state * (kv_heads.count(0) or layers),
-    )
+def experts_of(layers: int) -> list[str]:
+    """Patterns for the experts of the first layers."""
+    return [rf"blk\.{layer}{_EXPERTS}" for layer in range(layers)]
 
 
-def plan_for(shape: Shape, memory: Memory, overrides: Overrides) -> Plan:
+def plan_for(footprint: Footprint, memory: Memory, overrides: Overrides) -> Plan:
     """Prefer, in this order: a context of 16k tokens, full offload, more slots, more context."""
-    gpu = memory.gpu if overrides.n_gpu_layers != 0 else 0
-    host = 0 if gpu and memory.unified else memory.host
-    needed = shape.weight_bytes + _COMPUTE_BYTES
-    good = _smallest_good(shape, overrides)
-    if good.cache_bytes(shape) <= gpu - needed:
-        plan = _grow(good, shape, overrides, gpu - needed)
-    elif gpu and good.cache_bytes(shape) <= gpu + host - needed:
-        plan = good  # Each further byte would push a layer off the GPU.
-    else:
-        room = (gpu + host or memory.host) - needed
-        # The host's memory is also the program's.
-        plan = _grow(_shrink(good, shape, overrides, room), shape, overrides, room // 2)
-    if overrides.n_gpu_layers is not None:
-        return replace(plan, n_gpu_layers=overrides.n_gpu_layers)
-    return replace(plan, n_gpu_layers=_layers_that_fit(plan, shape, gpu))
+    return _Planner(footprint, memory, overrides).plan()
 
 
-def shortfall(plan: Plan, shape: Shape, memory: Memory, *, is_mapped: bool) -> int:
-    """The bytes that are missing. Mapped weights can be read from disk as they are needed."""
-    free = max(memory.host, memory.gpu) if memory.unified else memory.host + memory.gpu
-    return max(0, plan.cache_bytes(shape) + (0 if is_mapped else shape.weight_bytes) - free)
+def shortfall(plan: Plan, memory: Memory, *, is_mapped: bool = False) -> int:
+    """The bytes of host memory that are missing. Mapped weights can stay on disk until needed."""
+    needed = plan.host_buffers + (0 if is_mapped else plan.host_weights)
+    if memory.unified:
+        return max(0, needed + plan.gpu_bytes - max([memory.host, *memory.gpus]))
+    return max(0, needed - memory.host)
 
 
-def _layout(shape: Shape, overrides: Overrides, n_ctx: int, running: int) -> Plan:
-    running = overrides.max_batch_size or running
-    kept = (overrides.prefix_cache_bytes or 0) // max(
-        1, shape.token_bytes + shape.window_token_bytes
-    )
-    pool = n_ctx + kept if shape.token_bytes else n_ctx
-    return Plan(n_ctx, pool, running, slots=min(_MAX_SLOTS, running + max(2, running // 2)))
+def is_roomy(plan: Plan, memory: Memory) -> bool:
+    """Whether the host has the buffers' memory twice over, since it is also the program's."""
+    return not shortfall(replace(plan, host_buffers=2 * plan.host_buffers), memory)
 
 
-def _smallest_good(shape: Shape, overrides: Overrides) -> Plan:
-    n_ctx = overrides.n_ctx or min(shape.trained_context, _GOOD_CONTEXT)
-    few, many = (_layout(shape, overrides, n_ctx, running) for running in (2, 16))
-    # Slots are free, unless each has a window or a recurrent state of its own.
-    return many if many.cache_bytes(shape) - few.cache_bytes(shape) <= 256 * MIB else few
+class _Planner:
+    def __init__(self, footprint: Footprint, memory: Memory, overrides: Overrides) -> None:
+        self._footprint, self._memory, self._overrides = footprint, memory, overrides
+        self._gpus = memory.gpus if overrides.n_gpu_layers != 0 else ()
+        self._token_bytes = footprint.token_bytes
+        # The output layer counts as one more.
+        self._dense, self._experts = [0] * (footprint.layers + 1), [0] * (footprint.layers + 1)
+        for name, size in footprint.tensors.items():
+            if "token_embd" not in name and not any(re.search(p, name) for p in overrides.on_host):
+                block = re.match(r"blk\.(\d+)\.", name)
+                layer = min(int(block[1]), footprint.layers) if block else footprint.layers
+                (self._experts if re.search(_EXPERTS, name) else self._dense)[layer] += size
+
+    def plan(self) -> Plan:
+        overrides, trained = self._overrides, self._footprint.trained_context
+        n_ctx = overrides.n_ctx or min(trained, _GOOD_CONTEXT)
+        plan = self._smallest(n_ctx)
+        while not (self._fits(plan) or overrides.n_ctx) and n_ctx > _SHORTEST_CONTEXT:
+            plan = self._smallest(n_ctx := max(_SHORTEST_CONTEXT, n_ctx // 2))
+        longest = overrides.n_ctx or min(trained, LONGEST_CONTEXT)
+        best = self._with_extras(self._layout(longest, 32))[-1]
+        if (whole := self._if_free(plan, best)) is not plan:
+            return whole
+        for running in (4, 8, 16):
+            if running > plan.layout.max_running:
+                plan = self._if_free(plan, self._layout(n_ctx, running))
+        plan = self._if_free(plan, self._layout(longest, plan.layout.max_running))
+        plan = self._if_free(plan, self._layout(plan.layout.n_ctx, 32))
+        for layout in self._with_extras(plan.layout):
+            plan = self._if_free(plan, layout)
+        return plan
+
+    def _layout(self, n_ctx: int, running: int) -> Layout:
+        overrides = self._overrides
+        running = overrides.max_batch_size or running
+        kept = self._token_bytes and (overrides.prefix_cache_bytes or 0) // self._token_bytes
+        slots = min(_MAX_SLOTS, running + max(2, running // 2))
+        rollback = _ROLLBACK if overrides.needs_rollback and self._footprint.is_recurrent else 0
+        return Layout(n_ctx, n_ctx + min(kept, slots * n_ctx), running, slots, rollback)
+
+    def _with_extras(self, layout: Layout) -> list[Layout]:
+        """Cells for the prefix cache, and then drafts on a recurrent model."""
+        if self._overrides.prefix_cache_bytes is None and self._token_bytes:
+            spare = min(_SPARE_POOL_BYTES // self._token_bytes, _GOOD_CONTEXT)
+            layout = replace(layout, pool=layout.pool + spare)
+        return [layout, replace(layout, rollback=_ROLLBACK * self._footprint.is_recurrent)]
+
+    def _smallest(self, n_ctx: int) -> Plan:
+        few, many = (self._layout(n_ctx, running) for running in (2, 16))
+        small, large = (sum(self._footprint.buffers(layout).caches) for layout in (few, many))
+        # Slots are free, unless each has a window or a recurrent state of its own.
+        return self._place(many if large - small <= 256 * MIB else few)
+
+    def _fits(self, plan: Plan) -> bool:
+        return not (plan.gpu_overflow or shortfall(plan, self._memory))
+
+    def _if_free(self, plan: Plan, layout: Layout) -> Plan:
+        """The larger layout, if it pushes no weights off the GPU."""
+        larger = self._place(layout)
+        stays = (larger.n_gpu_layers, larger.n_cpu_moe) == (plan.n_gpu_layers, plan.n_cpu_moe)
+        return larger if stays and self._fits(larger) and is_roomy(larger, self._memory) else plan
+
+    def _place(self, layout: Layout) -> Plan:
+        buffers, beside = self._footprint.buffers(layout), self._footprint.beside(layout)
+        for layers, n_cpu_moe in self._placements():
+            plan = self._count(layout, buffers, beside, layers, n_cpu_moe)
+            if not plan.gpu_overflow:
+                break
+        return plan
+
+    def _placements(self) -> Iterator[tuple[int, int]]:
+        """Best first. Experts leave before layers do, since a token reads only a few of them."""
+        layers, moe = self._overrides.n_gpu_layers, self._overrides.n_cpu_moe
+        if not self._gpus:
+            yield layers or 0, moe or 0
+            return
+        most = self._footprint.layers if any(self._experts) else 0
+        for moved in range(most + 1) if moe is None else [moe]:
+            yield -1 if layers is None else layers, moved
+        if layers is None:
+            yield from ((count, moved) for count in reversed(range(len(self._dense))))
+
+    def _count(
+        self, layout: Layout, buffers: Buffers, beside: int, layers: int, n_cpu_moe: int
+    ) -> Plan:
+        first = 0 if layers < 0 else max(0, len(self._dense) - layers)
+        first = first if self._gpus else len(self._dense)
+        weights = [
+            self._dense[layer] + (self._experts[layer] if layer >= n_cpu_moe else 0)
+            for layer in range(first, len(self._dense))
+        ]
+        caches = [
+            size * (not self._overrides.cache_on_host) for size in [*buffers.caches, 0][first:]
+        ]
+        sizes = [weight + cache for weight, cache in zip(weights, caches, strict=True)]
+        compute = buffers.compute
+        if sizes and (first or n_cpu_moe):  # To read a prompt, the host's weights visit the GPU.
+            compute += max(map(sum, zip(self._dense[:-1], self._experts, strict=False)))
+        rooms = [free - _GPU_MARGIN - compute - beside // len(self._gpus) for free in self._gpus]
+        counts, overflow = _spread(sizes, rooms)
+        shared = compute * max(1, sum(map(bool, counts))) + beside
+        return Plan(
+            layout,
+            layers,
+            n_cpu_moe,
+            counts,
+            gpu_bytes=sum(sizes) + shared if sizes else 0,
+            host_weights=sum(self._footprint.tensors.values()) - sum(weights),
+            host_buffers=sum(buffers.caches) - sum(caches) + (0 if sizes else shared),
+            gpu_overflow=overflow,
+        )
 
 
-def _shrink(plan: Plan, shape: Shape, overrides: Overrides, room: int) -> Plan:
-    while not overrides.n_ctx and plan.n_ctx > _SHORTEST_CONTEXT and plan.cache_bytes(shape) > room:
-        plan = _layout(shape, overrides, max(_SHORTEST_CONTEXT, plan.n_ctx // 2), plan.max_running)
-    return plan
-
-
-def _grow(plan: Plan, shape: Shape, overrides: Overrides, room: int) -> Plan:
-    def if_it_fits(larger: Plan) -> Plan:
-        return larger if larger.cache_bytes(shape) <= room else plan
-
-    for running in (4, 8, 16):
-        plan = if_it_fits(_layout(shape, overrides, plan.n_ctx, max(running, plan.max_running)))
-    longest = overrides.n_ctx or min(shape.trained_context, _LONGEST_CONTEXT)
-    plan = if_it_fits(_layout(shape, overrides, longest, plan.max_running))
-    plan = if_it_fits(_layout(shape, overrides, plan.n_ctx, 32))
-    if overrides.prefix_cache_bytes is None and shape.token_bytes:
-        spare = _SPARE_POOL_BYTES // (shape.token_bytes + shape.window_token_bytes)
-        plan = if_it_fits(replace(plan, pool=plan.pool + min(spare, _GOOD_CONTEXT)))
-    return plan
-
-
-def _layers_that_fit(plan: Plan, shape: Shape, gpu: int) -> int:
-    """A layer takes its share of the cache with it. The output layer counts as one more."""
-    total = shape.weight_bytes + plan.cache_bytes(shape)
-    room = max(0, gpu - _COMPUTE_BYTES)
-    return -1 if room >= total else room * (shape.layers + 1) // total
+def _spread(sizes: Sequence[int], rooms: Sequence[int]) -> tuple[list[int], int]:
+    """Each GPU takes a run of layers. Return how many, and the bytes that none has room for."""
+    left, counts = list(sizes), [0] * len(rooms)
+    for gpu, room in reversed(list(enumerate(rooms))):
+        while left and left[-1] <= room:
+            room -= left.pop()
+            counts[gpu] += 1
+    return counts, sum(left)

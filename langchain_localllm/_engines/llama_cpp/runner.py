@@ -1,5 +1,6 @@
 """llama.cpp as a Runner: each slot is a sequence in one cache, and sequences share cells."""
 
+import sys
 from collections.abc import Sequence
 
 from langchain_localllm._runtime.request import Request
@@ -13,8 +14,9 @@ from langchain_localllm._runtime.scheduling.runner import (
     SchedulerConfig,
 )
 
-from .native import Context, Weights
-from .planning import Shape
+from .context import Context
+from .growth import GrowingContext
+from .native import Weights
 from .sampler import LlamaSampler
 
 _MOST_MIXED_CELLS = 1024
@@ -25,8 +27,7 @@ class LlamaRunner(Runner, ForksCache):
     def __init__(
         self,
         weights: Weights,
-        context: Context,
-        shape: Shape,
+        context: GrowingContext,
         config: SchedulerConfig,
         *,
         on_gpu: bool,
@@ -34,10 +35,10 @@ class LlamaRunner(Runner, ForksCache):
         self.config = config
         self._weights = weights
         self._context = context
-        self._shape = shape
         self._on_cpu = not on_gpu
 
     def forward(self, batch: Sequence[BatchEntry]) -> list[Rows]:
+        self._context.forget_logits()
         *earlier, last = self._passes(batch)
         logits: list[Rows] = []
         try:
@@ -49,7 +50,9 @@ class LlamaRunner(Runner, ForksCache):
 
     def _decode(self, batch: Sequence[BatchEntry]) -> Sequence[Rows]:
         lora = batch[0].request.lora
-        return self._context.decode(batch, lora and self._weights.lora(lora, lora.path))
+        adapter = lora and self._weights.lora(lora, lora.path)
+        last_slot = max(entry.slot for entry in batch)
+        return self._context.run(last_slot, lambda context: context.decode(batch, adapter))
 
     def _passes(self, batch: Sequence[BatchEntry]) -> list[list[BatchEntry]]:
         """In a pass of unequal entries, each token attends over the cells of all their sequences.
@@ -70,22 +73,36 @@ class LlamaRunner(Runner, ForksCache):
         return passes
 
     def can_resume(self, slot: int, length: int) -> bool:
-        held = self._context.held(slot)
+        held = self._context.current.held(slot)
         if self._weights.is_recurrent:
             return length == held.stop
         return held.start <= max(0, length - self._weights.window + 1)
 
     def fork(self, source: int, target: int, length: int) -> None:
-        self._context.share(source, target, length)
+        weights = self._weights
+
+        def copy(context: Context) -> None:
+            context.remove(target)
+            # DeepSeek V4 aborts the process on a range.
+            context.share(source, target, -1 if weights.is_recurrent else length)
+            # A window's cell that two sequences share is never used again, and a shared recurrent
+            # state forgets its rollback. So the copy gets its own.
+            if weights.window or self.config.longest_rollback:
+                state = context.state(source if weights.is_recurrent else target, partial=True)
+                context.restore(target, state, partial=True)
+
+        self._context.run(target, copy)
 
     def rewind(self, slot: int, length: int) -> None:
-        self._context.remove(slot, length)
+        self._context.current.remove(slot, length)
 
     def release(self, slot: int) -> None:
-        self._context.remove(slot)
+        if self._context.has(slot):
+            self._context.current.remove(slot)
 
     def size_of(self, slot: int) -> int:
-        return self._shape.sequence_bytes(self._context.held(slot).stop)
+        is_budgeted = self.config.prefix_cache_bytes < sys.maxsize  # Measuring walks every cell.
+        return self._context.current.state_size(slot) if is_budgeted else 0
 
     def prepare(self, request: Request) -> Sampler:
         if request.lora:

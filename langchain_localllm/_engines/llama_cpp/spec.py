@@ -1,9 +1,10 @@
 """llama.cpp's record, and its load options."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from langchain_localllm._hub.lora import gguf_lora
 from langchain_localllm._hub.sources import HubId, Location
@@ -37,6 +38,30 @@ class LlamaCppOptions(ContextOptions, GgufOptions):
     """Load no weights, to count tokens only."""
     draft_model: str | Path | None = Field(default=None, frozen=True)
     """A smaller GGUF with the same vocabulary, whose drafts this one verifies."""
+    n_cpu_moe: int | None = Field(default=None, ge=0, le=512, frozen=True)
+    """Keep the experts of the first so many layers in host memory. Unset, as few as will do."""
+    override_tensor: str | None = Field(default=None, frozen=True)
+    """Where tensors go, as "regex=CPU,regex=CUDA0". With it, no experts are moved for you."""
+
+    @field_validator("override_tensor")
+    @classmethod
+    def _check_places(cls, text: str | None) -> str | None:
+        for pattern, kind in _places(text):
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise ValueError(f"{pattern!r} is not a regular expression: {error}.") from None
+            if not (pattern and kind):
+                raise ValueError('Write a pattern and a place, as in "ffn_.*_exps=CPU".')
+        return text
+
+    @property
+    def _tensor_places(self) -> list[tuple[str, str]]:
+        return _places(self.override_tensor)
+
+
+def _places(text: str | None) -> list[tuple[str, str]]:
+    return [entry.rpartition("=")[::2] for entry in text.split(",")] if text else []
 
 
 class LlamaCppEncoderOptions(GgufOptions):

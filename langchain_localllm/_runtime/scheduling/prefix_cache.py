@@ -58,16 +58,18 @@ class PrefixCache:
             self._idle_sizes[source] = self._idle_sizes.pop(source)
         return self._copy(source, length)
 
-    def rewind(self, slot: int, length: int) -> None:
+    def rewind(self, slot: int, length: int, *, is_draft: bool = False) -> None:
         """If its cache cannot go back that far, the slot is emptied."""
         if length == len(self.keys[slot]):
             return
-        if self._rewinder and self._can_resume(slot, length):
-            self._rewinder.rewind(slot, length)
-            del self.keys[slot][length:]
-        else:
-            self._runner.release(slot)
-            self.keys[slot] = []
+        rolls_back = is_draft and self._runner.config.longest_rollback
+        if self._rewinder and (rolls_back or self._can_resume(slot, length)):
+            with suppress(RuntimeError):
+                self._rewinder.rewind(slot, length)
+                del self.keys[slot][length:]
+                return
+        self._runner.release(slot)
+        self.keys[slot] = []
 
     def snapshot(self, slot: int, *, is_common: bool) -> None:
         """Keep what a running slot holds now."""

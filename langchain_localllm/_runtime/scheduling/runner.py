@@ -26,6 +26,8 @@ class SchedulerConfig:
     prefix_cache_bytes: int = 0
     max_speculating: int = 0
     """Speculative decoding is used while no more sequences than this are running."""
+    longest_rollback: int = 0
+    """If above 0, a cache that cannot go back can still take back a draft of this many tokens."""
     needs_snapshots: bool = False
     """Whether a cache that has moved on may be unable to go back."""
     mixes_lengths: bool = True
@@ -78,7 +80,8 @@ class RewindsCache(Protocol):
         Sliding-window and recurrent caches cannot go back far, if at all.
         """
 
-    def rewind(self, slot: int, length: int) -> None: ...
+    def rewind(self, slot: int, length: int) -> None:
+        """A `RuntimeError` means that the slot is of no more use."""
 
     def size_of(self, slot: int) -> int:
         """The bytes that the slot holds, counting any that it shares."""

@@ -130,6 +130,8 @@ class Scheduler:
         sequence.reply.cached_tokens = held
         if (known := max(overlaps.values(), default=0)) - held >= _WORTH_KEEPING:
             self._plan_snapshot(sequence, known, is_common=True)
+        if prompt.preamble - held >= _WORTH_KEEPING:
+            self._plan_snapshot(sequence, prompt.preamble, is_common=True)
         if (tail := len(sequence.tokens) - _PROMPT_TAIL) >= max(held, _WORTH_KEEPING):
             self._plan_snapshot(sequence, tail, is_common=False)
         self._take_snapshot(slot)
@@ -137,6 +139,7 @@ class Scheduler:
     def _plan_snapshot(self, sequence: SequenceState, length: int, *, is_common: bool) -> None:
         """Of two that lie close together, the earlier serves for both."""
         if self._config.needs_snapshots:
+            length = sequence.request.prompt.unsplittable_at(length).stop
             near = [other for other in sequence.snapshots if abs(other - length) < _WORTH_KEEPING]
             were_common = [sequence.snapshots.pop(other) for other in near]
             sequence.snapshots[min([length, *near])] = is_common or any(were_common)
@@ -203,6 +206,8 @@ class Scheduler:
         if len(tokens) < self._uncomputed(slot):
             return BatchEntry(slot, position, tokens, 0, request)
         most = min(LONGEST_DRAFT, sequence.room - 1)
+        if rollback := self._config.longest_rollback:
+            most = min(most, rollback + 1 - len(tokens))
         may_draft = may_draft and most > 0 and request.speculate is not False
         draft = sequence.drafter.propose(sequence.tokens, most) if may_draft else []
         if draft and (matcher := sequence.reply.matcher):
@@ -227,7 +232,7 @@ class Scheduler:
             deltas, right = sequence.advance(rows, draft)
             if draft:
                 sequence.drafter.record(len(draft), right)
-                self._cache.rewind(slot, len(held) - len(draft) + right)
+                self._cache.rewind(slot, len(held) - len(draft) + right, is_draft=True)
         except Exception as error:
             return [self._fail(slot, error)]
         if deltas[-1].is_final:

@@ -1,0 +1,134 @@
+"""A context of the llama library: the cache of many sequences, and the forward pass over them."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import llama_cpp as lib
+import numpy as np
+from langchain_core.exceptions import ModelInvalidRequestError
+from numpy.typing import NDArray
+
+from langchain_localllm._runtime.scheduling.runner import BatchEntry, CacheFullError
+
+from .native import Weights, pooling_type, take_errors, with_fields
+
+Row = NDArray[np.float32]
+State = NDArray[np.uint8]
+_NO_FREE_CELLS = 1
+_BYTES = ctypes.POINTER(ctypes.c_uint8)
+
+
+class Context:
+    def __init__(self, weights: Weights, parameters: Mapping[str, Any]) -> None:
+        fields = with_fields(lib.llama_context_default_params(), parameters)
+        take_errors()
+        self.handle = lib.llama_init_from_model(weights.handle, fields)
+        if not self.handle:
+            raise ModelInvalidRequestError(
+                f"llama.cpp cannot create a cache of {fields.n_ctx} tokens ({take_errors()}). "
+                "Lower `n_ctx` or `max_batch_size`, or check `type_k`, `type_v` and `flash_attn`."
+            )
+        self._weights: Weights | None = weights
+        self._n_vocab = weights.n_vocab
+        ranks = fields.pooling_type == pooling_type("rank")
+        width_of = lib.llama_model_n_cls_out if ranks else lib.llama_model_n_embd_out
+        self._width = int(width_of(weights.handle))
+        self._lora: Any = None
+        self._memory = lib.llama_get_memory(self.handle)
+        self._batch = lib.llama_batch_ext_init(self.handle)
+        self.n_batch = int(lib.llama_n_batch(self.handle))
+        self.n_ubatch = int(lib.llama_n_ubatch(self.handle))
+        self.longest_rollback = int(lib.llama_n_rs_seq(self.handle))
+
+    def decode(self, batch: Sequence[BatchEntry], lora: Any = None) -> list[list[Row]]:
+        """The logits are views of llama.cpp's own buffer."""
+        if lora is not self._lora:
+            adapters, scales = (lib.llama_adapter_lora_p_ctypes * 1)(lora), (ctypes.c_float * 1)(1)
+            lib.llama_set_adapters_lora(self.handle, adapters, int(bool(lora)), scales)
+            self._lora = lora
+        lib.llama_batch_ext_clear(self._batch)
+        rows = [self._append(e.slot, e.position, e.tokens, e.rows) for e in batch]
+        self._process()
+        logits = lib.llama_get_logits_ith
+        return [[_view(logits(self.handle, row), self._n_vocab) for row in own] for own in rows]
+
+    def embed(self, documents: Sequence[Sequence[int]]) -> list[Row]:
+        lib.llama_memory_clear(self._memory, False)
+        lib.llama_batch_ext_clear(self._batch)
+        for slot, tokens in enumerate(documents):
+            for row in self._append(slot, 0, tokens, len(tokens)):
+                lib.llama_batch_ext_set_output_embd(self._batch, row, True)
+        self._process()
+        pooled = (lib.llama_get_embeddings_seq(self.handle, s) for s in range(len(documents)))
+        return [_view(vector, self._width).copy() for vector in pooled]
+
+    def _append(self, slot: int, start: int, tokens: Sequence[int], outputs: int) -> range:
+        """Return the batch's rows of the last `outputs` tokens."""
+        batch, position = self._batch, lib.llama_pos()
+        for position.value, token in enumerate(tokens, start):
+            row = lib.llama_batch_ext_add_token(batch, slot, token)
+            if row < 0:
+                raise RuntimeError(f"llama.cpp refused token {token} with code {row}")
+            lib.llama_batch_ext_set_pos(batch, row, position)
+        rows = range(row + 1 - outputs, row + 1)
+        for row in rows:
+            lib.llama_batch_ext_set_output_logits(batch, row, True)
+        return rows
+
+    def _process(self) -> None:
+        check_decode(lib.llama_process(self.handle, lib.LLAMA_PROCESS_TYPE_DECODE, self._batch))
+
+    def share(self, source: int, target: int, end: int = -1) -> None:
+        lib.llama_memory_seq_cp(self._memory, source, target, -1, end)
+
+    def remove(self, slot: int, start: int = -1) -> None:
+        if not lib.llama_memory_seq_rm(self._memory, slot, start, -1):
+            raise RuntimeError(f"llama.cpp cannot take a sequence back to position {start}")
+
+    def state_size(self, slot: int) -> int:
+        return int(lib.llama_state_seq_get_size_ext(self.handle, slot, 0))
+
+    def state(self, slot: int, *, partial: bool = False) -> State:
+        """`partial` leaves out the layers that attend to everything."""
+        state = np.empty(lib.llama_state_seq_get_size_ext(self.handle, slot, partial), np.uint8)
+        pointer = state.ctypes.data_as(_BYTES)
+        return state[
+            : lib.llama_state_seq_get_data_ext(self.handle, pointer, len(state), slot, partial)
+        ]
+
+    def restore(self, slot: int, state: State, *, partial: bool = False) -> None:
+        pointer = state.ctypes.data_as(_BYTES)
+        if not lib.llama_state_seq_set_data_ext(self.handle, pointer, len(state), slot, partial):
+            raise CacheFullError
+
+    def take_over(self, other: Context) -> bool:
+        """Copy every sequence at once, so that shared cells stay shared. Not all caches can."""
+        state = np.empty(lib.llama_state_get_size(other.handle), np.uint8)
+        pointer = state.ctypes.data_as(_BYTES)
+        size = lib.llama_state_get_data(other.handle, pointer, len(state))
+        return bool(size and lib.llama_state_set_data(self.handle, pointer, size))
+
+    def held(self, slot: int) -> range:
+        """The positions that every layer still has."""
+        first = lib.llama_memory_seq_pos_min(self._memory, slot)
+        return range(max(0, first), lib.llama_memory_seq_pos_max(self._memory, slot) + 1)
+
+    def close(self) -> None:
+        lib.llama_batch_ext_free(self._batch)
+        lib.llama_free(self.handle)
+        self._weights = None
+
+
+def _view(pointer: Any, length: int) -> Row:
+    values = (ctypes.c_float * length).from_address(ctypes.addressof(pointer.contents))
+    return np.frombuffer(memoryview(values), np.float32)
+
+
+def check_decode(status: int) -> None:
+    if status == _NO_FREE_CELLS:
+        raise CacheFullError
+    if status:
+        raise RuntimeError(f"llama.cpp's decode failed with code {status}: {take_errors()}")

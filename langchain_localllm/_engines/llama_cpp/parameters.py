@@ -1,0 +1,73 @@
+"""Our options and a plan, in the terms of llama.cpp's two parameter records."""
+
+from typing import Any
+
+from langchain_localllm._runtime.scheduling.runner import LONGEST_DRAFT
+
+from .. import hardware
+from . import ggml, native
+from .planning import Layout, Plan, experts_of
+from .spec import LlamaCppOptions
+
+# What the plan or a named option decides, and what would break batching.
+_MANAGED = {
+    *("n_ctx", "n_batch", "n_seq_max", "n_threads", "n_gpu_layers", "n_outputs_max", "n_samplers"),
+    *("type_k", "type_v", "flash_attn_type", "kv_unified", "embeddings", "vocab_only", "no_alloc"),
+    "load_mode",
+}
+
+
+def model_kwarg_names() -> set[str]:
+    return (native.model_parameter_names() | native.context_parameter_names()) - _MANAGED
+
+
+def users_own(options: LlamaCppOptions) -> dict[str, Any]:
+    """The model's parameters that no plan changes."""
+    names = native.model_parameter_names()
+    given = {name: value for name, value in options.model_kwargs.items() if name in names}
+    given |= native.load_mode(use_mmap=options.use_mmap, use_mlock=options.use_mlock)
+    return {**given, "tensor_buft_overrides": options._tensor_places or None}
+
+
+def for_model(options: LlamaCppOptions, plan: Plan) -> dict[str, Any]:
+    places = [*options._tensor_places, *((p, "CPU") for p in experts_of(plan.n_cpu_moe))]
+    planned = {"n_gpu_layers": plan.n_gpu_layers, "tensor_buft_overrides": places or None}
+    # llama.cpp would spread the layers as if they were of one size.
+    split = {"tensor_split": plan.layers_by_gpu} if len(plan.layers_by_gpu) > 1 else {}
+    return {**split, **users_own(options), **planned}
+
+
+def prefill_tokens(options: LlamaCppOptions, *, on_gpu: bool) -> int:
+    return options.n_batch or (2048 if on_gpu else 128)
+
+
+def max_speculating(options: LlamaCppOptions, layout: Layout, *, on_gpu: bool) -> int:
+    # A CPU is kept busy by two sequences, so beside more a draft only adds work.
+    return 1 if options.draft_model else min(layout.max_running, 8 if on_gpu else 2)
+
+
+def decode_rows(options: LlamaCppOptions, layout: Layout, *, on_gpu: bool) -> int:
+    return layout.max_running + LONGEST_DRAFT * max_speculating(options, layout, on_gpu=on_gpu)
+
+
+def for_context(options: LlamaCppOptions, layout: Layout, *, on_gpu: bool) -> dict[str, Any]:
+    names = native.context_parameter_names()
+    rows = max(layout.slots, decode_rows(options, layout, on_gpu=on_gpu))
+    n_batch = prefill_tokens(options, on_gpu=on_gpu) + rows
+    return {
+        # llama.cpp would cut its batch down to a smaller cache.
+        "n_ctx": max(layout.pool, 2 * layout.slots, n_batch),
+        "n_seq_max": layout.slots,
+        "n_rs_seq": layout.rollback,
+        "n_batch": n_batch,
+        "n_outputs_max": rows,
+        **dict.fromkeys(
+            ("n_threads", "n_threads_batch"), options.n_threads or hardware.performance_cores()
+        ),
+        "kv_unified": True,
+        "swa_full": False,
+        "flash_attn_type": -1 if options.flash_attn is None else int(options.flash_attn),
+        "type_k": ggml.cache_type(options.type_k),
+        "type_v": ggml.cache_type(options.type_v),
+        **{name: value for name, value in options.model_kwargs.items() if name in names},
+    }
