@@ -26,6 +26,17 @@ def explain_hub_errors(repo: str) -> Iterator[None]:
                 "revision. Check its spelling; for a private one, set HF_TOKEN."
                 + ("" if "/" in repo else f" It may be Ollama's name. {naming_advice(repo)}")
             ) from error
+        # A download reports a refusal as the cause of not having the file.
+        status = _status_of(cause) or _status_of(cause.__cause__)
+        if status == 429:
+            raise exceptions.ModelRateLimitError(
+                f"The hub is limiting requests for {repo!r} (status 429). Try again in a few "
+                "minutes; with HF_TOKEN set, it allows more."
+            ) from error
+        if status >= 500:
+            raise exceptions.ModelConnectionError(
+                f"The hub cannot serve {repo!r} now (status {status}). Try again later."
+            ) from error
         if isinstance(cause, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled):
             raise exceptions.ModelConnectionError(
                 f"{repo!r} is neither a path here nor in the Hugging Face cache, and the hub "
@@ -38,6 +49,10 @@ def explain_hub_errors(repo: str) -> Iterator[None]:
                 f"The download of {repo!r} was interrupted ({cause}). Try again."
             ) from error
         raise
+
+
+def _status_of(error: BaseException | None) -> int:
+    return int(getattr(getattr(error, "response", None), "status_code", 0))
 
 
 def naming_advice(ollama_name: str) -> str:

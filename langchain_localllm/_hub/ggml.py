@@ -8,7 +8,7 @@ from typing import Any
 
 from langchain_core.exceptions import ModelNotFoundError
 
-from .download import download, sizes_in
+from .download import download, sizes_in, snapshot_of
 from .sources import HubId, Source, read_json
 
 _SUFFIXES = (".bin", ".gguf")
@@ -26,7 +26,7 @@ def find_ggml(source: Source, name: str | None = None) -> ModelFile:
     if isinstance(location, HubId):
         choose = partial(_choose, name or location.variant, location.repo)
         path = download(source, location.repo, choose)
-        folder = next(parent for parent in path.parents if parent.parent.name == "snapshots")
+        folder = snapshot_of(path)
     elif location.is_dir():
         folder, path = location, location / _choose(name, str(location), sizes_in(location))[0]
     elif name and name != location.name:

@@ -11,7 +11,7 @@ from langchain_core.runnables import run_in_executor
 from pydantic import BaseModel, PrivateAttr
 from typing_extensions import Self
 
-from langchain_localllm._session.completion import TextRun
+from langchain_localllm._session.completion import TextRun, TokenPrompt
 from langchain_localllm._session.options import TextOptions
 
 from .language_model import LocalLanguageModel
@@ -46,19 +46,27 @@ class LocalLLM(LocalLanguageModel, TextOptions, BaseLLM):
     def generate(
         self, prompts: list[str], stop: list[str] | None = None, *args: Any, **kwargs: Any
     ) -> LLMResult:
-        return BaseLLM.generate(self._keyed_by(stop, kwargs), prompts, stop, *args, **kwargs)
+        return BaseLLM.generate(
+            self._keyed_by(prompts, stop, kwargs), prompts, stop, *args, **kwargs
+        )
 
     async def agenerate(
         self, prompts: list[str], stop: list[str] | None = None, *args: Any, **kwargs: Any
     ) -> LLMResult:
-        return await BaseLLM.agenerate(self._keyed_by(stop, kwargs), prompts, stop, *args, **kwargs)
+        return await BaseLLM.agenerate(
+            self._keyed_by(prompts, stop, kwargs), prompts, stop, *args, **kwargs
+        )
 
-    def _keyed_by(self, stop: list[str] | None, kwargs: Mapping[str, Any]) -> Self:
+    def _keyed_by(
+        self, prompts: list[str], stop: list[str] | None, kwargs: Mapping[str, Any]
+    ) -> Self:
         """BaseLLM's cache key leaves out a call's options, and overwrites the object's `stop`."""
         view = BaseModel.__copy__(self)  # Not our own __copy__: it shares this object's handle.
         view._call_options = self._call_key({n: v for n, v in kwargs.items() if n not in _OF_RUNS})
         if self.stop and stop is None:
             view._call_options["default_stop"] = self.stop
+        if ids := [prompt.ids for prompt in prompts if isinstance(prompt, TokenPrompt)]:
+            view._call_options["prompt_ids"] = ids
         return view
 
     # BaseLLM gives `_generate` only the first prompt's run manager. These pass all of them on.

@@ -9,7 +9,7 @@ from langchain_core.outputs import LLMResult
 
 from langchain_localllm._common import public
 from langchain_localllm._langchain.llm import LocalLLM
-from langchain_localllm._session.completion import infill_prompt
+from langchain_localllm._session.completion import TokenPrompt, infill_prompt
 from langchain_localllm._session.options import TextOptions
 
 from .shapes import Completion, Json, finish_reason, usage_of
@@ -89,7 +89,13 @@ def _prompts(llm: LocalLLM, prompt: Any) -> list[str]:
     given = prompt if isinstance(prompt, list) and not is_ids(prompt) else [prompt]
     if not given or not all(isinstance(one, str) or is_ids(one) for one in given):
         raise ModelInvalidRequestError("`prompt` takes a text or token ids, or a list of those.")
-    return [one if isinstance(one, str) else llm.detokenize(one) for one in given]
+    return [one if isinstance(one, str) else _from_ids(llm, one) for one in given]
+
+
+def _from_ids(llm: LocalLLM, ids: list[int]) -> TokenPrompt:
+    prompt = TokenPrompt(llm.detokenize(ids))
+    prompt.ids = ids
+    return prompt
 
 
 def _choice(index: int, prompt: str, text: str, info: Mapping[str, Any]) -> Json:

@@ -28,6 +28,12 @@ def infill_prompt(vocabulary: Vocabulary, prefix: str, suffix: str) -> str | Non
     return None
 
 
+class TokenPrompt(str):
+    """A prompt that was given as ids. LangChain sees its text, and the model the ids."""
+
+    ids: list[int]
+
+
 class _Completion(RequestOutput[GenerationChunk]):
     def __init__(
         self,
@@ -85,11 +91,12 @@ class TextRun(Run[GenerationChunk]):
         for prompt in prompts:
             infill = infill_prompt(vocabulary, prompt, suffix) if suffix else None
             text = infill or prompt
-            ids = (
-                history + vocabulary.encode_inside(text)
-                if history
-                else vocabulary.encode_prompt(text)
-            )
+            if isinstance(text, TokenPrompt):
+                ids = [*(history or ()), *text.ids]
+            elif history:
+                ids = history + vocabulary.encode_inside(text)
+            else:
+                ids = vocabulary.encode_prompt(text)
             around = prompt if options.echo else "", "" if infill else suffix
             request = build_request(Prompt(ids), options, lease.info, lora, grammar)
             self._completions += [

@@ -13,6 +13,7 @@ from langchain_core.exceptions import (
     ModelConnectionError,
     ModelNotFoundError,
     ModelPermissionDeniedError,
+    ModelRateLimitError,
 )
 
 from langchain_localllm import LlamaCpp
@@ -36,6 +37,11 @@ class Hub(BaseHTTPRequestHandler):
         self.server.asked.append(self.path)
         if "gated" in self.path:
             status, headers, body = 403, {"X-Error-Code": "GatedRepo"}, b""
+        elif busy := self.server.busy.get("tree" if "/tree/" in self.path else "file"):
+            status, headers, body = busy, {}, b""
+        elif self.path.endswith("/revision/main"):
+            siblings = [{"rfilename": name} for name in files]
+            body = json.dumps({"id": "owner/m", "sha": COMMIT, "siblings": siblings}).encode()
         elif "/tree/" in self.path:
             listing = [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in files]
             body = json.dumps(listing).encode()
@@ -75,13 +81,14 @@ def parts(tmp_path_factory):
 def hub(parts, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.files = {**parts, "mmproj-Q4_K_M.gguf": b"", "m-Q8_0.gguf": b""}
-    server.cuts, server.asked = False, []
+    server.cuts, server.asked, server.busy = False, [], {}
     address, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
     url = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
     monkeypatch.setattr(constants, "ENDPOINT", address)
     monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr("huggingface_hub.file_download.time.sleep", lambda _: None)
     threading.Thread(target=server.serve_forever).start()
@@ -125,3 +132,32 @@ def test_split_file_loads_by_its_path_where_the_parts_are_links(parts, tmp_path)
         (tmp_path / name).symlink_to(blob)
     with LlamaCpp(model=tmp_path / min(parts), **OPTIONS) as llm:
         assert llm.get_num_tokens(llm.invoke("Hi"))
+
+
+def test_default_file_does_not_depend_on_what_is_cached(hub):
+    hub.files["m-IQ1_S.gguf"] = tiny_gguf("mamba").read_bytes()
+    with LlamaCpp(model=tiny_gguf("llama"), **OPTIONS) as wanted:
+        text = wanted.invoke("Hi")
+    for name, is_default in (("owner/m-GGUF:IQ1_S", False), ("owner/m-GGUF", True)):
+        with LlamaCpp(model=name, **OPTIONS) as llm:
+            assert (llm.invoke("Hi") == text) == is_default
+
+
+@pytest.mark.parametrize("trouble", ["offline", "busy"])
+def test_prefetched_files_load_without_the_hub(hub, monkeypatch, trouble):
+    huggingface_hub.snapshot_download("owner/m-GGUF", allow_patterns="m-Q4_K_M*")
+    hub.busy = {"tree": 429, "file": 429}
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", trouble == "offline")
+    for name in ("owner/m-GGUF", "owner/m-GGUF:Q4_K_M"):
+        with LlamaCpp(model=name, **OPTIONS) as llm:
+            assert llm.invoke("Hi")
+
+
+@pytest.mark.parametrize("request_for", ["tree", "file"])
+@pytest.mark.parametrize(
+    ("status", "error"), [(429, ModelRateLimitError), (503, ModelConnectionError)]
+)
+def test_busy_hub_is_an_error_to_retry(hub, request_for, status, error):
+    hub.busy = {request_for: status}
+    with pytest.raises(error, match=str(status)):
+        LlamaCpp(model="owner/m-GGUF")

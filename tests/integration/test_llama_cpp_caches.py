@@ -115,3 +115,10 @@ def test_release_that_lacks_a_function_is_named(monkeypatch):
     monkeypatch.delattr(llama_cpp, "llama_process")
     with pytest.raises(ImportError, match=r"lacks llama_process\. .*upgrade"):
         interface.check_interface()
+
+
+@pytest.mark.slow
+def test_no_architecture_aborts_or_gives_other_logits():
+    sweep = assert_runs("import tests.support.llama_cpp_sweep as s; s.main()", timeout=3600)
+    outcomes = dict(line.split(" ", 1) for line in sweep.stdout.splitlines())
+    assert outcomes["deepseek4-moe"] == "right" and set(outcomes.values()) == {"right", "refused"}

@@ -53,12 +53,18 @@ def logged(pattern, lines):
     return sum(float(m[1]) * MIB for line in lines if (m := re.search(pattern, line)))
 
 
+def context_log(weights, layout, *, on_gpu):
+    context = Context(weights, parameters.for_context(DEFAULTS, layout, on_gpu=on_gpu))
+    context.close()
+    return context.log
+
+
 def engines_own(path, plan):
     """The total, and the experts that it moves, of a load with the planned parameters."""
     trial = {"no_alloc": True, **native.load_mode(use_mmap=False, use_mlock=False)}
     with native.recorded_log() as lines:
         weights = native.Weights(path, {**parameters.for_model(DEFAULTS, plan), **trial})
-        Context(weights, parameters.for_context(DEFAULTS, plan.layout, on_gpu=True)).close()
+    lines += context_log(weights, plan.layout, on_gpu=True)
     buffers = logged(r"(?:llama_kv_cache:|compute buffer) size = +([\d.]+)", lines)
     moved = logged(r"_exps\.weight \((\d+) MiB.*overridden", lines)
     return llama_cpp.llama_model_size(weights.handle) + buffers, moved
@@ -90,7 +96,7 @@ def test_figures_are_those_of_a_real_load():
     asked = footprint.measure(path, native.read_metadata(path), DEFAULTS, on_gpu=False)
     with native.recorded_log() as lines:
         weights = native.Weights(path, {})
-        Context(weights, parameters.for_context(DEFAULTS, layout, on_gpu=False)).close()
+    lines += context_log(weights, layout, on_gpu=False)
     buffers = asked.buffers(layout)
     total = sum(asked.tensors.values()) + sum(buffers.caches) + buffers.compute
     real = logged(r"(?:model|KV|compute) buffer size = +([\d.]+)", lines)

@@ -10,6 +10,7 @@ from langchain_localllm._engines.transformers import caches
 from langchain_localllm._engines.transformers.checkpoints import Checkpoint, load_checkpoint
 from langchain_localllm._engines.transformers.runner import TransformersRunner
 from langchain_localllm._engines.transformers.weights import Weights
+from langchain_localllm._runtime.prompt import Prompt
 from langchain_localllm._runtime.scheduling.runner import BatchEntry
 from tests.support.engines import TRANSFORMERS, assert_same_but_for_a_tie, info
 from tests.support.tiny import tiny_checkpoint
@@ -56,7 +57,11 @@ def test_replies_that_end_early_leave_the_others_in_place(name, monkeypatch):
     weights = Weights(*load_checkpoint(Checkpoint(folder, "float32", "cpu", hub_kwargs, {})))
     together, alone = (TransformersRunner(weights, None, 1 << 30) for _ in range(2))
     # The first and longest row leaves first, so that a row moves and the padding shrinks.
-    prompt_lengths, steps, request = [40, 3, 20, 7, 5], [3, 9, 6, 140, 140], Mock(lora=None)
+    prompt_lengths, steps, request = (
+        [40, 3, 20, 7, 5],
+        [3, 9, 6, 140, 140],
+        Mock(lora=None, prompt=Prompt()),
+    )
     for step in range(max(steps)):
         batch = [
             BatchEntry(slot, length + step - 1, [100 * slot + step], 1, request)

@@ -168,3 +168,18 @@ def test_usage_statistics_are_off_unless_the_user_says(engine):
         loading._import({engine.name!r})
         assert os.environ[{name!r}] == "1"
     """)
+
+
+def test_gpu_is_not_taken_whole_and_parallel_workers_get_advice(engine, monkeypatch):
+    engine.release()
+    package, seen = importlib.import_module(engine.name), {}
+
+    def failing(self, **arguments):
+        seen.update(arguments)
+        raise RuntimeError("A worker has died.")
+
+    monkeypatch.setattr(package.LLM, "__init__", failing)
+    monkeypatch.setattr(f"{engine.name}.platforms.current_platform.is_cpu", lambda: False)
+    with pytest.raises(ModelInvalidRequestError, match=r"died.*__main__"):
+        engine.llm_class(model=engine.model(), tensor_parallel_size=2)
+    assert seen["gpu_memory_utilization"] == 0.9

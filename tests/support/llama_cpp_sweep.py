@@ -45,7 +45,7 @@ def exercise(path):
     try:
         warm, cold = LlamaCpp(**exact), LlamaCpp(**exact, prefix_cache_bytes=0, speculate=False)
     except ModelInvalidRequestError as error:
-        print(error)
+        print(error, file=sys.stderr)
         os._exit(2)
     warm.invoke(prompts[0])
     together = warm.generate(prompts[1:]).generations
@@ -62,7 +62,11 @@ def outcome(path):
     return OUTCOMES.get(child.exitcode, f"ended with {child.exitcode}")
 
 
-if __name__ == "__main__":
+def main():
     for model in tiny_models():
         if not sys.argv[1:] or model.stem in sys.argv:
             print(model.stem, outcome(model), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -75,6 +75,8 @@ def test_gpu_that_the_build_cannot_use_warns_once(monkeypatch, gpu, supported, f
         ("auto", {}, torch.bfloat16),
         ("cuda:1", {"saved": torch.float16}, torch.float16),
         ({"a": "disk", "b": 0}, {"bf16": False}, torch.float16),
+        ("auto", {"bf16": False, "gemma": True}, torch.float32),
+        ("auto", {"bf16": False, "gemma": True, "fits": False}, torch.bfloat16),
         ("auto", {"quantised": True}, "auto"),
     ],
 )
@@ -86,5 +88,6 @@ def test_dtype_suits_the_device(monkeypatch, device, facts, dtype):
         device,
         saved=facts.get("saved", torch.bfloat16),
         quantised=facts.get("quantised", False),
-        fits_in_float32=lambda: facts.get("fits", True),
+        overflows_float16=facts.get("gemma", False),
+        parameters=lambda: 1 if facts.get("fits", True) else 10**12,
     )

@@ -201,3 +201,10 @@ def test_block_whose_type_is_no_text_is_refused(block):
         create_chat_completion(
             scripted_chat("chatml", "Hi"), messages=[{"role": "user", "content": [block]}]
         )
+
+
+def test_token_ids_are_the_prompt():
+    llm = scripted_llm("c", vocabulary=ByteVocabulary(["ab"], are_controls=False))
+    usage = create_completion(llm, prompt=[ord("a"), ord("b")])["usage"]
+    list(create_completion(llm, prompt=[[ord("a"), ord("b")]], stream=True))
+    assert llm.script.prompts == [[ord("a"), ord("b")]] * 2 and usage["prompt_tokens"] == 2

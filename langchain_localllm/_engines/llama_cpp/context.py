@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from langchain_localllm._runtime.scheduling.runner import BatchEntry, CacheFullError
 
-from .native import Weights, pooling_type, take_errors, with_fields
+from .native import Weights, pooling_type, recorded_log, take_errors, with_fields
 
 Row = NDArray[np.float32]
 State = NDArray[np.uint8]
@@ -25,7 +26,8 @@ class Context:
     def __init__(self, weights: Weights, parameters: Mapping[str, Any]) -> None:
         fields = with_fields(lib.llama_context_default_params(), parameters)
         take_errors()
-        self.handle = lib.llama_init_from_model(weights.handle, fields)
+        with recorded_log() as self.log:
+            self.handle = lib.llama_init_from_model(weights.handle, fields)
         if not self.handle:
             raise ModelInvalidRequestError(
                 f"llama.cpp cannot create a cache of {fields.n_ctx} tokens ({take_errors()}). "
@@ -40,6 +42,8 @@ class Context:
         self._memory = lib.llama_get_memory(self.handle)
         self._batch = lib.llama_batch_ext_init(self.handle)
         self.n_batch = int(lib.llama_n_batch(self.handle))
+        # DeepSeek V4 keeps a cache for each sequence, whatever it is asked for.
+        self.is_unified = set(re.findall(r"/(\d+) seqs\)", "".join(self.log))) <= {"1"}
         self.n_ubatch = int(lib.llama_n_ubatch(self.handle))
         self.longest_rollback = int(lib.llama_n_rs_seq(self.handle))
 
@@ -105,7 +109,7 @@ class Context:
             raise CacheFullError
 
     def take_over(self, other: Context) -> bool:
-        """Copy every sequence at once, so that shared cells stay shared. Not all caches can."""
+        """Copy every sequence at once, so that shared cells stay shared."""
         state = np.empty(lib.llama_state_get_size(other.handle), np.uint8)
         pointer = state.ctypes.data_as(_BYTES)
         size = lib.llama_state_get_data(other.handle, pointer, len(state))

@@ -40,9 +40,9 @@ def measure(
 
     @cache
     def buffers(layout: Layout) -> Buffers:
-        with native.recorded_log() as lines:
-            Context(weights, parameters.for_context(options, layout, on_gpu=on_gpu)).close()
-        return buffers_in(lines, layers)
+        context = Context(weights, parameters.for_context(options, layout, on_gpu=on_gpu))
+        context.close()
+        return _buffers_in(context.log, layers)
 
     tensors = dict(metadata[ggml.TENSORS])
     for name in parts_of(path.name)[1:]:
@@ -54,7 +54,7 @@ def measure(
     )
 
 
-def buffers_in(lines: Iterable[str], layers: int) -> Buffers:
+def _buffers_in(lines: Iterable[str], layers: int) -> Buffers:
     """Each cache names its layers, and then its size."""
     caches, compute = [0] * layers, {}
     named: list[int] = []

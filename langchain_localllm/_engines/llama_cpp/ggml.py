@@ -10,7 +10,6 @@ from typing import Any
 import llama_cpp
 from llama_cpp._ctypes_extensions import load_shared_library
 
-INT32_MAX = 2**31 - 1
 TENSORS = "tensors"
 """A key that we add to the metadata: the bytes of each tensor, by name."""
 

@@ -21,6 +21,9 @@ class GrowingContext:
         self._create, self._most = create, layout
         self._layout = layout.within(_FIRST_POOL, _FIRST_SLOTS) if grows else layout
         self.current = create(self._layout)
+        if self._layout != layout and not self.current.is_unified:  # Its state cannot move.
+            self.current.close()
+            self._layout, self.current = layout, create(layout)
         self._outgrown: Context | None = None
 
     def run(self, slot: int, action: Callable[[Context], T]) -> T:
@@ -56,8 +59,7 @@ class GrowingContext:
             raise CacheFullError from None
         try:
             if not larger.take_over(self.current):
-                for slot in filter(self.current.held, range(self._layout.slots)):
-                    larger.restore(slot, self.current.state(slot))
+                raise CacheFullError
         except BaseException:
             larger.close()
             raise

@@ -12,7 +12,7 @@ FUNCTIONS = """
     model_is_hybrid model_is_recurrent model_load_from_file model_n_cls_out model_n_embd_out
     model_n_swa n_batch n_rs_seq n_ubatch process sampler_accept sampler_apply sampler_chain_add
     sampler_chain_default_params sampler_chain_init sampler_free sampler_init_dist
-    sampler_init_min_p sampler_init_temp sampler_init_top_k sampler_init_top_p sampler_init_typical
+    sampler_init_min_p sampler_init_temp sampler_init_top_p sampler_init_typical
     set_adapters_lora state_get_data state_get_size state_seq_get_data_ext state_seq_get_size_ext
     state_seq_set_data_ext state_set_data supports_gpu_offload token_to_piece tokenize vocab_bos
     vocab_eos vocab_get_add_bos vocab_get_add_eos vocab_get_add_sep vocab_get_attr vocab_is_eog

@@ -170,7 +170,10 @@ def _start(
         longest_rollback=rollback,
         needs_snapshots=weights.is_recurrent or bool(weights.window),
     )
-    return LlamaRunner(weights, context, config, on_gpu=on_gpu), LlamaVocabulary(weights), plan
+    # PLaMo 2 writes its state to the wrong place, or aborts, when a pass has several sequences.
+    mixes = metadata["general.architecture"] != "plamo2"
+    runner = LlamaRunner(weights, context, config, on_gpu=on_gpu, mixes_sequences=mixes)
+    return runner, LlamaVocabulary(weights), plan
 
 
 def _as_draft(options: LlamaCppOptions, n_ctx: int | None = None) -> LlamaCppOptions:

@@ -31,11 +31,13 @@ class LlamaRunner(Runner, ForksCache):
         config: SchedulerConfig,
         *,
         on_gpu: bool,
+        mixes_sequences: bool,
     ) -> None:
         self.config = config
         self._weights = weights
         self._context = context
         self._on_cpu = not on_gpu
+        self._mixes_sequences = mixes_sequences
 
     def forward(self, batch: Sequence[BatchEntry]) -> list[Rows]:
         self._context.forget_logits()
@@ -66,7 +68,8 @@ class LlamaRunner(Runner, ForksCache):
             is_costly = (
                 self._on_cpu and len(entry.tokens) > _SHORT_ENTRY and cells > _MOST_MIXED_CELLS
             )
-            if not passes or is_costly or entry.request.lora != passes[-1][0].request.lora:
+            is_apart = is_costly or not self._mixes_sequences
+            if not passes or is_apart or entry.request.lora != passes[-1][0].request.lora:
                 passes.append([])
                 cells = entry.position
             passes[-1].append(entry)
@@ -83,7 +86,9 @@ class LlamaRunner(Runner, ForksCache):
 
         def copy(context: Context) -> None:
             context.remove(target)
-            # DeepSeek V4 aborts the process on a range.
+            if not context.is_unified:  # There, `share` copies late, or aborts the process.
+                context.restore(target, context.state(source))
+                return
             context.share(source, target, -1 if weights.is_recurrent else length)
             # A window's cell that two sequences share is never used again, and a shared recurrent
             # state forgets its rollback. So the copy gets its own.

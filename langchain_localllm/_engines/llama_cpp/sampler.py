@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from langchain_localllm._runtime.request import Request
+from langchain_localllm._runtime.sampling.filters import candidates
 from langchain_localllm._runtime.sampling.sampler import Sampler
 
-from . import ggml
 from .native import free_with
 
 
@@ -23,8 +23,6 @@ class LlamaSampler(Sampler):
         free_with(self, lib.llama_sampler_free, self._handle)
         random = lib.LLAMA_DEFAULT_SEED
         for stage in (
-            # top_k keeps the same tokens at any temperature, and makes the rest cheap.
-            lib.llama_sampler_init_top_k(min(sampling.top_k, ggml.INT32_MAX)),
             lib.llama_sampler_init_temp(sampling.temperature),
             lib.llama_sampler_init_top_p(sampling.top_p, 1),
             lib.llama_sampler_init_min_p(sampling.min_p, 1),
@@ -36,11 +34,10 @@ class LlamaSampler(Sampler):
             lib.llama_sampler_chain_add(self._handle, stage)
 
     def _draw(self, logits: NDArray[np.float32]) -> int:
-        # llama.cpp's typical sampler turns a masked token's -inf into NaN.
-        ids = np.flatnonzero(logits > -np.inf)
-        candidates = np.zeros(len(ids), self._CANDIDATE)
-        candidates["id"], candidates["logit"] = ids, logits[ids]
-        data = candidates.ctypes.data_as(lib.llama_token_data_p)
+        ids = candidates(logits, self.sampling)
+        records = np.zeros(len(ids), self._CANDIDATE)
+        records["id"], records["logit"] = ids, logits[ids]
+        data = records.ctypes.data_as(lib.llama_token_data_p)
         array = lib.llama_token_data_array(data, len(ids), -1, False)
         lib.llama_sampler_apply(self._handle, ctypes.byref(array))
         token = int(array.data[array.selected].id)

@@ -1,5 +1,6 @@
 """Loads a checkpoint onto the best device."""
 
+import warnings
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from langchain_core.exceptions import ModelInvalidRequestError, ModelNotFoundError
 from safetensors import SafetensorError
+from transformers.quantizers import AutoHfQuantizer
 
 from langchain_localllm._hub.sources import read_json
 
@@ -22,6 +24,7 @@ from .attention import share_keys_between_heads
 from .placement import choose_device_map, choose_dtype
 
 GENERATION_CONFIG = "generation_config.json"
+_NOT_IN_FLOAT16 = ("gemma2", "gemma3", "glm4", "plamo2")
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,10 @@ def load_checkpoint(checkpoint: Checkpoint) -> tuple[Any, Any]:
         name, hub_kwargs = base, base_kwargs
     if checkpoint.tokenizer is not None:
         return model, checkpoint.tokenizer
-    return model, transformers.AutoTokenizer.from_pretrained(name, **hub_kwargs)
+    # With mistral-common installed, a Mistral would get a tokenizer that has no token table.
+    return model, transformers.AutoTokenizer.from_pretrained(
+        name, mistral_format=False, **hub_kwargs
+    )
 
 
 def _find_file(name: str, file: str, hub_kwargs: Mapping[str, Any]) -> Path | Exception:
@@ -114,16 +120,16 @@ def _load_model(checkpoint: Checkpoint, config: Any) -> Any:
     model_class = _model_class(checkpoint.name, config)
     device_map = choose_device_map() if checkpoint.device_map is None else checkpoint.device_map
     is_quantised = "quantization_config" in {*vars(config), *checkpoint.model_kwargs}
-    is_in_host_memory = str(device_map) == "cpu" and not is_quantised
+    is_full_size = _warn_if_dequantised(checkpoint, config) or not is_quantised
+    is_in_host_memory = str(device_map) == "cpu" and is_full_size
     count = _parameter_count(model_class, config, checkpoint) if is_in_host_memory else 0
     free = hardware.free_memory()
     dtype = checkpoint.dtype or choose_dtype(
         device_map,
         saved=config.dtype or config.get_text_config().dtype,
         quantised=is_quantised,
-        fits_in_float32=lambda: (
-            4 * (count or _parameter_count(model_class, config, checkpoint)) < free * 0.7
-        ),
+        overflows_float16=config.get_text_config().model_type.startswith(_NOT_IN_FLOAT16),
+        parameters=lambda: count or _parameter_count(model_class, config, checkpoint),
     )
     # The system would kill the process, and say nothing.
     if (needed := count * (4 if str(dtype).endswith("float32") else 2)) > free:
@@ -160,6 +166,25 @@ def _load_model(checkpoint: Checkpoint, config: Any) -> Any:
     if "attn_implementation" not in checkpoint.model_kwargs:
         share_keys_between_heads(model)
     return model.eval()
+
+
+def _warn_if_dequantised(checkpoint: Checkpoint, config: Any) -> bool:
+    """transformers only logs that it will do so."""
+    saved = getattr(config, "quantization_config", None)
+    if not isinstance(saved, dict) or saved.get("quant_method") != "mxfp4":
+        return False
+    if getattr(checkpoint.model_kwargs.get("quantization_config"), "dequantize", False):
+        return True
+    quantiser = AutoHfQuantizer.from_config(dict(saved), pre_quantized=True)
+    quantiser.validate_environment()
+    if quantiser.quantization_config.dequantize:
+        warnings.warn(
+            f"The MXFP4 experts of {checkpoint.name} become bfloat16 here, nearly four times their "
+            "size. To keep them small, run its GGUF with ChatLlamaCpp, or install `kernels` and "
+            "`triton` (an NVIDIA GPU must have compute capability 7.5 or more).",
+            stacklevel=2,
+        )
+    return bool(quantiser.quantization_config.dequantize)
 
 
 def _parameter_count(model_class: Any, config: Any, checkpoint: Checkpoint) -> int:

@@ -20,7 +20,7 @@ from langchain_localllm._runtime.sampling.sampler import Sampler
 from langchain_localllm._runtime.scheduling.runner import BatchEntry, Rows, Runner, SchedulerConfig
 from langchain_localllm._runtime.worker import THREAD_NAME
 
-from . import placement
+from . import generation_config, placement
 from .sampler import TorchSampler
 from .weights import Weights
 
@@ -64,13 +64,16 @@ class _Lockstep:
                 num_return_sequences=1,
                 repetition_penalty=1.0,
                 eos_token_id=None,
+                **dict.fromkeys(
+                    generation_config.REFUSED.keys() - {"num_beams", "num_return_sequences"}
+                ),
             )
             raise RuntimeError("`generate` has ended before the reply")
         except Exception as error:
             self._results.put(error.with_traceback(None))
 
     def _hand_over(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        self._results.put(scores[0].clone())
+        self._results.put(scores[0].to("cpu", torch.float32, copy=True))
         if (token := self._tokens.get()) is None:
             raise _Ended
         only = torch.full_like(scores, -math.inf)
@@ -85,7 +88,9 @@ class GenerateRunner(Runner):
         self._runs: dict[int, _Lockstep] = {}
 
     def forward(self, batch: Sequence[BatchEntry]) -> list[Rows]:
-        return [[self._run(entry)][: entry.rows] for entry in batch]
+        last = [self._run(entry) for entry in batch]
+        pairs = zip(batch, last, strict=True)
+        return [[row.numpy()] if entry.rows and row is not None else [] for entry, row in pairs]
 
     def release(self, slot: int) -> None:
         if run := self._runs.pop(slot, None):
@@ -94,7 +99,7 @@ class GenerateRunner(Runner):
     def prepare(self, request: Request) -> Sampler:
         if request.lora:
             self._weights.load_lora(request.lora)
-        return TorchSampler(request)
+        return TorchSampler(request, self._weights.device)
 
     def close(self) -> None:
         for slot in list(self._runs):

@@ -24,7 +24,7 @@ from langchain_localllm._runtime.scheduling.scheduler import Scheduler
 from langchain_localllm._runtime.worker import THREAD_NAME
 
 from ..spec import Loader, detach
-from . import caches, placement
+from . import caches, generation_config, placement
 from .checkpoints import GENERATION_CONFIG, Checkpoint, load_checkpoint
 from .generate_runner import GenerateRunner
 from .runner import TransformersRunner
@@ -34,7 +34,6 @@ from .weights import Weights
 _logger = logging.getLogger("langchain_localllm.transformers")
 _weights: weakref.WeakValueDictionary[Hashable, Weights] = weakref.WeakValueDictionary()
 
-_SAMPLING_NAMES = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
 _AT_ITS_LIMIT = "choose a model with a longer context, since `n_ctx` is at this one's limit"
 _UNSTATED_CONTEXT = 32768
 _MOST_IDLE_BYTES = 2 << 30
@@ -83,12 +82,15 @@ def _load(key: Hashable, opener: _Opener, options: TransformersOptions) -> Loade
     if weights is None:
         with quiet(options.progress), explain_hub_errors(name):
             weights = _weights[key] = Weights(*opener())
-    trained = getattr(weights.text_config, "max_position_embeddings", None)
+    trained = max(0, getattr(weights.text_config, "max_position_embeddings", None) or 0)
     if trained and options.n_ctx and options.n_ctx > trained:
         raise ValueError(
             f"n_ctx={options.n_ctx} is more than the {trained} positions that {name} has. "
             "Lower it, or leave it unset."
         )
+    if not options._is_preloaded:  # A pipeline's settings have become options.
+        config = weights.model.generation_config
+        generation_config.warn_of_refused(config, name, runs_generate=not weights.can_step)
     runner = _runner(options, weights)
     n_ctx = options.n_ctx or trained or _UNSTATED_CONTEXT
     info = ModelInfo(
@@ -98,7 +100,7 @@ def _load(key: Hashable, opener: _Opener, options: TransformersOptions) -> Loade
         context_advice="raise `n_ctx`" if n_ctx != trained else _AT_ITS_LIMIT,
         max_running=runner.config.max_running,
         chat_templates=weights.tokenizer.chat_template,
-        sampling_defaults=_sampling_defaults(weights.model.generation_config),
+        sampling_defaults=generation_config.sampling_defaults(weights.model.generation_config),
         memory_plan=f"{weights.model.get_memory_footprint() / 1e9:.2f} GB of weights in "
         f"{weights.model.dtype} on {weights.model.device}; the KV cache grows with use",
     )
@@ -108,7 +110,8 @@ def _load(key: Hashable, opener: _Opener, options: TransformersOptions) -> Loade
 
 def _runner(options: TransformersOptions, weights: Weights) -> Runner:
     if not weights.can_step:
-        return GenerateRunner(weights, options.max_batch_size or 4)
+        running = options.max_batch_size or 4
+        return GenerateRunner(weights, running if weights.traits.interleaves else 1)
     free = placement.free_memory({parameter.device for parameter in weights.model.parameters()})
     running, budget = options.max_batch_size or 32, options.prefix_cache_bytes
     on_gpu, rewinds = weights.device.type != "cpu", caches.always_rewinds(weights.new_cache())
@@ -119,6 +122,7 @@ def _runner(options: TransformersOptions, weights: Weights) -> Runner:
         mixed_prefill_tokens=512 if on_gpu else 128,
         prefix_cache_bytes=min(free // 8, _MOST_IDLE_BYTES) if budget is None else budget,
         max_speculating=int(rewinds),
+        draft_barrier=weights.traits.rope_switch,
         needs_snapshots=not rewinds,
         mixes_lengths=False,
     )
@@ -126,13 +130,6 @@ def _runner(options: TransformersOptions, weights: Weights) -> Runner:
         config = replace(config, prefill_tokens=sys.maxsize, mixed_prefill_tokens=sys.maxsize)
     # Restacking holds the old and the new copy of a cache for a moment.
     return TransformersRunner(weights, config, running_bytes=free // 3)
-
-
-def _sampling_defaults(config: Any) -> dict[str, Any]:
-    found = {name: getattr(config, name, None) for name in _SAMPLING_NAMES}
-    if config.do_sample is False:
-        found["temperature"] = 0.0
-    return {name: value for name, value in found.items() if value is not None}
 
 
 def _divert_our_records(record: logging.LogRecord) -> bool:

@@ -17,17 +17,26 @@ def choose_device_map() -> str:
 
 
 def choose_dtype(
-    device_map: Any, *, saved: Any, quantised: bool, fits_in_float32: Callable[[], bool]
+    device_map: Any,
+    *,
+    saved: Any,
+    quantised: bool,
+    overflows_float16: bool,
+    parameters: Callable[[], int],
 ) -> Any:
     if quantised:
         return "auto"  # The quantiser decides, and its weights must not be cast.
     device = _main_device(device_map)
-    if device == "cpu":
-        # Most CPUs only emulate half precision.
-        return torch.float32 if fits_in_float32() else torch.bfloat16
-    if device == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
-        return torch.float16
-    return torch.float16 if saved == torch.float16 else torch.bfloat16
+    lacks_bfloat16 = device == "cuda" and not torch.cuda.is_bf16_supported(
+        including_emulation=False
+    )
+    # Most CPUs only emulate half precision.
+    if device == "cpu" or (lacks_bfloat16 and overflows_float16):
+        gpus = range(torch.cuda.device_count() if lacks_bfloat16 else 0)
+        free = free_memory({torch.device("cuda", index) for index in gpus})
+        return torch.float32 if 4 * parameters() < 0.7 * free else torch.bfloat16
+    wants_float16 = lacks_bfloat16 or saved == torch.float16
+    return torch.float16 if wants_float16 and not overflows_float16 else torch.bfloat16
 
 
 def free_memory(devices: set[torch.device]) -> int:

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 
@@ -17,9 +18,9 @@ from langchain_localllm._runtime.scheduling.runner import (
     SchedulerConfig,
 )
 
-from . import caches, placement
+from . import caches, generation_config, placement
 from .caches import Cache
-from .sampler import TorchSampler
+from .sampler import TorchSampler, to_host
 from .weights import Weights
 
 _LONGEST_STACKED = 32
@@ -39,19 +40,22 @@ class TransformersRunner(Runner, ForksCache):
         self._stack: Cache | None = None
         self._stack_height = 0
         self._has_stacked = False
+        self._long: set[int] = set()  # The slots that were computed with LongRoPE's long factors.
         empty = weights.new_cache()
-        self._can_stack = caches.can_stack(empty)
+        self._can_stack = weights.can_stack
         self._rewinds = caches.always_rewinds(empty)
         self._needs_mask = caches.has_attention(empty) or not empty.layers
 
     def forward(self, batch: Sequence[BatchEntry]) -> list[Rows]:
         self._check_memory(batch)
-        together = self._stackable(batch)
-        logits = dict(self._run_stacked(self._levelled(together))) if len(together) > 1 else {}
+        logits = {e.slot: self._run_across_switch(e) for e in batch if self._crosses_switch(e)}
+        together = self._stackable([entry for entry in batch if entry.slot not in logits])
+        if len(together) > 1:
+            logits |= self._run_stacked(self._levelled(together))
         for entry in batch:
             if entry.slot not in logits:
                 logits[entry.slot] = self._run_alone(entry)
-        return [list(logits[entry.slot])[: entry.rows] for entry in batch]
+        return to_host([logits[entry.slot][: entry.rows] for entry in batch])
 
     def can_resume(self, slot: int, length: int) -> bool:
         cache = self._stack if slot in self._rows else self._alone[slot]
@@ -65,6 +69,7 @@ class TransformersRunner(Runner, ForksCache):
         take = caches.lend_prefix if self._rewinds and is_most else caches.prefix
         self._alone[target] = take(self._cache_of(source), length)
         self._tokens[target] = tokens[:length]
+        self._long |= {target} if source in self._long else set()
 
     def rewind(self, slot: int, length: int) -> None:
         caches.rewind(self._unstacked(slot), length)
@@ -73,6 +78,7 @@ class TransformersRunner(Runner, ForksCache):
     def release(self, slot: int) -> None:
         self._tokens.pop(slot, None)
         self._alone.pop(slot, None)
+        self._long.discard(slot)
         self._leave_stack(slot)
 
     def size_of(self, slot: int) -> int:
@@ -82,7 +88,10 @@ class TransformersRunner(Runner, ForksCache):
     def prepare(self, request: Request) -> Sampler:
         if request.lora:
             self._weights.load_lora(request.lora)
-        return TorchSampler(request)
+        weights, prompt_length = self._weights, len(request.prompt) - request.given_reply
+        ends = sorted(weights.vocabulary.end_ids)
+        own = generation_config.processors(weights.model.generation_config, prompt_length, ends)
+        return TorchSampler(request, weights.device, own)
 
     def return_freed_memory(self) -> None:
         """Stacks of ever-changing sizes leave the heap as large as the busiest moment made it."""
@@ -106,11 +115,39 @@ class TransformersRunner(Runner, ForksCache):
         if caches.size_of_row(cache) * len(batch) > self._running_bytes:
             raise CacheFullError
 
+    def _pass_kind(self, entry: BatchEntry) -> object:
+        """Entries of one kind can share a pass."""
+        end = entry.position + len(entry.tokens)
+        minds_padding = end >= self._weights.traits.padding_limit
+        return (
+            entry.request.lora,
+            entry.slot in self._long,
+            minds_padding and entry.position,
+            minds_padding and end,
+        )
+
+    def _is_long(self, entry: BatchEntry) -> bool:
+        length = max(len(entry.request.prompt), entry.position + len(entry.tokens))
+        return length > self._weights.traits.rope_switch
+
+    def _crosses_switch(self, entry: BatchEntry) -> bool:
+        return self._is_long(entry) != (entry.slot in self._long)
+
+    def _run_across_switch(self, entry: BatchEntry) -> torch.Tensor:
+        """All of a sequence has the RoPE factors of its whole length, so it is read again."""
+        tokens = [*self._tokens.get(entry.slot, ()), *entry.tokens]
+        self._long ^= {entry.slot}
+        # The last pass must hold every row that is wanted.
+        starts = range(0, len(tokens) - max(1, entry.rows) + 1, self.config.prefill_tokens)
+        for start, end in pairwise([*starts, len(tokens)]):
+            logits = self._run_alone(replace(entry, position=start, tokens=tokens[start:end]))
+        return logits
+
     def _stackable(self, batch: Sequence[BatchEntry]) -> list[BatchEntry]:
         """The entries of one token, and the other short ones if levelling them saves time."""
         begun = [e for e in batch if e.position and e.rows <= 1 and self._can_stack]
         short = [e for e in begun if len(e.tokens) <= _LONGEST_STACKED]
-        short = [e for e in short if e.request.lora == short[0].request.lora]
+        short = [e for e in short if self._pass_kind(e) == self._pass_kind(short[0])]
         single = [e for e in short if len(e.tokens) == 1]
         width = max((len(e.tokens) for e in short), default=0)
         if not self._rewinds or any(e.position + len(e.tokens) <= width for e in short):
@@ -133,6 +170,7 @@ class TransformersRunner(Runner, ForksCache):
 
     def _run_alone(self, entry: BatchEntry) -> torch.Tensor:
         if not entry.position:
+            self._leave_stack(entry.slot)
             self._alone[entry.slot], self._tokens[entry.slot] = self._weights.new_cache(), []
         device = self._weights.device
         ids = torch.tensor([entry.tokens], device=device)
@@ -141,7 +179,13 @@ class TransformersRunner(Runner, ForksCache):
         size = len(entry.tokens) if self._weights.resumes_in_chunks or not entry.position else 1
         for part, places in zip(ids.split(size, 1), positions[None].split(size, 1), strict=True):
             logits = self._weights.forward(
-                part, places, None, cache, max(1, entry.rows), entry.request.lora
+                part,
+                places,
+                None,
+                cache,
+                max(1, entry.rows),
+                entry.request.lora,
+                entry.slot in self._long,
             )
         self._tokens[entry.slot] += entry.tokens
         return logits[0]
@@ -161,6 +205,7 @@ class TransformersRunner(Runner, ForksCache):
             self._stack,
             1,
             batch[0].request.lora,
+            batch[0].slot in self._long,
         )
         for entry in batch:
             self._tokens[entry.slot] += entry.tokens

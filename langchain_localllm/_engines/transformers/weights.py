@@ -4,7 +4,7 @@ import inspect
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from typing import Any
 
@@ -14,6 +14,7 @@ from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_localllm._runtime.request import Lora
 
 from . import caches
+from .traits import Traits, long_rope
 from .vocabulary import TokenizerVocabulary
 
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
@@ -42,7 +43,9 @@ class Weights:
         self._own_adapters = list(getattr(model, "peft_config", ()))
         self._adapter_names: dict[Lora, str] = {}
         self._active: list[str] | None = self._own_adapters
-        self.can_step = self._can_step()
+        self.traits = Traits.of(self.text_config)
+        self.can_step = self.traits.steps and self._can_step()
+        self.can_stack = self.can_step and self._can_stack()
         self.resumes_in_chunks = self.can_step and self._resumes_in_chunks()
 
     def new_cache(self) -> Any:
@@ -92,11 +95,13 @@ class Weights:
         cache: Any,
         rows: int = 1,
         lora: Lora | None = None,
+        is_long: bool = False,
     ) -> torch.Tensor:
         """The float32 logits after the last `rows` tokens of each sequence."""
         optional = {"position_ids": positions, "attention_mask": mask, "logits_to_keep": rows}
         inputs = {name: value for name, value in optional.items() if name in self._accepted}
-        with self.running(lora), torch.no_grad():
+        rope = long_rope(self.model, self.traits.rope_switch) if is_long else nullcontext()
+        with self.running(lora), rope, torch.no_grad():
             output = self.model(ids, use_cache=True, **{self._cache_keyword: cache}, **inputs)
         return output.logits[:, -rows:].float()
 
@@ -110,6 +115,12 @@ class Weights:
         except (AttributeError, TypeError, LookupError, ValueError):
             return False
         return caches.size_of(cache) > 0
+
+    def _can_stack(self) -> bool:
+        cache = self.new_cache()
+        # A model that takes no positions counts them from the length of its cache.
+        minds_padding = caches.has_attention(cache) and "position_ids" not in self._accepted
+        return self.traits.stacks and caches.can_stack(cache) and not minds_padding
 
     def _resumes_in_chunks(self) -> bool:
         """Mamba's code forgets its recurrent state when it is given several tokens at once."""

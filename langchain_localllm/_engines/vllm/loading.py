@@ -48,6 +48,8 @@ _MANAGED = {
 }
 _LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)
 _SECONDS_TO_DIE = 30
+# From 0.35 on it would take all of a GPU, and leave nothing for an embedder.
+_GPU_SHARE = 0.9
 _SAMPLING_NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 _in_process: dict[str, str] = {}
@@ -128,6 +130,8 @@ def load(
             "use_tqdm_on_load": progress.is_shown(shown),
             **arguments,
         }
+        if not import_module(f"{package}.platforms").current_platform.is_cpu():
+            given.setdefault("gpu_memory_utilization", _GPU_SHARE)
         # Aphrodite asks stdout for its file descriptor, which a notebook's may not have.
         stdout = sys.__stdout__ if package == "aphrodite" else sys.stdout
         with _keeping_random_state(), redirect_stdout(stdout):
@@ -143,7 +147,9 @@ def load(
         )
     except Exception as error:
         _shut_down(package, [core])
-        raise ModelInvalidRequestError(f"{package} cannot load {name}: {error}") from error
+        raise ModelInvalidRequestError(
+            f"{package} cannot load {name}: {error}{_advice(arguments)}"
+        ) from error
     defaults = config.get_diff_sampling_param()
     greedy = {"temperature": 0.0} if generation.get("do_sample") is False else {}
     info = ModelInfo(
@@ -157,6 +163,15 @@ def load(
     )
     close = partial(_shut_down, package, [core])
     return LoadedModel(VllmEngine(package, engine, vocabulary, tokenizer.eos_token_id, close), info)
+
+
+def _advice(arguments: Mapping[str, Any]) -> str:
+    if all(arguments.get(f"{kind}_parallel_size", 1) == 1 for kind in ("tensor", "pipeline")):
+        return ""
+    return (
+        " Its workers may import your script anew, so check that the script creates the model "
+        "under `if __name__ == '__main__':`."
+    )
 
 
 def _claim_process(package: str, name: str) -> None:

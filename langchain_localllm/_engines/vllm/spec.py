@@ -34,7 +34,7 @@ class ServingOptions(ContextOptions):
     max_model_len: int | None = Field(default=None, ge=2, frozen=True)
     """The engine's window. Unset, `n_ctx`, or else as much of the trained length as fits."""
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1, frozen=True)
-    """The share of each GPU's memory that the engine takes."""
+    """The share of each GPU's memory that the engine takes. Unset, 0.9."""
 
 
 class VllmOptions(ServingOptions):

@@ -1,4 +1,4 @@
-"""Draws a token in numpy, for the filters that an engine has no sampler of its own for."""
+"""Draws a token in NumPy."""
 
 import math
 
@@ -8,7 +8,33 @@ from numpy.typing import NDArray
 from ..request import SamplingParams
 
 Floats = NDArray[np.float64]
+Logits = NDArray[np.float32]
 Kept = slice | NDArray[np.intp]
+# Tokens this far below the best one, in nats, are together rarer than float32 can tell.
+_NEGLIGIBLE = 30
+
+
+def likeliest(logits: Logits, count: int) -> NDArray[np.intp]:
+    """The best tokens, best first, without ordering the whole vocabulary."""
+    width = max(1024, 4 * count)
+    if count and 2 * width <= len(logits):
+        # Each column's best is another token, so at least `count` tokens reach the bound.
+        columns = logits[: len(logits) // width * width].reshape(-1, width).max(axis=0)
+        if (bound := np.partition(columns, -count)[-count]) > -np.inf:
+            return _best_first(logits, logits >= bound)[:count]
+    return _best_first(logits, logits > (-np.inf if count else np.inf))[:count]
+
+
+def candidates(logits: Logits, sampling: SamplingParams) -> NDArray[np.intp]:
+    """What top_k keeps, which is the same at any temperature and makes the rest cheap."""
+    if sampling.top_k > 0:
+        return likeliest(logits, min(sampling.top_k, len(logits)))
+    return np.flatnonzero(logits >= logits.max() - _NEGLIGIBLE * min(sampling.temperature, 1e30))
+
+
+def _best_first(logits: Logits, chosen: NDArray[np.bool_]) -> NDArray[np.intp]:
+    ids = np.flatnonzero(chosen)
+    return ids[np.argsort(-logits[ids], kind="stable")]
 
 
 class Filters:
@@ -19,18 +45,20 @@ class Filters:
         self._random = np.random.default_rng(sampling.seed)
         self._most_surprise = 2 * sampling.mirostat_tau
 
-    def draw(self, logits: NDArray[np.float32]) -> int:
+    def draw(self, logits: Logits) -> int:
         sampling = self._sampling
-        ids = np.argsort(-logits)
+        ids = np.arange(len(logits)) if sampling.has_rare_filters else candidates(logits, sampling)
+        ids = ids[np.argsort(-logits[ids])]
         temperature = 1 if sampling.mirostat_mode else sampling.temperature
         weights = np.exp((logits[ids].astype(np.float64) - logits[ids[0]]) / temperature)
         ids, weights = ids[weights > 0], weights[weights > 0]
         if sampling.mirostat_mode:
             return int(ids[self._mirostat(weights / weights.sum())])
-        for keep in (
-            *(self._top_a, self._tail_free, self._eta, self._epsilon),
-            *(self._top_k, self._top_p, self._min_p, self._typical, self._exclude_top),
-        ):
+        filters = [self._top_p, self._min_p, self._typical]
+        if sampling.has_rare_filters:
+            first = self._top_a, self._tail_free, self._eta, self._epsilon, self._top_k
+            filters = [*first, *filters, self._exclude_top]
+        for keep in filters:
             kept = keep(weights / weights.sum())
             ids, weights = ids[kept], weights[kept]
         return int(ids[self._pick(weights)])

@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from collections import Counter, deque
 from collections.abc import Collection, Iterable
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 from langchain_core.exceptions import ModelInvalidRequestError
 
 from ..request import Request, SampledToken, nan_error
 from .dry import DryPenalty
-from .filters import Filters
+from .filters import Filters, Logits, likeliest
 
 if TYPE_CHECKING:
     from .grammar import Mask
@@ -36,7 +37,7 @@ class _Window:
 
 
 class Sampler:
-    """Chooses one request's tokens. For torch, a subclass replaces the last five methods."""
+    """Chooses one request's tokens, from logits in host memory."""
 
     def __init__(self, request: Request) -> None:
         self.sampling = sampling = request.sampling
@@ -47,22 +48,27 @@ class Sampler:
         self._dry = DryPenalty(sampling, request.prompt.tokens) if sampling.dry_multiplier else None
         self._filters = Filters(sampling) if sampling.has_rare_filters else None
 
-    def choose(self, logits: Any, allowed: Mask | None, banned: Collection[int]) -> SampledToken:
+    def choose(self, logits: Logits, allowed: Mask | None, banned: Collection[int]) -> SampledToken:
         """Choose the next token, changing `logits` in place."""
         logprobs = self._checked_logprobs(logits)
         self._process_logits(logits)
-        if allowed is not None:
-            logits[self._place(~allowed, logits)] = -math.inf
         if banned:
             logits[list(banned)] = -math.inf
-        if not math.isfinite(logits.max()):
+        best = int(logits.argmax())
+        is_greedy = self.sampling.temperature == 0
+        if allowed is not None and not (is_greedy and allowed[best]):
+            np.copyto(logits, -math.inf, where=~allowed)
+            best = int(logits.argmax())
+        if not math.isfinite(logits[best]):
             raise ModelInvalidRequestError(
                 "No token can be chosen: a bias, penalty or logits processor has made the scores "
                 "infinite or NaN, or `min_tokens` and the grammar exclude them all. Soften them."
             )
-        return self._choice(self._pick(logits), logprobs)
+        if not is_greedy:
+            best = self._filters.draw(logits) if self._filters else self._draw(logits)
+        return self._choice(best, logprobs)
 
-    def score(self, logits: Any, token: int) -> SampledToken:
+    def score(self, logits: Logits, token: int) -> SampledToken:
         """For a token that is already decided. It draws no random number."""
         return self._choice(token, self._checked_logprobs(logits))
 
@@ -75,33 +81,27 @@ class Sampler:
         if self._dry:
             self._dry.append(token)
 
-    def _checked_logprobs(self, logits: Any) -> Any:
+    def _checked_logprobs(self, logits: Logits) -> Logits | None:
         if not math.isfinite(logits.max()):
             raise nan_error()
-        return None if self.sampling.logprobs is None else self._log_softmax(logits)
+        if self.sampling.logprobs is None:
+            return None
+        shifted: Logits = logits - logits.max()
+        shifted -= np.log(np.exp(shifted).sum())
+        return shifted
 
-    def _choice(self, token: int, logprobs: Any) -> SampledToken:
+    def _choice(self, token: int, logprobs: Logits | None) -> SampledToken:
         if logprobs is None:
             return SampledToken(token)
-        best = self._top(logprobs, self.sampling.logprobs or 0)
+        best = likeliest(logprobs, self.sampling.logprobs or 0).tolist()
         return SampledToken(
             token, float(logprobs[token]), tuple((t, float(logprobs[t])) for t in best)
         )
 
-    def _pick(self, logits: Any) -> int:
-        if self.sampling.temperature == 0:
-            return int(logits.argmax())
-        return self._filters.draw(self._to_numpy(logits)) if self._filters else self._draw(logits)
-
-    def _process_logits(self, logits: Any) -> None:
+    def _process_logits(self, logits: Logits) -> None:
         sampling = self.sampling
 
-        def ids(tokens: Iterable[int]) -> Any:
-            return self._place(np.fromiter(tokens, np.int64), logits)
-
-        def values(numbers: Iterable[float]) -> Any:
-            return self._place(np.fromiter(numbers, np.float32), logits)
-
+        ids, values = partial(np.fromiter, dtype=np.int64), partial(np.fromiter, dtype=np.float32)
         if sampling.logit_bias:
             logits[ids(sampling.logit_bias)] += values(sampling.logit_bias.values())
         if (penalty := sampling.repetition_penalty) != 1:
@@ -115,23 +115,7 @@ class Sampler:
         if self._dry and (penalties := self._dry.penalties()):
             logits[ids(penalties)] -= values(penalties.values())
 
-    def _place(self, array: np.ndarray[Any, Any], beside: Any) -> Any:
-        """Convert a NumPy array to the type and device of `beside`."""
-        return array
-
-    def _to_numpy(self, logits: Any) -> np.ndarray[Any, Any]:
-        return np.asarray(logits)
-
-    def _log_softmax(self, logits: Any) -> Any:
-        shifted = logits - logits.max()
-        return shifted - np.log(np.exp(shifted).sum())
-
-    def _top(self, scores: Any, count: int) -> list[int]:
-        """The `count` best tokens, best first."""
-        best = np.argpartition(-scores, count)[:count]
-        return [int(token) for token in best[np.argsort(-scores[best])]]
-
-    def _draw(self, logits: Any) -> int:
+    def _draw(self, logits: Logits) -> int:
         """Apply temperature, top_k, top_p, min_p and typical_p in that order, then draw."""
         self._filters = Filters(self.sampling)
         return self._filters.draw(logits)

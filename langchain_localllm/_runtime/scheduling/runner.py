@@ -8,7 +8,7 @@ from ..request import Request
 from ..sampling.sampler import Sampler
 
 Logits = Any
-"""One position's logits, in the engine's own array type and on its device."""
+"""One position's logits, as a NumPy array."""
 Rows = Sequence[Logits]
 
 LONGEST_DRAFT = 32
@@ -28,6 +28,8 @@ class SchedulerConfig:
     """Speculative decoding is used while no more sequences than this are running."""
     longest_rollback: int = 0
     """If above 0, a cache that cannot go back can still take back a draft of this many tokens."""
+    draft_barrier: int = 0
+    """No draft takes a sequence past this length, where the logits of all its tokens change."""
     needs_snapshots: bool = False
     """Whether a cache that has moved on may be unable to go back."""
     mixes_lengths: bool = True

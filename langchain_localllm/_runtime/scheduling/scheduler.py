@@ -208,6 +208,8 @@ class Scheduler:
         most = min(LONGEST_DRAFT, sequence.room - 1)
         if rollback := self._config.longest_rollback:
             most = min(most, rollback + 1 - len(tokens))
+        if (left := self._config.draft_barrier - len(sequence.tokens)) >= 0:
+            most = min(most, left)
         may_draft = may_draft and most > 0 and request.speculate is not False
         draft = sequence.drafter.propose(sequence.tokens, most) if may_draft else []
         if draft and (matcher := sequence.reply.matcher):

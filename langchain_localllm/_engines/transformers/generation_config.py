@@ -1,0 +1,71 @@
+"""What becomes of each field of a checkpoint's generation_config.json."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import transformers as hf
+
+from langchain_localllm._runtime.request import Hooks
+
+SAMPLING = (
+    *("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty"),
+    *("eta_cutoff", "epsilon_cutoff"),
+)
+# From a field's value, the prompt's length and the end tokens, in the order of `generate`.
+PROCESSORS: dict[str, Callable[[Any, int, list[int]], Any]] = {
+    "sequence_bias": lambda bias, *_: hf.SequenceBiasLogitsProcessor(bias),
+    "no_repeat_ngram_size": lambda size, *_: hf.NoRepeatNGramLogitsProcessor(size),
+    "bad_words_ids": lambda words, _, ends: hf.NoBadWordsLogitsProcessor(words, ends),
+    "min_length": lambda length, _, ends: hf.MinLengthLogitsProcessor(length, ends),
+    "min_new_tokens": lambda count, start, ends: hf.MinNewTokensLengthLogitsProcessor(
+        start, count, ends
+    ),
+    "forced_bos_token_id": lambda token, *_: hf.ForcedBOSTokenLogitsProcessor(token),
+    "exponential_decay_length_penalty": lambda decay, start, ends: hf.ExponentialDecayLengthPenalty(
+        decay, ends, start
+    ),
+    "suppress_tokens": lambda tokens, *_: hf.SuppressTokensLogitsProcessor(tokens),
+    "begin_suppress_tokens": lambda tokens, start, _: hf.SuppressTokensAtBeginLogitsProcessor(
+        tokens, start
+    ),
+}
+# Each with the value at which it is off, and what to use instead.
+REFUSED: dict[str, tuple[object, str]] = {
+    "num_beams": (1, "`use_beam_search` and `best_of`"),
+    "num_return_sequences": (1, "`n`"),
+    "max_time": (None, "`timeout`"),
+    "stop_strings": (None, "`stop`"),
+    **dict.fromkeys(("constraints", "force_words_ids"), (None, "`grammar`")),
+    **dict.fromkeys(("guidance_scale", "num_beam_groups"), (1, "`logits_processor`")),
+    **dict.fromkeys(
+        ("top_h", "watermarking_config", "token_healing", "penalty_alpha", "dola_layers"),
+        (None, "`logits_processor`"),
+    ),
+}
+# `generate` applies these by itself, where it is what runs the model.
+OF_GENERATE = {"encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0}
+
+
+def sampling_defaults(config: Any) -> dict[str, Any]:
+    found = {name: getattr(config, name, None) for name in SAMPLING}
+    if config.do_sample is False:
+        found["temperature"] = 0.0
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def processors(config: Any, prompt_length: int, ends: list[int]) -> Hooks:
+    values = {name: getattr(config, name, None) for name in PROCESSORS}
+    return [PROCESSORS[name](value, prompt_length, ends) for name, value in values.items() if value]
+
+
+def warn_of_refused(config: Any, name: str, *, runs_generate: bool) -> None:
+    """Not an error, since the file is the publisher's and its user could not mend it."""
+    others = {} if runs_generate else {n: (v, "`logits_processor`") for n, v in OF_GENERATE.items()}
+    for field, (off, instead) in (REFUSED | others).items():
+        if (value := getattr(config, field, None)) and value != off:
+            warnings.warn(
+                f"The generation config of {name} has {field}={value!r}, which is not applied. "
+                f"Use {instead} if you want it.",
+                stacklevel=2,
+            )
