@@ -7,10 +7,11 @@ from langchain_localllm import load_chat_model
 from langchain_localllm._engines.hardware import find_gpu, performance_cores
 
 SERVER_FLAGS = {
+    "1 slot": ["-np", "1"],
     "plain": [],
     "16 slots": ["-np", "16", "--kv-unified"],
     "drafts": [
-        *("--spec-type", "ngram-simple"),
+        *("-np", "1", "--spec-type", "ngram-simple"),
         *("--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "8"),
     ],
 }

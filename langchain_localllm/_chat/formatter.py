@@ -1,11 +1,9 @@
 """The chat layer's one entry: from messages, tools and options to a prompt, grammar and parser."""
 
 import re
-from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 from langchain_core.exceptions import ModelInvalidRequestError
@@ -14,12 +12,13 @@ from langchain_core.messages import BaseMessage
 from langchain_localllm._runtime.loaded import ModelInfo
 from langchain_localllm._runtime.prompt import Prompt
 from langchain_localllm._runtime.request import ReasoningSpan
+from langchain_localllm._runtime.vision import PromptText
 from langchain_localllm._runtime.vocabulary import Vocabulary
 
 from .formats.detect import detect_format
 from .grammar.reply import reply_grammar
 from .parse.message import MessageParser
-from .prompt.escaping import END, Escaper, PromptText
+from .prompt.escaping import END, Escaper
 from .prompt.instructions import with_guidance
 from .prompt.messages import to_turns
 from .prompt.sandbox import within
@@ -70,14 +69,17 @@ class Formatter:
         bos_token: str,
         eos_token: str,
         tool_format: str | None = None,
-        vocabulary: Vocabulary | None = None,
+        model: ModelInfo | None = None,
     ) -> None:
         templates = named_templates(templates) if isinstance(templates, str) else templates
         detect = partial(detect_format, bos_token=bos_token, eos_token=eos_token, name=tool_format)
+        self._vision, self._blindness = model and model.vision, model.vision_advice if model else ""
+        if self._vision and self._vision.is_templated:
+            detect = partial(detect, image_token=self._vision.placeholder)
         self.plain = detect(templates.get("default") or next(iter(templates.values())))
         self.with_tools = detect(templates["tool_use"]) if "tool_use" in templates else self.plain
         markup = self.plain.markup + self.with_tools.markup
-        self._escaper = Escaper(_markers(vocabulary, markup) if vocabulary else ())
+        self._escaper = Escaper(_markers(model.vocabulary, markup) if model else ())
 
     def prepare(
         self,
@@ -89,9 +91,10 @@ class Formatter:
         prompt, syntax, start = self.render(messages, tools, options)
         vocabulary, answer, literals = model.vocabulary, options.answer, syntax.literals()
         grammar_from = partial(reply_grammar, syntax, tools, answer, model.grammars.controls)
-        tokens = vocabulary.encode_prompt(prompt.text, prompt.cuts)
+        encoded = self.encode(prompt, vocabulary)
+        preamble = _preamble(prompt.text, encoded.tokens, messages, vocabulary)
         return PreparedChat(
-            prompt=Prompt(tokens, preamble=_preamble(prompt.text, tokens, messages, vocabulary)),
+            prompt=Prompt(*encoded.parts, preamble=preamble),
             grammar=grammar_from(start),
             new_parser=partial(
                 MessageParser, syntax, start, tools, answer, options.stream_tool_calls
@@ -101,6 +104,14 @@ class Formatter:
             markup=frozenset(t for text, t in vocabulary.controls.items() if text in literals),
             reasoning=self._reasoning(syntax, start, options.reasoning_budget, grammar_from, model),
         )
+
+    def encode(self, text: PromptText, vocabulary: Vocabulary) -> Prompt:
+        if not (self._vision and text.images):
+            return Prompt(vocabulary.encode_prompt(text.text, text.cuts))
+        prompt = Prompt(*self._vision.encode(text, vocabulary))
+        if prompt.media_at(len(prompt) - 1):
+            raise ModelInvalidRequestError("The prompt ends with an image. Put some text after it.")
+        return prompt
 
     def _reasoning(
         self,
@@ -134,7 +145,7 @@ class Formatter:
     ) -> tuple[PromptText, ReplySyntax, ReplyStart]:
         """The prompt's text, the syntax of the reply, and where in that the reply begins."""
         escape = self._escaper.escape
-        turns = to_turns(messages, self._escaper)
+        turns, images = to_turns(messages, self._escaper, None if self._vision else self._blindness)
         # With tool_choice="none" the model is not shown what it may not use.
         shown = escape(tools.definitions if tools.callable_names else (), mends=True)
         uses_tools = bool(shown) or any(turn.calls for turn in turns)
@@ -152,7 +163,12 @@ class Formatter:
         syntax = syntax if tools.schemas else replace(syntax, calls=())
         chosen.check_variables(options.variables)
         variables = escape({**_reasoning_variables(chosen.template, options), **options.variables})
-        prompt = self._escaper.resolve(chosen.render(turns, shown, variables))
+        placeholder = self._vision.placeholder if self._vision else ""
+        prompt = self._escaper.resolve(chosen.render(turns, shown, variables), images, placeholder)
+        if len(prompt.images) < len(images):
+            raise ModelInvalidRequestError(
+                "The chat template leaves out some of these images. Pass another `chat_template`."
+            )
         if options.continue_final_message:
             return prompt, syntax, ReplyStart("over", in_text=True)
         start, reasoning = ReplyStart.after(prompt.text, syntax), syntax.reasoning
@@ -187,11 +203,12 @@ def _preamble(
     question = last.text.strip()
     if any(message.type != "system" for message in earlier) or not question or question not in text:
         return 0
-    size = len(text[: text.rfind(question)].encode())
-    # One less, since a token there may join the question's first word.
-    return max(
-        0, bisect_right(list(accumulate(len(vocabulary.pieces[t]) for t in tokens)), size) - 1
-    )
+    count, left = len(tokens), len(text[text.rfind(question) :].encode())
+    # One more, since the token before the question may join its first word.
+    while count and left >= 0:
+        count -= 1
+        left -= len(vocabulary.pieces[tokens[count]])
+    return count
 
 
 def _markers(vocabulary: Vocabulary, markup: str) -> list[str]:

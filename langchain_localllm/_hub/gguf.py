@@ -33,11 +33,15 @@ def parts_of(name: str) -> list[str]:
     return [_PART.sub(f"-{n + 1:05}-of-{match[2]}", name) for n in range(int(match[2]))]
 
 
+def is_side_file(name: str) -> bool:
+    return bool(_SIDE_FILE.search(name))
+
+
 def choose_file(names: Iterable[str], variant: str | None, where: str) -> str:
     files = sorted({parts_of(name)[0] for name in names if name.lower().endswith(".gguf")})
     if variant in files:
         return variant
-    choices = [name for name in files if not _SIDE_FILE.search(name)]
+    choices = [name for name in files if not is_side_file(name)]
     if not choices:
         raise ModelNotFoundError(
             f"{where} holds no GGUF model. Look for a GGUF build of it (often under the same name "

@@ -149,11 +149,11 @@ class LocalChatModel(LocalLanguageModel, ChatOptions, BaseChatModel):
         inputs = chat_inputs(
             self._options(ChatCall, {**kwargs, "tools": list(tools) if tools else None})
         )
-        lease = self._lease()
+        lease, formatter = self._lease(), self._formatter()
 
         def count(*some: BaseMessage) -> int:
-            prompt, _, _ = self._formatter().render(some, *inputs)
-            return len(lease.info.vocabulary.encode_prompt(prompt.text, prompt.cuts))
+            text, _, _ = formatter.render(some, *inputs)
+            return len(formatter.encode(text, lease.info.vocabulary))
 
         given = convert_to_messages(messages)
         if [message.type for message in given] != ["system"]:
@@ -278,14 +278,17 @@ class LocalChatModel(LocalLanguageModel, ChatOptions, BaseChatModel):
         return {**outputs[0], "token_usage": totals}
 
     def _resolve_model_profile(self) -> ModelProfile:
-        context = self._lease().info.context_length
+        info = self._lease().info
+        context, sees = info.context_length, info.vision is not None
         return ModelProfile(
             name=str(self.model),
             open_weights=True,
             max_input_tokens=context,
             max_output_tokens=context,
             text_inputs=True,
-            image_inputs=False,
+            image_inputs=sees,
+            image_tool_message=sees,
+            image_url_inputs=False,
             audio_inputs=False,
             video_inputs=False,
             pdf_inputs=False,

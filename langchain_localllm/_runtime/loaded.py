@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 from .request import Engine
 from .sampling.grammar import GrammarCompiler
+from .vision import Vision
 from .vocabulary import Vocabulary
 
 
@@ -23,6 +24,9 @@ class ModelInfo:
     """One, or several by name: `default`, and for some models `tool_use`."""
     sampling_defaults: Mapping[str, Any]
     memory_plan: str = "left to the engine"
+    vision: Vision | None = None
+    vision_advice: str = ""
+    """Without `vision`: how to get it, if this model has any."""
 
 
 @dataclass(frozen=True)

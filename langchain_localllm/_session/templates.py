@@ -38,6 +38,6 @@ def formatter_for(info: ModelInfo, template: str | None, tool_format: str | None
                 f"one of {', '.join(STYLES)}. For plain completion, use an LLM class."
             )
         known[template, tool_format] = Formatter(
-            templates, vocabulary.bos_token, vocabulary.eos_token, tool_format, vocabulary
+            templates, vocabulary.bos_token, vocabulary.eos_token, tool_format, info
         )
     return known[template, tool_format]

@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from cookbook import agent, approval, chain, extraction, handler, rag, summary
+from cookbook import agent, approval, chain, extraction, handler, rag, receipt, summary
+from tests.support import pictures
 from tests.support.models import (
     CACHE,
     EMBEDDER,
@@ -34,6 +35,14 @@ def test_chain(output_of):
 def test_extraction(output_of):
     lines = output_of(extraction).splitlines()
     assert [line[:6] for line in lines] == ["Order("] * 3 and "Bergen" in lines[0]
+
+
+@pytest.mark.slow
+def test_receipt(output_of, tmp_path):
+    lines = "CORNER BAKERY\n\nBread  3.20\nMilk  1.55\n\nTOTAL  4.75"
+    pictures.word(lines, 44).save(file := tmp_path / "receipt.png")
+    output = output_of(receipt, file, pictures.one_tile())
+    assert "corner bakery" in output.lower() and "total=4.75" in output
 
 
 def test_rag(output_of):

@@ -16,7 +16,8 @@ from langchain_core.exceptions import (
     ModelRateLimitError,
 )
 
-from langchain_localllm import LlamaCpp
+from langchain_localllm import ChatLlamaCpp, LlamaCpp
+from tests.support.pictures import about, noise, tiny_seeing, with_projector
 from tests.support.tiny import tiny_gguf
 
 COMMIT = "0" * 40
@@ -161,3 +162,15 @@ def test_busy_hub_is_an_error_to_retry(hub, request_for, status, error):
     hub.busy = {request_for: status}
     with pytest.raises(error, match=str(status)):
         LlamaCpp(model="owner/m-GGUF")
+
+
+def test_projector_is_fetched_with_the_first_image(hub):
+    model = with_projector(tiny_seeing("gemma3"))
+    hub.files = {
+        "m-F16.gguf": model.read_bytes(),
+        "mmproj-m.gguf": model.with_name("mmproj.gguf").read_bytes(),
+    }
+    ChatLlamaCpp(model="owner/m-GGUF", max_tokens=1).close()
+    with ChatLlamaCpp(model="owner/m-GGUF", max_tokens=1) as chat:
+        assert chat.profile["image_inputs"] and not any("mmproj" in path for path in hub.asked)
+        assert chat.invoke([about("?", noise(0))]).usage_metadata["input_tokens"] > 16

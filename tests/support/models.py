@@ -16,6 +16,7 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 NATIVE_TOOLS = "ibm-granite/granite-4.0-350m"
+SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
 NO_TEMPLATE = "distilbert/distilgpt2"
 ENCODER_DECODER = "google/flan-t5-small"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -59,10 +60,22 @@ def llama_cpp_source():
     return made_once(f"llama.cpp-{release}", download)
 
 
-def convert(folder, path, kind="f32"):
-    script = llama_cpp_source() / "convert_hf_to_gguf.py"
-    command = [sys.executable, script, folder, "--outfile", path, "--outtype", kind]
-    result = subprocess.run(command, capture_output=True, text=True)
+# Our tiny models all have SmolLM2's tokenizer, whichever class their family would give it.
+_AS_SMOLLM = (
+    "import conversion.base as base, convert_hf_to_gguf as script;"
+    "base.TextModel.get_vocab_base_pre = lambda *_: 'smollm'; script.main()"
+)
+
+
+def convert(folder, path, kind="f32", *flags):
+    source = llama_cpp_source()
+    is_tiny = Path(folder).name.startswith("tiny-")
+    script = ["-c", _AS_SMOLLM] if is_tiny else [source / "convert_hf_to_gguf.py"]
+    command = [sys.executable, *script, folder, "--outfile", path, "--outtype", kind, *flags]
+    paths = os.pathsep.join(map(str, (source, source / "gguf-py")))
+    result = subprocess.run(
+        command, capture_output=True, text=True, env={**os.environ, "PYTHONPATH": paths}
+    )
     assert result.returncode == 0, result.stderr[-3000:]
 
 

@@ -158,6 +158,7 @@ class Script(ChecksumRunner):
         self.replies = deque(replies)
         self.vocabulary = vocabulary
         self.prompts = []
+        self.vision = None
         self.by_piece = {}
         for token, piece in enumerate(vocabulary.pieces):
             self.by_piece.setdefault(piece, []).append(token)
@@ -173,7 +174,14 @@ class Script(ChecksumRunner):
 
     def load(self):
         info = ModelInfo(
-            self.vocabulary, GrammarCompiler(self.vocabulary), 32768, "raise `n_ctx`", 4, {}, {}
+            self.vocabulary,
+            GrammarCompiler(self.vocabulary),
+            32768,
+            "raise `n_ctx`",
+            4,
+            {},
+            {},
+            vision=self.vision,
         )
         return LoadedModel(Scheduler(self, self.vocabulary), info)
 
@@ -206,11 +214,13 @@ class ScriptedLLM(LocalLLM, _Scripted):
     pass
 
 
-def scripted_chat(template, *replies, vocabulary=None, are_controls=True, **options):
+def scripted_chat(template, *replies, vocabulary=None, are_controls=True, vision=None, **options):
     markers = markers_in("\n".join([template, *replies]))
     vocabulary = vocabulary or ByteVocabulary(markers, are_controls=are_controls)
     options = {"model": "scripted", "max_tokens": 2000, "chat_template": template, **options}
-    return ScriptedChat(script=Script(replies, vocabulary), **options)
+    script = Script(replies, vocabulary)
+    script.vision = vision
+    return ScriptedChat(script=script, **options)
 
 
 def scripted_llm(*replies, vocabulary=None, **options):

@@ -5,7 +5,7 @@ import transformers as hf
 
 from tests.support.models import SMALL, checkpoint, convert, made_once
 
-_TEXT = {
+TEXT = {
     "vocab_size": 49152,
     "hidden_size": 64,
     "intermediate_size": 128,
@@ -25,13 +25,13 @@ _VISION = {
     "num_attention_heads": 2,
 }
 _GEMMA = {
-    **_TEXT,
+    **TEXT,
     "head_dim": 32,
     "sliding_window": 8,
     "layer_types": ["sliding_attention", "full_attention"],
 }
-_QWEN = {
-    **_TEXT,
+QWEN = {
+    **TEXT,
     "head_dim": 256,
     "layer_types": ["linear_attention", "full_attention"],
     "linear_key_head_dim": 16,
@@ -41,7 +41,7 @@ _QWEN = {
 }
 
 _MODELS = {
-    "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**_TEXT)),
+    "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT)),
     "gemma3": lambda: hf.Gemma3ForConditionalGeneration(
         hf.Gemma3Config(
             text_config=_GEMMA,
@@ -51,13 +51,13 @@ _MODELS = {
     ),
     "mistral3": lambda: hf.Mistral3ForConditionalGeneration(
         hf.Mistral3Config(
-            text_config={**_TEXT, "model_type": "mistral", "head_dim": 32},
+            text_config={**TEXT, "model_type": "mistral", "head_dim": 32},
             vision_config={**_VISION, "model_type": "pixtral", "head_dim": 16},
         )
     ),
     "qwen3_5": lambda: hf.Qwen3_5ForConditionalGeneration(
         hf.Qwen3_5Config(
-            text_config=_QWEN,
+            text_config=QWEN,
             vision_config={
                 "depth": 1,
                 "hidden_size": 32,
@@ -68,7 +68,7 @@ _MODELS = {
         )
     ),
     "lfm2": lambda: hf.Lfm2ForCausalLM(
-        hf.Lfm2Config(**_TEXT, layer_types=["conv", "full_attention"])
+        hf.Lfm2Config(**TEXT, layer_types=["conv", "full_attention"])
     ),
     "mamba": lambda: hf.MambaForCausalLM(
         hf.MambaConfig(
@@ -81,14 +81,14 @@ _MODELS = {
     ),
     "gemma3_text": lambda: hf.Gemma3ForCausalLM(
         hf.Gemma3TextConfig(
-            **{**_TEXT, "num_hidden_layers": 6, "max_position_embeddings": 32768},
+            **{**TEXT, "num_hidden_layers": 6, "max_position_embeddings": 32768},
             head_dim=32,
             sliding_window=128,
         )
     ),
     "qwen3_moe": lambda: hf.Qwen3MoeForCausalLM(
         hf.Qwen3MoeConfig(
-            **_TEXT, head_dim=32, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32
+            **TEXT, head_dim=32, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32
         )
     ),
     "exaone4": lambda: hf.Exaone4ForCausalLM(hf.Exaone4Config(**_GEMMA, sliding_window_pattern=2)),

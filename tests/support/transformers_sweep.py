@@ -69,7 +69,7 @@ _SPECIAL = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2},
-    "reformer": {"axial_pos_embds_dim": (32, 32), "axial_pos_shape": (16, 32)},
+    "reformer": {"axial_pos_embds_dim": (32, 32), "axial_pos_shape": (16, 32), "hash_seed": 0},
     "zamba": {"attention_hidden_size": 128},
     "zamba2": {"attention_hidden_size": 128},
     "zaya": {"num_experts_per_tok": 1},

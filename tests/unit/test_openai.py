@@ -121,7 +121,7 @@ def test_text_completion():
         (n, "on", "length") for n in range(4)
     ]
     assert result.choices[3].logprobs.text_offset == [3, 4]
-    assert (result.usage.prompt_tokens, result.usage.completion_tokens) == (7, 8)
+    assert (result.usage.prompt_tokens, result.usage.completion_tokens) == (6, 8)
 
     *chunks, last = create_completion(llm, **request, **USAGE)
     texts, reasons = [""] * 4, [None] * 4

@@ -106,7 +106,7 @@ def test_new_common_prefix_is_prefilled_once():
 
 
 def with_image(digest):
-    prompt = Prompt(b"a" * 20, Media(digest, [0] * 30), b"What is it?")
+    prompt = Prompt(b"a" * 20, Media(digest, [0] * 30, image=None), b"What is it?")
     return Request(prompt, SamplingParams(temperature=0), StopConditions(1))
 
 
@@ -119,7 +119,7 @@ def test_prefix_cache_tells_two_images_apart():
 def test_image_is_prefilled_in_one_piece():
     bench = Bench(prefill_tokens=8)
     bench.run(with_image("cat"))
-    assert [entry.position for [entry] in bench.runner.steps] == [0, 8, 16, 50, 58]
+    assert [entry.position for [entry] in bench.runner.steps] == [0, 8, 16, 20, 50, 58]
 
 
 def test_request_too_large_for_memory_fails_alone():

@@ -19,11 +19,15 @@ PROBED = "probed"
 
 
 @within(seconds=5)
-def detect_format(source: str, bos_token: str, eos_token: str, name: str | None) -> TemplateFormat:
+def detect_format(
+    source: str, bos_token: str, eos_token: str, name: str | None, image_token: str = ""
+) -> TemplateFormat:
     """`source` is Jinja text or a style, and `name` the caller's `tool_format`."""
     check_tool_format(name)
     style = STYLES.get(source) or Style(source)
-    found = probe(Template.compile(style.template, bos_token, eos_token))
+    found = probe(
+        replace(Template.compile(style.template, bos_token, eos_token), image_token=image_token)
+    )
     own = _own_format(found)
     name = name or style.tool_format or own
     family = FAMILIES.get(name) or Family(found.syntax)

@@ -67,6 +67,9 @@ def probe(template: Template) -> ProbeResult:
     template = replace(template, extra_inputs=next(inputs, None))
     if not _reply(template, tools=()):
         template = replace(template, no_tools=())
+    if _QUESTION not in _reply(template, tools=()):
+        listed = replace(template, text_as_parts=True)
+        template = listed if _QUESTION in _reply(listed, tools=()) else template
     reasoning = _find_reasoning(template)
     answered = _reply(template, Turn("assistant", _ANSWER), Turn("user", "?"))
     stops = [_marker_after(_ANSWER, answered)]

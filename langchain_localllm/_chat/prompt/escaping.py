@@ -6,12 +6,13 @@ tokenizer is told to cut at each one that stood inside a marker, so that it spel
 """
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Set
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
 from functools import partial
 from numbers import Number
 from typing import Any
 
+from langchain_localllm._runtime.images import Image
+from langchain_localllm._runtime.vision import PromptText
 from langchain_localllm._runtime.vocabulary import any_of
 
 ESCAPE = "\u2e36"  # Printable, so that it survives repr() and tojson in a template.
@@ -22,14 +23,13 @@ GLUE = ESCAPE + "^"
 END = ESCAPE + "$"
 """Ends the prompt, whatever the template puts after it."""
 
-_CODES = re.compile(f"({any_of([_ITSELF, _FLAG, GLUE, END]).pattern})")
+IMAGE = re.compile(ESCAPE + "#[0-9]{3}")
+"""Stands for an image, by its number."""
+_CODES = re.compile(f"({any_of([_ITSELF, _FLAG, GLUE, END]).pattern}|{IMAGE.pattern})")
 
 
-@dataclass(frozen=True)
-class PromptText:
-    text: str
-    cuts: tuple[int, ...] = ()
-    """Offsets that no token may span."""
+def image_code(number: int) -> str:
+    return f"{ESCAPE}#{number:03}"
 
 
 class _EscapedObject:
@@ -89,9 +89,12 @@ class Escaper:
             return [escape(item) for item in value]
         return value if isinstance(value, Number | None) else _EscapedObject(value, escape)
 
-    def resolve(self, rendered: str) -> PromptText:
+    def resolve(
+        self, rendered: str, images: Sequence[Image] = (), placeholder: str = ""
+    ) -> PromptText:
         parts: list[str] = []
         flags: list[int] = []
+        placed: list[tuple[int, Image]] = []
         length = 0
         pieces = _CODES.split(rendered)
         for piece, code in zip(pieces[::2], [*pieces[1::2], END], strict=True):
@@ -103,5 +106,10 @@ class Escaper:
                 flags.append(length)
             elif code == END:
                 break
+            elif IMAGE.match(code):
+                placed.append((length, images[int(code[-3:])]))
+                parts.append(placeholder)
+                length += len(placeholder)
         text = "".join(parts)
-        return PromptText(text, tuple(at for at in flags if self._markers.match(text, at - 1)))
+        cuts = tuple(at for at in flags if self._markers.match(text, at - 1))
+        return PromptText(text, cuts, tuple(placed))

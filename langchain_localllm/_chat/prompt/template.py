@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cache
 from typing import Any, ClassVar, NoReturn
@@ -19,7 +20,7 @@ from langchain_core.exceptions import ModelInvalidRequestError
 from ..call_writer import to_json
 from ..schema.tools import ToolDefinition
 from ..turns import Turn
-from .escaping import ESCAPE
+from .escaping import ESCAPE, IMAGE, image_code
 from .sandbox import RunawayTemplateError, Sandbox, reset_steps
 
 _ESCAPE_IN_ASCII = json.dumps(ESCAPE).strip('"')
@@ -49,6 +50,10 @@ class Template:
     no_text: str | None = ""
     """The `content` of a turn that only has calls."""
     no_tools: tuple[()] | None = None
+    text_as_parts: bool = False
+    """Whether a message's content must be a list, as for some vision models."""
+    image_token: str = ""
+    """What it writes for an image. Unset, an image stays in the text of its message."""
 
     @classmethod
     def compile(cls, source: str, bos_token: str, eos_token: str) -> Template:
@@ -79,7 +84,39 @@ class Template:
     def render(
         self, turns: Sequence[Turn], tools: Sequence[ToolDefinition] = (), **variables: Any
     ) -> str:
+        codes = [code for turn in turns for code in IMAGE.findall(turn.text)]
+        if codes and self.image_token:
+            with suppress(RenderError):
+                text = self._render(turns, tools, variables, lists_images=True)
+                first, *rest = text.split(self.image_token)
+                if len(rest) == len(codes):
+                    return first + "".join(map(str.__add__, codes, rest))
+            # It takes images in some roles only. Elsewhere we write them as it does there.
+            wrapped = self._around_image().replace("\\", r"\\").replace(self.image_token, r"\g<0>")
+            turns = [replace(turn, text=IMAGE.sub(wrapped, turn.text)) for turn in turns]
+        return self._render(turns, tools, variables, lists_images=False)
+
+    def _around_image(self) -> str:
+        with suppress(RenderError):
+            text = self._render([Turn("user", f"zqa{image_code(0)}zqb")], (), {}, lists_images=True)
+            if found := re.search(f"zqa(.*{re.escape(self.image_token)}.*)zqb", text, re.DOTALL):
+                return found[1]
+        return self.image_token
+
+    def _render(
+        self,
+        turns: Sequence[Turn],
+        tools: Sequence[ToolDefinition],
+        variables: Mapping[str, Any],
+        *,
+        lists_images: bool,
+    ) -> str:
         messages = [self._message(turn) for turn in turns]
+        for message, turn in zip(messages, turns, strict=True):
+            if lists_images and IMAGE.search(turn.text):
+                message["content"] = _parts_of(turn.text)
+            elif self.text_as_parts:
+                message["content"] = [{"type": "text", "text": turn.text}]
         inputs = {"messages": messages, "tools": list(tools) or self.no_tools}
         extra = self.extra_inputs(messages, tools) if self.extra_inputs else {}
         given = {**self.special_tokens, "add_generation_prompt": True, **inputs, **extra}
@@ -114,6 +151,14 @@ class Template:
                 for call in turn.calls
             ]
         return message
+
+
+def _parts_of(text: str) -> list[dict[str, str]]:
+    parts = []
+    for piece in IMAGE.split(text):
+        parts += [{"type": "text", "text": piece}] if piece else []
+        parts.append({"type": "image"})
+    return parts[:-1]
 
 
 class _GenerationTag(Extension):

@@ -47,14 +47,16 @@ class Context:
         self.n_ubatch = int(lib.llama_n_ubatch(self.handle))
         self.longest_rollback = int(lib.llama_n_rs_seq(self.handle))
 
-    def decode(self, batch: Sequence[BatchEntry], lora: Any = None) -> list[list[Row]]:
-        """The logits are views of llama.cpp's own buffer."""
+    def use_lora(self, lora: Any) -> None:
         if lora is not self._lora:
             adapters, scales = (lib.llama_adapter_lora_p_ctypes * 1)(lora), (ctypes.c_float * 1)(1)
             lib.llama_set_adapters_lora(self.handle, adapters, int(bool(lora)), scales)
             self._lora = lora
+
+    def decode(self, batch: Sequence[BatchEntry]) -> list[list[Row]]:
+        """The logits are views of llama.cpp's own buffer."""
         lib.llama_batch_ext_clear(self._batch)
-        rows = [self._append(e.slot, e.position, e.tokens, e.rows) for e in batch]
+        rows = [self._append(e.slot, e.rope_position, e.tokens, e.rows) for e in batch]
         self._process()
         logits = lib.llama_get_logits_ith
         return [[_view(logits(self.handle, row), self._n_vocab) for row in own] for own in rows]
@@ -115,10 +117,9 @@ class Context:
         size = lib.llama_state_get_data(other.handle, pointer, len(state))
         return bool(size and lib.llama_state_set_data(self.handle, pointer, size))
 
-    def held(self, slot: int) -> range:
-        """The positions that every layer still has."""
-        first = lib.llama_memory_seq_pos_min(self._memory, slot)
-        return range(max(0, first), lib.llama_memory_seq_pos_max(self._memory, slot) + 1)
+    def first_position(self, slot: int) -> int:
+        """The earliest that every layer still has."""
+        return int(lib.llama_memory_seq_pos_min(self._memory, slot))
 
     def close(self) -> None:
         lib.llama_batch_ext_free(self._batch)

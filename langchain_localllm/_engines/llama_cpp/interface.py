@@ -7,7 +7,7 @@ FUNCTIONS = """
     adapter_lora_init backend_init batch_ext_add_token batch_ext_clear batch_ext_free batch_ext_init
     batch_ext_set_output_embd batch_ext_set_output_logits batch_ext_set_pos context_default_params
     free get_embeddings_seq get_logits_ith get_memory init_from_model log_set max_devices
-    memory_clear memory_seq_cp memory_seq_pos_max memory_seq_pos_min memory_seq_rm
+    memory_clear memory_seq_cp memory_seq_pos_min memory_seq_rm
     model_default_params model_free model_get_vocab model_has_encoder model_is_diffusion
     model_is_hybrid model_is_recurrent model_load_from_file model_n_cls_out model_n_embd_out
     model_n_swa n_batch n_rs_seq n_ubatch process sampler_accept sampler_apply sampler_chain_add

@@ -15,6 +15,7 @@ from langchain_core.exceptions import ModelInvalidRequestError
 
 from langchain_localllm._common.checks import refuse_unknown
 from langchain_localllm._hub.gguf import find_gguf
+from langchain_localllm._hub.projector import ProjectorFile, find_projector
 from langchain_localllm._hub.sources import Source, locate, version_of
 from langchain_localllm._runtime.loaded import LoadedModel, ModelInfo
 from langchain_localllm._runtime.sampling.grammar import GrammarCompiler
@@ -29,9 +30,12 @@ from .growth import GrowingContext
 from .planning import Footprint, Layout, Memory, Overrides, Plan, is_roomy, plan_for, shortfall
 from .runner import LlamaRunner
 from .spec import GgufOptions, LlamaCppOptions
+from .vision import MtmdVision
 from .vocabulary import LlamaVocabulary
 
 _CMAKE_FLAGS = {"NVIDIA": "-DGGML_CUDA=on", "AMD": "-DGGML_HIP=on", "Apple": "-DGGML_METAL=on"}
+# An allowance: the engine tells the true size only once the projector is loaded.
+_PROJECTOR_COMPUTE = 256 << 20
 _SAMPLING_KEYS = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -54,8 +58,19 @@ def loader(options: LlamaCppOptions) -> Loader[LoadedModel]:
     path = find_gguf(source)
     draft = find_gguf(Source(locate(str(name)), token=source.token)) if name else None
     own, key = detach(options, LlamaCppOptions)
-    load = as_asked(options, partial(_load, path, draft, own))
+    load = as_asked(options, partial(_load, path, draft, _projector(options, path), own))
     return Loader((key, version_of(path), draft and version_of(draft)), load)
+
+
+def _projector(options: LlamaCppOptions, model: Path) -> ProjectorFile | None:
+    if options.mmproj is None:
+        named = Path(options.model).expanduser().absolute()  # It may be a link to the file.
+        return find_projector(options._source, named if named.resolve() == model else model)
+    if options.mmproj is False:
+        return None
+    return ProjectorFile.at(
+        find_gguf(Source(locate(str(options.mmproj)), token=options._secret_token))
+    )
 
 
 def as_asked(options: GgufOptions, load: Callable[[], T]) -> Callable[[], T]:
@@ -82,16 +97,18 @@ def warn_once_of_unused_gpu() -> None:
         )
 
 
-def _load(path: Path, draft: Path | None, options: LlamaCppOptions) -> LoadedModel:
+def _load(
+    path: Path, draft: Path | None, projector: ProjectorFile | None, options: LlamaCppOptions
+) -> LoadedModel:
     metadata = native.read_metadata(path)
-    trained, engine = footprint.trained_context(metadata), None
+    trained, engine, vision = footprint.trained_context(metadata), None, None
     if options.vocab_only:
         vocabulary = LlamaVocabulary(native.Weights(path, {"vocab_only": True}))
         layout, summary = Layout(options.n_ctx or trained, 0, 1, 0), "no weights"
     else:
         beside = _size_of_draft(draft, options) if draft else lambda _: 0
-        runner, vocabulary, plan = _start(path, options, metadata, beside)
-        layout, summary = plan.layout, _describe(plan)
+        runner, vocabulary, plan = _start(path, options, metadata, beside, projector)
+        layout, summary, vision = plan.layout, _describe(plan), runner.vision
         try:
             if draft and not runner.config.max_speculating:
                 raise ValueError("This model cannot take back a draft. Leave `draft_model` unset.")
@@ -109,6 +126,8 @@ def _load(path: Path, draft: Path | None, options: LlamaCppOptions) -> LoadedMod
         chat_templates=_chat_templates(metadata),
         sampling_defaults=_sampling_defaults(metadata),
         memory_plan=summary,
+        vision=vision,
+        vision_advice="If it is a vision model, name its projector as `mmproj`.",
     )
     return LoadedModel(engine, info)
 
@@ -143,16 +162,19 @@ def _start(
     options: LlamaCppOptions,
     metadata: Mapping[str, Any],
     beside: Callable[[Layout], int] = lambda _: 0,
+    projector: ProjectorFile | None = None,
 ) -> tuple[LlamaRunner, LlamaVocabulary, Plan]:
     memory = _free_memory(options)
     measured = footprint.measure(path, metadata, options, on_gpu=bool(memory.gpus))
-    weights, plan = _load_weights(path, options, replace(measured, beside=beside), memory)
+    sight = projector.size + _PROJECTOR_COMPUTE if projector else 0
+    measured = replace(measured, beside=lambda layout: beside(layout) + sight)
+    weights, plan = _load_weights(path, options, measured, memory)
     on_gpu, layout = bool(plan.gpu_bytes), plan.layout
     context = GrowingContext(
         lambda now: Context(weights, parameters.for_context(options, now, on_gpu=on_gpu)),
         layout,
         # Growing holds the cache twice for a moment.
-        grows=not on_gpu and is_roomy(plan, memory),
+        grows=not on_gpu and is_roomy(plan, memory) and not _has_long_rope(metadata),
     )
     prefill_tokens, budget = (
         parameters.prefill_tokens(options, on_gpu=on_gpu),
@@ -172,8 +194,17 @@ def _start(
     )
     # PLaMo 2 writes its state to the wrong place, or aborts, when a pass has several sequences.
     mixes = metadata["general.architecture"] != "plamo2"
-    runner = LlamaRunner(weights, context, config, on_gpu=on_gpu, mixes_sequences=mixes)
+    threads, n_ubatch = parameters.threads(options), context.current.n_ubatch
+    vision = projector and MtmdVision(projector.fetch, weights, threads, n_ubatch, on_gpu=on_gpu)
+    runner = LlamaRunner(
+        weights, context, config, on_gpu=on_gpu, mixes_sequences=mixes, vision=vision
+    )
     return runner, LlamaVocabulary(weights), plan
+
+
+def _has_long_rope(metadata: Mapping[str, Any]) -> bool:
+    """llama.cpp then chooses the RoPE factors by the size of the context."""
+    return "rope_factors_long.weight" in metadata[ggml.TENSORS]
 
 
 def _as_draft(options: LlamaCppOptions, n_ctx: int | None = None) -> LlamaCppOptions:

@@ -15,6 +15,7 @@ _MANAGED = {
     *("type_k", "type_v", "flash_attn_type", "kv_unified", "embeddings", "vocab_only", "no_alloc"),
     "load_mode",
 }
+_ONE_IMAGE = 512  # Some models must read all of its tokens in one pass.
 
 
 def model_kwarg_names() -> set[str]:
@@ -37,6 +38,10 @@ def for_model(options: LlamaCppOptions, plan: Plan) -> dict[str, Any]:
     return {**split, **users_own(options), **planned}
 
 
+def threads(options: LlamaCppOptions) -> int:
+    return options.n_threads or hardware.performance_cores()
+
+
 def prefill_tokens(options: LlamaCppOptions, *, on_gpu: bool) -> int:
     return options.n_batch or (2048 if on_gpu else 128)
 
@@ -53,7 +58,7 @@ def decode_rows(options: LlamaCppOptions, layout: Layout, *, on_gpu: bool) -> in
 def for_context(options: LlamaCppOptions, layout: Layout, *, on_gpu: bool) -> dict[str, Any]:
     names = native.context_parameter_names()
     rows = max(layout.slots, decode_rows(options, layout, on_gpu=on_gpu))
-    n_batch = prefill_tokens(options, on_gpu=on_gpu) + rows
+    n_batch = max(prefill_tokens(options, on_gpu=on_gpu) + rows, _ONE_IMAGE)
     return {
         # llama.cpp would cut its batch down to a smaller cache.
         "n_ctx": max(layout.pool, 2 * layout.slots, n_batch),
@@ -61,9 +66,7 @@ def for_context(options: LlamaCppOptions, layout: Layout, *, on_gpu: bool) -> di
         "n_rs_seq": layout.rollback,
         "n_batch": n_batch,
         "n_outputs_max": rows,
-        **dict.fromkeys(
-            ("n_threads", "n_threads_batch"), options.n_threads or hardware.performance_cores()
-        ),
+        **dict.fromkeys(("n_threads", "n_threads_batch"), threads(options)),
         "kv_unified": True,
         "swa_full": False,
         "flash_attn_type": -1 if options.flash_attn is None else int(options.flash_attn),

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 
+from langchain_localllm._runtime.prompt import position_of
 from langchain_localllm._runtime.request import Request
 from langchain_localllm._runtime.sampling.sampler import Sampler
 from langchain_localllm._runtime.scheduling.runner import (
@@ -18,6 +19,7 @@ from .context import Context
 from .growth import GrowingContext
 from .native import Weights
 from .sampler import LlamaSampler
+from .vision import MtmdVision
 
 _MOST_MIXED_CELLS = 1024
 _SHORT_ENTRY = 8
@@ -32,10 +34,14 @@ class LlamaRunner(Runner, ForksCache):
         *,
         on_gpu: bool,
         mixes_sequences: bool,
+        vision: MtmdVision | None,
     ) -> None:
         self.config = config
         self._weights = weights
         self._context = context
+        self.vision = vision
+        self._shifts: dict[int, list[tuple[int, int]]] = {}
+        self._lengths: dict[int, int] = {}
         self._on_cpu = not on_gpu
         self._mixes_sequences = mixes_sequences
 
@@ -51,10 +57,19 @@ class LlamaRunner(Runner, ForksCache):
             raise CacheFullError(logits) from None
 
     def _decode(self, batch: Sequence[BatchEntry]) -> Sequence[Rows]:
-        lora = batch[0].request.lora
-        adapter = lora and self._weights.lora(lora, lora.path)
-        last_slot = max(entry.slot for entry in batch)
-        return self._context.run(last_slot, lambda context: context.decode(batch, adapter))
+        lora, media = batch[0].request.lora, batch[0].media
+
+        def decode(context: Context) -> Sequence[Rows]:
+            context.use_lora(lora and self._weights.lora(lora, lora.path))
+            if not (media and self.vision):
+                return context.decode(batch)
+            self.vision.prefill(context, batch[0], media)
+            return [[]]
+
+        self._shifts |= {entry.slot: entry.request.prompt.shifts for entry in batch}
+        logits = self._context.run(max(entry.slot for entry in batch), decode)
+        self._lengths |= {entry.slot: entry.position + len(entry.tokens) for entry in batch}
+        return logits
 
     def _passes(self, batch: Sequence[BatchEntry]) -> list[list[BatchEntry]]:
         """In a pass of unequal entries, each token attends over the cells of all their sequences.
@@ -68,7 +83,8 @@ class LlamaRunner(Runner, ForksCache):
             is_costly = (
                 self._on_cpu and len(entry.tokens) > _SHORT_ENTRY and cells > _MOST_MIXED_CELLS
             )
-            is_apart = is_costly or not self._mixes_sequences
+            has_media = entry.media or (passes and passes[-1][0].media)
+            is_apart = is_costly or has_media or not self._mixes_sequences
             if not passes or is_apart or entry.request.lora != passes[-1][0].request.lora:
                 passes.append([])
                 cells = entry.position
@@ -76,20 +92,21 @@ class LlamaRunner(Runner, ForksCache):
         return passes
 
     def can_resume(self, slot: int, length: int) -> bool:
-        held = self._context.current.held(slot)
         if self._weights.is_recurrent:
-            return length == held.stop
-        return held.start <= max(0, length - self._weights.window + 1)
+            return length == self._lengths[slot]
+        needed = position_of(length, self._shifts[slot]) - self._weights.window + 1
+        return self._context.current.first_position(slot) <= max(0, needed)
 
     def fork(self, source: int, target: int, length: int) -> None:
-        weights = self._weights
+        weights, end = self._weights, position_of(length, self._shifts[source])
+        self._shifts[target], self._lengths[target] = self._shifts[source], length
 
         def copy(context: Context) -> None:
             context.remove(target)
             if not context.is_unified:  # There, `share` copies late, or aborts the process.
                 context.restore(target, context.state(source))
                 return
-            context.share(source, target, -1 if weights.is_recurrent else length)
+            context.share(source, target, -1 if weights.is_recurrent else end)
             # A window's cell that two sequences share is never used again, and a shared recurrent
             # state forgets its rollback. So the copy gets its own.
             if weights.window or self.config.longest_rollback:
@@ -99,7 +116,8 @@ class LlamaRunner(Runner, ForksCache):
         self._context.run(target, copy)
 
     def rewind(self, slot: int, length: int) -> None:
-        self._context.current.remove(slot, length)
+        self._context.current.remove(slot, position_of(length, self._shifts[slot]))
+        self._lengths[slot] = length
 
     def release(self, slot: int) -> None:
         if self._context.has(slot):
@@ -115,5 +133,7 @@ class LlamaRunner(Runner, ForksCache):
         return LlamaSampler(request)
 
     def close(self) -> None:
+        if self.vision:
+            self.vision.close()
         self._context.close()
         del self._weights

@@ -38,6 +38,8 @@ class LlamaCppOptions(ContextOptions, GgufOptions):
     """Load no weights, to count tokens only."""
     draft_model: str | Path | None = Field(default=None, frozen=True)
     """A smaller GGUF with the same vocabulary, whose drafts this one verifies."""
+    mmproj: Literal[False] | str | Path | None = Field(default=None, frozen=True)
+    """A vision model's projector. Unset, the one in its repository or folder. False uses none."""
     n_cpu_moe: int | None = Field(default=None, ge=0, le=512, frozen=True)
     """Keep the experts of the first so many layers in host memory. Unset, as few as will do."""
     override_tensor: str | None = Field(default=None, frozen=True)

@@ -1,9 +1,10 @@
 """Loads a checkpoint onto the best device."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -22,8 +23,10 @@ from .. import hardware
 from ..spec import require_engine
 from .attention import share_keys_between_heads
 from .placement import choose_device_map, choose_dtype
+from .vision import load_processor
 
 GENERATION_CONFIG = "generation_config.json"
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _NOT_IN_FLOAT16 = ("gemma2", "gemma3", "glm4", "plamo2")
 
 
@@ -39,24 +42,29 @@ class Checkpoint:
     tokenizer: Any = None
 
 
-def load_checkpoint(checkpoint: Checkpoint) -> tuple[Any, Any]:
-    """The model and its tokenizer."""
+def load_checkpoint(checkpoint: Checkpoint) -> tuple[Any, Any, Callable[[], Any] | None]:
+    """The model, its tokenizer, and for a model that can see, what loads its processor."""
     name, hub_kwargs = checkpoint.name, checkpoint.hub_kwargs
     base = _base_of_adapter(name, hub_kwargs)
     # An adapter's revision says nothing about its base.
     base_kwargs = {**hub_kwargs, "revision": None} if base else hub_kwargs
-    model = _load_model(checkpoint, _load_config(base or name, base_kwargs))
+    config = _load_config(base or name, base_kwargs)
+    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and any(
+        isinstance(_find_file(base or name, file, base_kwargs), Path) for file in _PROCESSOR_FILES
+    )
+    processor = partial(load_processor, base or name, config, base_kwargs) if sees else None
+    # An adapter names its layers as in the text model alone, where there is such a class.
+    model = _load_model(checkpoint, config, sees=sees and not base)
     if isinstance(file := _find_file(name, GENERATION_CONFIG, hub_kwargs), Path):
         # transformers drops one that it cannot read, such as one with a BOM.
         model.generation_config = transformers.GenerationConfig.from_dict(read_json(file))
     if base and not isinstance(_find_file(name, "tokenizer_config.json", hub_kwargs), Path):
         name, hub_kwargs = base, base_kwargs
     if checkpoint.tokenizer is not None:
-        return model, checkpoint.tokenizer
+        return model, checkpoint.tokenizer, processor
     # With mistral-common installed, a Mistral would get a tokenizer that has no token table.
-    return model, transformers.AutoTokenizer.from_pretrained(
-        name, mistral_format=False, **hub_kwargs
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, mistral_format=False, **hub_kwargs)
+    return model, tokenizer, processor
 
 
 def _find_file(name: str, file: str, hub_kwargs: Mapping[str, Any]) -> Path | Exception:
@@ -97,7 +105,7 @@ def _load_config(name: str, hub_kwargs: Mapping[str, Any]) -> Any:
         ) from error
 
 
-def _model_class(name: str, config: Any) -> Any:
+def _model_class(name: str, config: Any, *, sees: bool) -> Any:
     saved_as = (config.architectures or [""])[0]
     wrapper = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
     decoder = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
@@ -106,7 +114,7 @@ def _model_class(name: str, config: Any) -> Any:
         if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
             return transformers.AutoModelForSeq2SeqLM
     elif not saved_as.endswith("ForMaskedLM"):
-        if decoder or is_remote:
+        if is_remote or (decoder and not sees):
             return transformers.AutoModelForCausalLM
         if wrapper:
             return transformers.AutoModelForImageTextToText
@@ -116,8 +124,8 @@ def _model_class(name: str, config: Any) -> Any:
     )
 
 
-def _load_model(checkpoint: Checkpoint, config: Any) -> Any:
-    model_class = _model_class(checkpoint.name, config)
+def _load_model(checkpoint: Checkpoint, config: Any, *, sees: bool) -> Any:
+    model_class = _model_class(checkpoint.name, config, sees=sees)
     device_map = choose_device_map() if checkpoint.device_map is None else checkpoint.device_map
     is_quantised = "quantization_config" in {*vars(config), *checkpoint.model_kwargs}
     is_full_size = _warn_if_dequantised(checkpoint, config) or not is_quantised

@@ -39,7 +39,7 @@ _UNSTATED_CONTEXT = 32768
 _MOST_IDLE_BYTES = 2 << 30
 
 
-_Opener = Callable[[], tuple[Any, Any]]
+_Opener = Callable[[], tuple[Any, Any, Any]]
 
 _HUB_KWARGS = ("cache_dir", "local_files_only", "subfolder")
 
@@ -59,7 +59,9 @@ def _users_model(options: TransformersOptions) -> tuple[Hashable, _Opener]:
     tokenizer = options.pipeline.tokenizer if options.tokenizer is None else options.tokenizer
     if tokenizer is None:
         raise ValueError("A loaded model needs its `tokenizer` too.")
-    return (identity(model), identity(tokenizer)), lambda: (model, tokenizer)
+    processor = getattr(options.pipeline, "processor", None)
+    opened = model, tokenizer, processor and (lambda: processor)
+    return (identity(model), identity(tokenizer)), lambda: opened
 
 
 def _checkpoint(options: TransformersOptions) -> tuple[Hashable, _Opener]:
@@ -99,10 +101,13 @@ def _load(key: Hashable, opener: _Opener, options: TransformersOptions) -> Loade
         context_length=n_ctx,
         context_advice="raise `n_ctx`" if n_ctx != trained else _AT_ITS_LIMIT,
         max_running=runner.config.max_running,
-        chat_templates=weights.tokenizer.chat_template,
+        chat_templates=weights.tokenizer.chat_template
+        or (weights.vision and weights.vision.chat_template),
         sampling_defaults=generation_config.sampling_defaults(weights.model.generation_config),
         memory_plan=f"{weights.model.get_memory_footprint() / 1e9:.2f} GB of weights in "
         f"{weights.model.dtype} on {weights.model.device}; the KV cache grows with use",
+        vision=weights.vision,
+        vision_advice=weights.vision_advice,
     )
     on_idle = runner.return_freed_memory if isinstance(runner, TransformersRunner) else None
     return LoadedModel(Scheduler(runner, weights.vocabulary, on_idle=on_idle), info)

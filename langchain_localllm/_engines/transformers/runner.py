@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
 
 import torch
 
@@ -137,20 +136,25 @@ class TransformersRunner(Runner, ForksCache):
         """All of a sequence has the RoPE factors of its whole length, so it is read again."""
         tokens = [*self._tokens.get(entry.slot, ()), *entry.tokens]
         self._long ^= {entry.slot}
-        # The last pass must hold every row that is wanted.
-        starts = range(0, len(tokens) - max(1, entry.rows) + 1, self.config.prefill_tokens)
-        for start, end in pairwise([*starts, len(tokens)]):
+        start = 0
+        while start < len(tokens):
+            end = start + self.config.prefill_tokens
+            # The last pass must hold every row that is wanted.
+            end = entry.request.prompt.piece_end(
+                start, len(tokens) if end + entry.rows > len(tokens) else end
+            )
             logits = self._run_alone(replace(entry, position=start, tokens=tokens[start:end]))
+            start = end
         return logits
 
     def _stackable(self, batch: Sequence[BatchEntry]) -> list[BatchEntry]:
         """The entries of one token, and the other short ones if levelling them saves time."""
-        begun = [e for e in batch if e.position and e.rows <= 1 and self._can_stack]
+        begun = [e for e in batch if e.position and e.rows <= 1 and self._can_stack and not e.media]
         short = [e for e in begun if len(e.tokens) <= _LONGEST_STACKED]
         short = [e for e in short if self._pass_kind(e) == self._pass_kind(short[0])]
         single = [e for e in short if len(e.tokens) == 1]
         width = max((len(e.tokens) for e in short), default=0)
-        if not self._rewinds or any(e.position + len(e.tokens) <= width for e in short):
+        if not self._rewinds or any(_text_before(e) + len(e.tokens) <= width for e in short):
             return single
         passes_saved = len(short) - max(1, len(single))
         repeated = sum(width - len(e.tokens) for e in short)
@@ -174,7 +178,9 @@ class TransformersRunner(Runner, ForksCache):
             self._alone[entry.slot], self._tokens[entry.slot] = self._weights.new_cache(), []
         device = self._weights.device
         ids = torch.tensor([entry.tokens], device=device)
-        positions = torch.arange(entry.position, entry.position + len(entry.tokens), device=device)
+        positions = torch.arange(len(entry.tokens), device=device) + entry.rope_position
+        vision, media = self._weights.vision, entry.media
+        of_image = vision and media and vision.inputs(media, entry.position, entry.rope_position)
         cache = self._unstacked(entry.slot)
         size = len(entry.tokens) if self._weights.resumes_in_chunks or not entry.position else 1
         for part, places in zip(ids.split(size, 1), positions[None].split(size, 1), strict=True):
@@ -186,6 +192,7 @@ class TransformersRunner(Runner, ForksCache):
                 max(1, entry.rows),
                 entry.request.lora,
                 entry.slot in self._long,
+                of_image,
             )
         self._tokens[entry.slot] += entry.tokens
         return logits[0]
@@ -200,7 +207,9 @@ class TransformersRunner(Runner, ForksCache):
         mask = (torch.arange(held + new, device=device) >= held - starts).long()
         logits = self._weights.forward(
             ids,
-            starts + torch.arange(new, device=device),
+            torch.tensor(
+                [range(e.rope_position, e.rope_position + new) for e in batch], device=device
+            ),
             mask if self._needs_mask else None,
             self._stack,
             1,
@@ -253,3 +262,9 @@ class TransformersRunner(Runner, ForksCache):
         self._rows.pop(slot, None)
         if not self._rows:
             self._stack = None
+
+
+def _text_before(entry: BatchEntry) -> int:
+    """How many tokens it could read again."""
+    ends = (span.stop for span in entry.request.prompt.media if span.stop <= entry.position)
+    return entry.position - max(ends, default=0)

@@ -3,7 +3,7 @@
 import inspect
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from typing import Any
@@ -15,13 +15,16 @@ from langchain_localllm._runtime.request import Lora
 
 from . import caches
 from .traits import Traits, long_rope
+from .vision import ProcessorVision, find_vision
 from .vocabulary import TokenizerVocabulary
 
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 
 
 class Weights:
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, processor: Callable[[], Any] | None = None
+    ) -> None:
         self.model, self.tokenizer = model, tokenizer
         self.text_config = model.config.get_text_config(decoder=True)
         self.has_encoder = bool(model.config.is_encoder_decoder)
@@ -47,6 +50,13 @@ class Weights:
         self.can_step = self.traits.steps and self._can_step()
         self.can_stack = self.can_step and self._can_stack()
         self.resumes_in_chunks = self.can_step and self._resumes_in_chunks()
+        self.vision: ProcessorVision | None = None
+        self.vision_advice = ""
+        if processor and self.can_step and "pixel_values" in self._accepted:
+            rope_index = getattr(inner.base_model, "get_rope_index", None)
+            self.vision, self.vision_advice = find_vision(
+                lambda: ProcessorVision(processor(), model.config, rope_index)
+            )
 
     def new_cache(self) -> Any:
         return caches.new(self.model.config)
@@ -96,10 +106,15 @@ class Weights:
         rows: int = 1,
         lora: Lora | None = None,
         is_long: bool = False,
+        of_image: Mapping[str, Any] | None = None,
     ) -> torch.Tensor:
         """The float32 logits after the last `rows` tokens of each sequence."""
         optional = {"position_ids": positions, "attention_mask": mask, "logits_to_keep": rows}
         inputs = {name: value for name, value in optional.items() if name in self._accepted}
+        for name, value in (of_image or {}).items():
+            is_float = torch.is_tensor(value) and value.is_floating_point()
+            kind = {"dtype": self.model.dtype} if is_float else {}
+            inputs[name] = value.to(self.device, **kind) if torch.is_tensor(value) else value
         rope = long_rope(self.model, self.traits.rope_switch) if is_long else nullcontext()
         with self.running(lora), rope, torch.no_grad():
             output = self.model(ids, use_cache=True, **{self._cache_keyword: cache}, **inputs)

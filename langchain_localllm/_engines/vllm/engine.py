@@ -17,6 +17,7 @@ from langchain_localllm._runtime.vocabulary import Vocabulary
 
 from . import parameters
 from .grammars import ending_in
+from .vision import EngineVision
 
 
 @dataclass(eq=False)
@@ -31,7 +32,13 @@ class _Sequence:
 
 class VllmEngine:
     def __init__(
-        self, package: str, engine: Any, vocabulary: Vocabulary, eos: int, close: Callable[[], None]
+        self,
+        package: str,
+        engine: Any,
+        vocabulary: Vocabulary,
+        eos: int,
+        close: Callable[[], None],
+        vision: EngineVision | None,
     ) -> None:
         self._package = package
         self._types = import_module(f"{package}.sampling_params")
@@ -40,6 +47,7 @@ class VllmEngine:
         self._vocabulary = vocabulary
         self._eos = eos
         self._close = close
+        self._vision = vision
         self._ids = map(str, itertools.count())
         self._sequences: dict[Request, _Sequence] = {}
         self._waiting: deque[_Sequence] = deque()
@@ -144,10 +152,13 @@ class VllmEngine:
             raise self._refusal(error) from None
 
     def _submit(self, sequence: _Sequence) -> list[Delta]:
-        tokens = [*sequence.reply.request.prompt.tokens, *sequence.reply.tokens]
+        own, written = sequence.reply.request.prompt, sequence.reply.tokens
         name = next(self._ids)
         try:
-            prompt = {"type": "token", "prompt_token_ids": tokens}
+            prompt = {"type": "token", "prompt_token_ids": own.tokens + written}
+            if own.media and self._vision:
+                given = self._vision.unexpanded(own, written, self._vocabulary)
+                [prompt] = self._engine.renderer.render_cmpl([given])
             lora = self._loras[sequence.reply.request.lora]
             sequence.core_id = self._engine.add_request(
                 name, prompt, sequence.params, lora_request=lora

@@ -116,9 +116,11 @@ def load(
     package: str, name: str, arguments: Mapping[str, Any], token: str | None, shown: bool | None
 ) -> LoadedModel:
     module = _import(package)
+    from ..transformers.vision import find_vision, load_processor
     from ..transformers.vocabulary import TokenizerVocabulary
     from .engine import VllmEngine
     from .grammars import EngineGrammars
+    from .vision import EngineVision
 
     _claim_process(package, name)
     core = None
@@ -150,6 +152,12 @@ def load(
         raise ModelInvalidRequestError(
             f"{package} cannot load {name}: {error}{_advice(arguments)}"
         ) from error
+    vision: Any = None
+    advice = ""
+    if config.is_multimodal_model and config.multimodal_config.get_limit_per_prompt("image"):
+        where = {"revision": config.revision, "trust_remote_code": config.trust_remote_code}
+        processor = partial(load_processor, name, config.hf_config, {**where, "token": token})
+        vision, advice = find_vision(lambda: EngineVision(processor(), config.hf_config, None))
     defaults = config.get_diff_sampling_param()
     greedy = {"temperature": 0.0} if generation.get("do_sample") is False else {}
     info = ModelInfo(
@@ -158,11 +166,15 @@ def load(
         context_length=config.max_model_len,
         context_advice="raise `n_ctx` or `max_model_len`, and if need be `gpu_memory_utilization`",
         max_running=getattr(engine, f"{package}_config").scheduler_config.max_num_seqs,
-        chat_templates=tokenizer.chat_template,
+        chat_templates=tokenizer.chat_template or (vision and vision.chat_template),
         sampling_defaults={**{n: defaults[n] for n in _SAMPLING_NAMES if n in defaults}, **greedy},
+        vision=vision,
+        vision_advice=advice,
     )
     close = partial(_shut_down, package, [core])
-    return LoadedModel(VllmEngine(package, engine, vocabulary, tokenizer.eos_token_id, close), info)
+    return LoadedModel(
+        VllmEngine(package, engine, vocabulary, tokenizer.eos_token_id, close, vision), info
+    )
 
 
 def _advice(arguments: Mapping[str, Any]) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
+from ..prompt import Media, position_of
 from ..request import Request
 from ..sampling.sampler import Sampler
 
@@ -46,6 +47,15 @@ class BatchEntry:
     rows: int
     """After how many of its last tokens logits are wanted."""
     request: Request
+
+    @property
+    def media(self) -> Media | None:
+        """If it has any, it has nothing else."""
+        return self.request.prompt.media_at(self.position)
+
+    @property
+    def rope_position(self) -> int:
+        return position_of(self.position, self.request.prompt.shifts)
 
 
 class CacheFullError(Exception):

@@ -202,7 +202,7 @@ class Scheduler:
     def _entry(self, slot: int, count: int, *, may_draft: bool = False) -> BatchEntry:
         sequence, position = self._running[slot], len(self._cache.keys[slot])
         request = sequence.request
-        tokens = sequence.tokens[position : request.prompt.unsplittable_at(position + count).stop]
+        tokens = sequence.tokens[position : request.prompt.piece_end(position, position + count)]
         if len(tokens) < self._uncomputed(slot):
             return BatchEntry(slot, position, tokens, 0, request)
         most = min(LONGEST_DRAFT, sequence.room - 1)

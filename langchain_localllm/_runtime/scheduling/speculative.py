@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..prompt import Prompt
 from ..request import Request
 from .prefix_cache import PrefixCache, common_length
 from .runner import BatchEntry, Runner
@@ -79,7 +80,7 @@ class ModelDrafter:
 
     def __init__(self, model: DraftModel, request: Request) -> None:
         self._model = model
-        self._request = Request(request.prompt, request.sampling, request.stopping)  # No LoRA.
+        self._request = Request(Prompt(), request.sampling, request.stopping)  # No LoRA or image.
         self._lookup = PromptLookupDrafter()
         self._looked_up = False
         self._length = 4

@@ -1,0 +1,59 @@
+"""Finds the projector of a GGUF vision model, without fetching it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from .download import download, known_files, sizes_in, snapshot_of
+from .gguf import is_side_file
+from .sources import HubId, Source
+
+_PREFERRED = ("f16", "bf16", "q8_0", "f32")
+_NOT_OF_THE_NAME = re.compile(
+    r"mmproj|model|\.gguf$|\d{5}-of-\d{5}|(?<![a-z0-9])(ud|b?f16|f32|mxfp4|[it]?q\d\w*)(?![a-z0-9])"
+)
+
+
+@dataclass(frozen=True)
+class ProjectorFile:
+    size: int
+    fetch: Callable[[], Path]
+
+    @classmethod
+    def at(cls, path: Path) -> ProjectorFile:
+        return cls(path.stat().st_size, lambda: path)
+
+
+def find_projector(source: Source, model: Path) -> ProjectorFile | None:
+    if not isinstance(hub_id := source.location, HubId):
+        folder = hub_id if hub_id.is_dir() else model.parent
+        name = _beside(model.name, [file.name for file in folder.glob("*.[gG][gG][uU][fF]")])
+        return ProjectorFile.at(folder / name) if name else None
+    sizes = known_files(snapshot := snapshot_of(model)) or sizes_in(snapshot)
+    if not (name := _best(sizes)):
+        return None
+    return ProjectorFile(sizes[name], partial(download, source, hub_id.repo, lambda _: [name]))
+
+
+def _beside(model: str, names: list[str]) -> str | None:
+    """A folder may hold many models, and another's projector of the same width would load."""
+    is_alone = {_stem(name) for name in names if not is_side_file(name)} <= {_stem(model)}
+    return _best(name for name in names if _stem(name) == _stem(model)) or _best(
+        name for name in names if is_alone and _stem(name) in _stem(model)
+    )
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"[\W_]", "", _NOT_OF_THE_NAME.sub("", name.lower()))
+
+
+def _best(names: Iterable[str]) -> str | None:
+    def rank(name: str) -> list[bool]:
+        return [not re.search(rf"(?<![a-z]){kind}", name.lower()) for kind in _PREFERRED]
+
+    found = [n for n in sorted(names) if re.search(r"(?i)(^|/)(?!\.)[^/]*mmproj[^/]*\.gguf$", n)]
+    return min(found, key=rank, default=None)
