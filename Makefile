@@ -58,6 +58,7 @@ lint: .venv/dev.installed
 # Such as: make bench ARGS="--gguf my.gguf --checkpoint owner/repo --out results"
 bench: .venv/bench/installed .venv/vllm/installed
 	.venv/bench/bin/python -m benchmarks.compare $(ARGS)
+	.venv/bench/bin/python -m benchmarks.images
 	.venv/vllm/bin/python -m benchmarks.vllm_batch
 
 bench-costs: .venv/dev.installed
@@ -66,6 +67,8 @@ bench-costs: .venv/dev.installed
 	$(BIN)/python -m benchmarks.costs
 	$(BIN)/python -m benchmarks.fairness
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.sampling
+	$(BIN)/python -m benchmarks.restart
 
 bench-tools: .venv/dev.installed
 	$(BIN)/python -m benchmarks.tool_calls

@@ -35,14 +35,14 @@ SCHEMA = {
 }
 
 
-def _rules(fresh, role, count):
+def rules(fresh, role, count):
     """About 25 tokens for each rule."""
-    rules = (
+    lines = (
         f"Rule {n + 1}: when a visitor asks the {role} about {TOPICS[n % 16]}, give {n % 3 + 2} "
         f"facts and mention {TOPICS[n * 7 % 16]}."
         for n in range(count)
     )
-    return SystemMessage(f"{fresh} You are a {role}.\n" + "\n".join(rules))
+    return SystemMessage(f"{fresh} You are a {role}.\n" + "\n".join(lines))
 
 
 def single(side, fresh):
@@ -55,12 +55,12 @@ def batch(side, fresh):
 
 
 def shared_prefix(side, fresh):
-    system = _rules(fresh, "guide", 36)
+    system = rules(fresh, "guide", 36)
     return side.ask_all([[system, HumanMessage(f"Tell me about {topic}.")] for topic in TOPICS], 16)
 
 
 def agents(side, fresh):
-    talks, replies = [[_rules(f"{n}{fresh}", role, 22)] for n, role in enumerate(_ROLES)], []
+    talks, replies = [[rules(f"{n}{fresh}", role, 22)] for n, role in enumerate(_ROLES)], []
     for topic in TOPICS[:4]:
         for talk in talks:
             talk.append(HumanMessage(f"Tell me about {topic}."))

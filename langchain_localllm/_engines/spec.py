@@ -1,5 +1,7 @@
 """All that the layers above know of an engine: its record, and its load options."""
 
+from __future__ import annotations
+
 import importlib
 import json
 import os
@@ -7,8 +9,9 @@ import re
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from langchain_core.utils import secret_from_env
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
@@ -17,8 +20,12 @@ from langchain_localllm._hub.lora import peft_lora
 from langchain_localllm._hub.sources import Location, Source, locate
 from langchain_localllm._runtime.request import Lora
 
+if TYPE_CHECKING:
+    from langchain_localllm._runtime.scheduling.disk_cache import DiskCache
+
 _SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _DURATION = re.compile(r"-?([\d.]+|([\d.]+(ms|s|m|h))+)")
+_DISK_BYTES = 8 << 30
 _NOT_SHAPING = ("model", "token", "progress", "verbose", "keep_alive")
 
 
@@ -91,6 +98,36 @@ class ContextOptions(LoadOptions):
         for name in model_kwargs.keys() & cls.model_fields.keys():
             raise ValueError(f"Pass {name!r} to {cls.__name__} itself, not in model_kwargs.")
         return model_kwargs
+
+
+class DiskCacheOptions(ContextOptions):
+    prefix_cache_dir: str | Path | None = Field(default=None, frozen=True)
+    """A folder in which the prefix cache outlasts the process. Its files reveal your prompts."""
+    prefix_cache_disk_bytes: int | None = Field(default=None, ge=1, frozen=True)
+    """The most that this folder's cache files take. Unset, 8 GiB."""
+
+    @field_validator("prefix_cache_dir")
+    @classmethod
+    def _as_folder(cls, folder: str | Path | None) -> str | None:
+        if folder is not None and (not folder or Path(folder).expanduser().is_file()):
+            raise ValueError(f"{os.fspath(folder)!r} is no folder. Name one; it need not exist.")
+        return None if folder is None else os.fspath(folder)
+
+    def _disk_cache(self) -> Callable[[str], DiskCache | None]:
+        """What opens it, given all that shapes a model's cache."""
+        if self.prefix_cache_dir is None:
+            if self.prefix_cache_disk_bytes:
+                raise ValueError("`prefix_cache_disk_bytes` needs a `prefix_cache_dir`.")
+            return lambda _model: None
+        if self.prefix_cache_bytes == 0 or self._is_preloaded:
+            raise ValueError(
+                "`prefix_cache_dir` needs a `prefix_cache_bytes` above 0, and a `model` that is a "
+                "path or an id, by which its files are told from another model's."
+            )
+        from langchain_localllm._runtime.scheduling.disk_cache import DiskCache
+
+        folder = Path(self.prefix_cache_dir).expanduser().absolute()
+        return partial(DiskCache, folder, self.prefix_cache_disk_bytes or _DISK_BYTES)
 
 
 Options = TypeVar("Options", bound=LoadOptions)

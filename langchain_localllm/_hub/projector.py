@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .download import download, known_files, sizes_in, snapshot_of
 from .gguf import is_side_file
-from .sources import HubId, Source
+from .sources import HubId, Source, version_of
 
 _PREFERRED = ("f16", "bf16", "q8_0", "f32")
 _NOT_OF_THE_NAME = re.compile(
@@ -21,11 +21,12 @@ _NOT_OF_THE_NAME = re.compile(
 @dataclass(frozen=True)
 class ProjectorFile:
     size: int
+    version: str
     fetch: Callable[[], Path]
 
     @classmethod
     def at(cls, path: Path) -> ProjectorFile:
-        return cls(path.stat().st_size, lambda: path)
+        return cls(path.stat().st_size, version_of(path), lambda: path)
 
 
 def find_projector(source: Source, model: Path) -> ProjectorFile | None:
@@ -36,7 +37,9 @@ def find_projector(source: Source, model: Path) -> ProjectorFile | None:
     sizes = known_files(snapshot := snapshot_of(model)) or sizes_in(snapshot)
     if not (name := _best(sizes)):
         return None
-    return ProjectorFile(sizes[name], partial(download, source, hub_id.repo, lambda _: [name]))
+    return ProjectorFile(
+        sizes[name], str(snapshot / name), partial(download, source, hub_id.repo, lambda _: [name])
+    )
 
 
 def _beside(model: str, names: list[str]) -> str | None:

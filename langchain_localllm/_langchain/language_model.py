@@ -37,6 +37,7 @@ _NOT_IDENTIFYING = {
     *BaseLanguageModel.model_fields,
     *("rate_limiter", "disable_streaming", "profile", "streaming", "token"),
     *("max_batch_size", "prefix_cache_bytes", "n_threads"),
+    *("prefix_cache_dir", "prefix_cache_disk_bytes"),
 }
 
 

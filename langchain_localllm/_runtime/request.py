@@ -184,6 +184,10 @@ class Engine(Protocol):
     def abort(self, request: Request) -> None:
         """Forget an unfinished request, without a further delta."""
 
+    def do_chore(self) -> bool:
+        """Use a moment in which nobody waits. Return whether there is more to do."""
+        return False
+
     def close(self) -> None: ...
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from langchain_core.exceptions import ModelError, ModelInvalidRequestError, ModelRateLimitError
 
@@ -139,11 +139,17 @@ class Worker:
 
     def _obey(self, engine: Engine) -> bool:
         """Run the queued commands, waiting for one if there is no work. False means stop."""
+        has_chores = True
         while not self._sinks or not self._commands.empty():
-            command = self._commands.get()
+            try:
+                command = self._commands.get(timeout=POLL_SECONDS if has_chores else None)
+            except Empty:
+                has_chores = engine.do_chore()
+                continue
             if command is None:
                 return False
             command(engine)
+            has_chores = True
             del command  # An idle worker must not keep its last caller alive.
         return True
 

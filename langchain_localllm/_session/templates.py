@@ -24,7 +24,9 @@ def template_text(template: str | Path) -> str:
         raise ValueError(
             f"{str(template)!r} is not Jinja text, a file, or one of: {', '.join(STYLES)}."
         )
-    return read_text(Path(template))
+    if not (text := read_text(Path(template))).strip():
+        raise ValueError(f"{template} is empty. Save the template in it.")
+    return text
 
 
 def formatter_for(info: ModelInfo, template: str | None, tool_format: str | None) -> Formatter:

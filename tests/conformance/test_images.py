@@ -15,12 +15,15 @@ from tests.support.pictures import COLOURS, WORDS, about
 
 
 def seeing_options(engine):
-    if not engine.batches:
-        pytest.skip("ctransformers has no vision models.")
+    if engine.name not in ("llamacpp", "transformers", "vllm"):
+        pytest.skip("This engine takes no images.")
     engine.release()
     folder = pictures.one_tile()
     model = pictures.with_projector(folder, "q8_0") if engine.name == "llamacpp" else folder
-    return {**engine.load_options(), "model": str(model)}
+    options = {**engine.load_options(), "model": str(model)}
+    if own := options.get(f"{engine.name}_kwargs"):
+        own["block_size"] = 32  # On a CPU they cache in blocks of 128, which outlast the picture.
+    return options
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +54,7 @@ def test_word_is_read_and_a_second_question_finds_the_picture_cached(chat):
     second = reader.invoke(messages := [about("What does it say?", picture)])["raw"].usage_metadata
     assert chat.profile["image_inputs"] and first["parsed"].word.upper() == "TIGER"
     assert chat.get_num_tokens_from_messages(messages) > 64
-    assert second["input_token_details"]["cache_read"] >= second["input_tokens"] - 16 > 64
+    assert second["input_token_details"]["cache_read"] >= second["input_tokens"] - 40 > 64
 
 
 @pytest.mark.slow

@@ -134,11 +134,20 @@ class Callers:
             )
 
 
+def kv_cache_bytes(engine):
+    """llama.cpp's cache doubles when it is full, up to the plan. That is use, and no leak."""
+    context = getattr(getattr(engine, "_runner", None), "_context", None)
+    sizes = re.findall(
+        r"KV buffer size = +([\d.]+)", " ".join(context.current.log) if context else ""
+    )
+    return int(sum(map(float, sizes)) * 2**20)
+
+
 def soak(llm, chat, count, monkeypatch):
-    """The process's memory after the first quarter, and at the end."""
+    """The process's memory after the first quarter, and at the end, less what its cache grew."""
     engines, step = set(), Searches.step
     monkeypatch.setattr(Searches, "step", lambda self: engines.add(self._engine) or step(self))
-    callers, kinds, memory = Callers(llm, chat), [], []
+    callers, kinds, memory, caches = Callers(llm, chat), [], [], []
     with ThreadPoolExecutor(CALLERS) as pool:
         for numbers in (range(count // 4), range(count // 4, count)):
             kinds += pool.map(callers.call, numbers, timeout=3600)
@@ -146,7 +155,10 @@ def soak(llm, chat, count, monkeypatch):
             callers.left_open.clear()
             gc.collect()
             memory.append(psutil.Process().memory_info().rss)
-    print(llm.provider, dict(Counter(kinds)), f"{len(callers.doubtful)} asked again", memory)
+            caches.append(kv_cache_bytes(*engines))
+    print(
+        llm.provider, dict(Counter(kinds)), f"{len(callers.doubtful)} asked again", memory, caches
+    )
     callers.check_doubtful_alone()
     llm.invoke("Last")
     [engine] = engines
@@ -155,7 +167,7 @@ def soak(llm, chat, count, monkeypatch):
         assert engine._cache.keys.keys() == engine._cache._idle_sizes.keys()
     else:
         assert not engine._engine.has_unfinished_requests()
-    return memory
+    return memory[0], memory[1] - (caches[1] - caches[0])
 
 
 @pytest.fixture

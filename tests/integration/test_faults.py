@@ -160,6 +160,13 @@ def test_config_files_with_a_bom_are_read_or_named(tmp_path):
     generation.write_text('{"do_sample": true,\n"top_k": 7}', "utf-8-sig", newline="\r\n")
     with HuggingFacePipeline(model=folder) as llm:
         assert llm._lease().info.sampling_defaults["top_k"] == 7
+    generation.write_text('{"do_sample": true, "top_k": 7.0, "temperature": "0.5"}')
+    with HuggingFacePipeline(model=folder, max_tokens=1) as llm:
+        assert llm._lease().info.sampling_defaults == {"top_k": 7, "temperature": 0.5}
+        assert llm.invoke("Hi")
+    generation.write_text('{"do_sample": true, "temperature": NaN}')
+    with pytest.raises(ValueError, match="temperature=nan"):
+        HuggingFacePipeline(model=folder)
     generation.write_text('{"top_k": 7')
     with pytest.raises(ModelInvalidRequestError, match=generation.name):
         HuggingFacePipeline(model=folder)

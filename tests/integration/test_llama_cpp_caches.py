@@ -122,3 +122,10 @@ def test_no_architecture_aborts_or_gives_other_logits():
     sweep = assert_runs("import tests.support.llama_cpp_sweep as s; s.main()", timeout=3600)
     outcomes = dict(line.split(" ", 1) for line in sweep.stdout.splitlines())
     assert outcomes["deepseek4-moe"] == "right" and set(outcomes.values()) == {"right", "refused"}
+
+
+def test_long_rope_keeps_one_context_whose_size_chooses_its_factors():
+    with LlamaCpp(model=tiny_gguf("phi3"), **SHORT, logprobs=2) as llm:
+        before = info(llm, "Hi")
+        llm.invoke(SENTENCE * 260)
+        assert_same_but_for_a_tie(before, info(llm, "Hi"), 0.01)

@@ -1,6 +1,7 @@
 """Writes the tables in docs/ that come from the code: make docs"""
 
 import inspect
+import json
 import re
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from langchain_localllm._engines.llama_cpp.spec import (
     LlamaCppOptions,
 )
 from langchain_localllm._engines.registry import ENGINES
-from langchain_localllm._engines.spec import ContextOptions, LoadOptions
+from langchain_localllm._engines.spec import ContextOptions, DiskCacheOptions, LoadOptions
 from langchain_localllm._engines.transformers.spec import (
     EncoderOptions,
     SentenceTransformersOptions,
@@ -36,7 +37,7 @@ from tests.support import templates
 from tests.support.calls import check_hard_calls, format_of
 
 DOCS = Path(__file__).parents[2] / "docs"
-FROM_CODE = ("options.md", "loading.md", "embeddings.md", "migration.md")
+FROM_CODE = ("options.md", "loading.md", "embeddings.md", "migration.md", "models.md")
 _MIGRATED = (
     *(local.LlamaCpp, local.ChatLlamaCpp, local.LlamaCppEmbeddings),
     *(local.HuggingFacePipeline, local.ChatHuggingFace),
@@ -128,6 +129,23 @@ def template_table(check=check_hard_calls):
     return "\n".join(rows)
 
 
+def architecture_table():
+    """From the last sweep, which `make test-slow` repeats."""
+    results = json.loads(Path(__file__).with_name("transformers_sweep.json").read_bytes())
+    meanings = {
+        "batched": "Batched by us",
+        "stepped": "Stepped by us, one request to a pass",
+        "generate": "Run by `generate()`",
+        "refused": "Refused",
+        "not built": "Not checked: the sweep could not build and run a small one",
+    }
+    rows = ["| How it runs | Count | `model_type` |", "|---|---|---|"]
+    for outcome in sorted(set(results.values()), key=list(meanings).index):
+        names = [name for name, own in results.items() if own == outcome]
+        rows.append(f"| {meanings[outcome]} | {len(names)} | {', '.join(names)} |")
+    return "\n".join(rows)
+
+
 def _code(text):
     shown = text.split("\n")[0].replace("|", "\\|")
     return shown and f"`{shown}`"
@@ -141,6 +159,8 @@ def code_tables():
         "engines": engine_table(),
         "repetition": option_table(RepetitionLimits),
         "load": option_table(LoadOptions, ContextOptions, LocalLanguageModel, LocalChatModel),
+        "disk": option_table(DiskCacheOptions),
+        "architectures": architecture_table(),
         "llamacpp": option_table(GgufOptions, LlamaCppOptions),
         "transformers": option_table(TransformersOptions),
         "vllm": option_table(ServingOptions, VllmOptions, AphroditeOptions),

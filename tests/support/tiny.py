@@ -86,6 +86,17 @@ _MODELS = {
             sliding_window=128,
         )
     ),
+    "phi3": lambda: hf.Phi3ForCausalLM(
+        hf.Phi3Config(
+            **{**TEXT, "max_position_embeddings": 16384},
+            original_max_position_embeddings=4096,
+            rope_parameters={
+                "rope_type": "longrope",
+                "short_factor": [1.0] * 16,
+                "long_factor": [4.0] * 16,
+            },
+        )
+    ),
     "qwen3_moe": lambda: hf.Qwen3MoeForCausalLM(
         hf.Qwen3MoeConfig(
             **TEXT, head_dim=32, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32

@@ -85,7 +85,7 @@ def test_images_keep_their_places_in_every_role(content):
 
 
 def test_reasoning_and_a_schema_beside_an_image():
-    chat = seeing(templates.THINKER, '<think>\nHm.\n</think>\n\n{"a": 1}')
+    chat = seeing(templates.THINKER, '<ponder>Hm.</ponder>{"a": 1}')
     reply = chat.invoke([about("?", wide(5))], response_format={"type": "json_object"})
     assert (reply.text, reply.content_blocks[0]["reasoning"]) == ('{"a": 1}', "Hm.")
     assert "(5)?" in chat.script.last_prompt

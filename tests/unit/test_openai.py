@@ -134,7 +134,7 @@ def test_text_completion():
             {**chunk, "choices": [{**choice, "finish_reason": choice["finish_reason"] or "stop"}]}
         )
     assert (texts, reasons) == (["on"] * 4, ["length"] * 4)
-    assert Completion.model_validate(last).usage.total_tokens == 15
+    assert Completion.model_validate(last).usage.total_tokens == 14
 
 
 def test_suffix_fills_a_gap_where_the_model_can():

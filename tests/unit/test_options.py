@@ -133,3 +133,13 @@ def test_tracing_parameters(make):
         "ls_stop": ["x"],
     }
     assert "hf_secret" not in repr(model) + dumps(model) + repr(model._identifying_params)
+
+
+@pytest.mark.parametrize(
+    ("saved", "cause"),
+    [("\n", "is empty"), ('// exported\n{"chat_template": "{{ messages }}"}', "damaged")],
+)
+def test_template_file_that_would_be_misread_is_named(tmp_path, saved, cause):
+    (file := tmp_path / "chat_template.json").write_text(saved)
+    with pytest.raises((ValueError, ModelInvalidRequestError), match=cause):
+        scripted_chat("", "ok", chat_template=file)

@@ -200,7 +200,7 @@ def named_templates(text: str) -> dict[str, str]:
     try:
         config = json.loads(text.removeprefix("\ufeff"))
     except (ValueError, RecursionError):
-        if re.match(r'\ufeff?\s*\{\s*"chat_template"', text):
+        if re.search(r'"chat_template"\s*:', text):
             raise ModelInvalidRequestError(
                 "`chat_template` is JSON that is cut short or damaged."
             ) from None

@@ -14,11 +14,12 @@ from typing import Any, TypeVar
 from langchain_core.exceptions import ModelInvalidRequestError
 
 from langchain_localllm._common.checks import refuse_unknown
-from langchain_localllm._hub.gguf import find_gguf
+from langchain_localllm._hub.gguf import find_gguf, parts_of
 from langchain_localllm._hub.projector import ProjectorFile, find_projector
 from langchain_localllm._hub.sources import Source, locate, version_of
 from langchain_localllm._runtime.loaded import LoadedModel, ModelInfo
 from langchain_localllm._runtime.sampling.grammar import GrammarCompiler
+from langchain_localllm._runtime.scheduling.disk_cache import DiskCache
 from langchain_localllm._runtime.scheduling.runner import SchedulerConfig
 from langchain_localllm._runtime.scheduling.scheduler import Scheduler
 
@@ -58,8 +59,11 @@ def loader(options: LlamaCppOptions) -> Loader[LoadedModel]:
     path = find_gguf(source)
     draft = find_gguf(Source(locate(str(name)), token=source.token)) if name else None
     own, key = detach(options, LlamaCppOptions)
-    load = as_asked(options, partial(_load, path, draft, _projector(options, path), own))
-    return Loader((key, version_of(path), draft and version_of(draft)), load)
+    projector = _projector(options, path)
+    load = as_asked(options, partial(_load, path, draft, projector, own._disk_cache(), own))
+    return Loader(
+        (key, version_of(path), draft and version_of(draft), projector and projector.version), load
+    )
 
 
 def _projector(options: LlamaCppOptions, model: Path) -> ProjectorFile | None:
@@ -98,7 +102,11 @@ def warn_once_of_unused_gpu() -> None:
 
 
 def _load(
-    path: Path, draft: Path | None, projector: ProjectorFile | None, options: LlamaCppOptions
+    path: Path,
+    draft: Path | None,
+    projector: ProjectorFile | None,
+    open_disk: Callable[[str], DiskCache | None],
+    options: LlamaCppOptions,
 ) -> LoadedModel:
     metadata = native.read_metadata(path)
     trained, engine, vision = footprint.trained_context(metadata), None, None
@@ -113,7 +121,10 @@ def _load(
             if draft and not runner.config.max_speculating:
                 raise ValueError("This model cannot take back a draft. Leave `draft_model` unset.")
             drafts = _draft_runner(draft, options, layout, vocabulary) if draft else None
-            engine = Scheduler(runner, vocabulary, drafts)
+            disk = open_disk(
+                _identity(path, projector, options, _has_long_rope(metadata) and layout.pool)
+            )
+            engine = Scheduler(runner, vocabulary, drafts, disk=disk)
         except BaseException:
             runner.close()
             raise
@@ -130,6 +141,15 @@ def _load(
         vision_advice="If it is a vision model, name its projector as `mmproj`.",
     )
     return LoadedModel(engine, info)
+
+
+def _identity(
+    path: Path, projector: ProjectorFile | None, options: LlamaCppOptions, rope_context: int
+) -> str:
+    """llama.cpp would take the state of any model of the same shape."""
+    files = [version_of(path.with_name(name)) for name in parts_of(path.name)]
+    cache = options.type_k, options.type_v, options.flash_attn, sorted(options.model_kwargs.items())
+    return repr([files, projector and projector.version, cache, rope_context, native.RELEASE])
 
 
 def _describe(plan: Plan) -> str:
@@ -195,7 +215,11 @@ def _start(
     # PLaMo 2 writes its state to the wrong place, or aborts, when a pass has several sequences.
     mixes = metadata["general.architecture"] != "plamo2"
     threads, n_ubatch = parameters.threads(options), context.current.n_ubatch
-    vision = projector and MtmdVision(projector.fetch, weights, threads, n_ubatch, on_gpu=on_gpu)
+    vision = (
+        MtmdVision(projector.fetch, weights, threads, n_ubatch, on_gpu=on_gpu)
+        if projector
+        else None
+    )
     runner = LlamaRunner(
         weights, context, config, on_gpu=on_gpu, mixes_sequences=mixes, vision=vision
     )
@@ -209,7 +233,12 @@ def _has_long_rope(metadata: Mapping[str, Any]) -> bool:
 
 def _as_draft(options: LlamaCppOptions, n_ctx: int | None = None) -> LlamaCppOptions:
     unset = dict.fromkeys(("draft_model", "n_cpu_moe", "override_tensor"))
-    alone = {"n_ctx": n_ctx, "max_batch_size": 1, "prefix_cache_bytes": 0, "model_kwargs": {}}
+    alone: dict[str, Any] = {
+        "n_ctx": n_ctx,
+        "max_batch_size": 1,
+        "prefix_cache_bytes": 0,
+        "model_kwargs": {},
+    }
     layers = {"n_gpu_layers": 0 if options.n_gpu_layers == 0 else None}
     return options.model_copy(update=unset | alone | layers)
 

@@ -21,6 +21,7 @@ from . import ggml
 from .interface import check_interface
 
 _logger = logging.getLogger("langchain_localllm.llama_cpp")
+RELEASE = lib.__version__
 _LOG_LEVEL_ERROR = 4
 _recording = threading.local()
 _errors: deque[str] = deque(maxlen=6)
@@ -233,7 +234,7 @@ class Weights:
 def _load_failure(path: Path, reason: str) -> ModelInvalidRequestError:
     if "unknown model architecture" in reason or "unknown pre-tokenizer" in reason:
         advice = (
-            f"llama-cpp-python {lib.__version__} does not know this architecture: upgrade it, "
+            f"llama-cpp-python {RELEASE} does not know this architecture: upgrade it, "
             "or run the original checkpoint with ChatHuggingFace."
         )
     elif "alloc" in reason:

@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Sequence
 
+import numpy as np
+
 from langchain_localllm._runtime.prompt import position_of
 from langchain_localllm._runtime.request import Request
 from langchain_localllm._runtime.sampling.sampler import Sampler
@@ -12,6 +14,8 @@ from langchain_localllm._runtime.scheduling.runner import (
     ForksCache,
     Rows,
     Runner,
+    SavedCache,
+    SavesCache,
     SchedulerConfig,
 )
 
@@ -25,7 +29,7 @@ _MOST_MIXED_CELLS = 1024
 _SHORT_ENTRY = 8
 
 
-class LlamaRunner(Runner, ForksCache):
+class LlamaRunner(Runner, ForksCache, SavesCache):
     def __init__(
         self,
         weights: Weights,
@@ -126,6 +130,15 @@ class LlamaRunner(Runner, ForksCache):
     def size_of(self, slot: int) -> int:
         is_budgeted = self.config.prefix_cache_bytes < sys.maxsize  # Measuring walks every cell.
         return self._context.current.state_size(slot) if is_budgeted else 0
+
+    def save(self, slot: int) -> SavedCache:
+        facts = self._lengths[slot], self._shifts[slot]
+        return SavedCache(facts, self._context.current.state(slot).data)
+
+    def restore(self, slot: int, saved: SavedCache) -> None:
+        state = np.frombuffer(saved.data, np.uint8)
+        self._context.run(slot, lambda context: context.restore(slot, state))
+        self._lengths[slot], self._shifts[slot] = saved.facts
 
     def prepare(self, request: Request) -> Sampler:
         if request.lora:

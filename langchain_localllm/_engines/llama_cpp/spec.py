@@ -9,7 +9,7 @@ from pydantic import Field, field_validator
 from langchain_localllm._hub.lora import gguf_lora
 from langchain_localllm._hub.sources import HubId, Location
 
-from ..spec import SCHEDULER_OPTIONS, Claim, ContextOptions, EngineSpec, LoadOptions
+from ..spec import SCHEDULER_OPTIONS, Claim, DiskCacheOptions, EngineSpec, LoadOptions
 
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"]
 
@@ -25,7 +25,7 @@ class GgufOptions(LoadOptions):
     """Keep the weights from being swapped out."""
 
 
-class LlamaCppOptions(ContextOptions, GgufOptions):
+class LlamaCppOptions(DiskCacheOptions, GgufOptions):
     flash_attn: bool | None = Field(default=None, frozen=True)
     """Unset, flash attention is used where the device has it."""
     type_k: CacheType = Field(default="f16", frozen=True)

@@ -1,7 +1,8 @@
 """Stacks, splits and copies transformers' caches. A stack pads its rows on the left."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy, deepcopy
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -205,3 +206,22 @@ def _rebuild(caches: Sequence[Cache], length: int, tokens: Combine, states: Comb
             layer.cumulative_length_linear = layer.cumulative_length_linear.new_tensor(length)
         result.layers.append(layer)
     return result
+
+
+def named_tensors(cache: Cache) -> dict[str, torch.Tensor]:
+    """All that differs between the sequences of a cache that can be stacked."""
+    return {name: place[key] for name, place, key in _places(cache)}
+
+
+def with_tensors(used: Cache, tensors: Mapping[str, torch.Tensor], length: int) -> Cache:
+    """`used` is any cache of the same model that has held a token. It is overwritten."""
+    for name, place, key in _places(used):
+        place[key] = tensors[name].to(place[key].device)
+    return _rebuild([used], length, itemgetter(0), itemgetter(0))
+
+
+def _places(cache: Cache) -> Iterator[tuple[str, Any, Any]]:
+    for index, fields in enumerate(map(vars, cache.layers)):
+        places = [(name, fields, name) for name in _PER_TOKEN if name in fields]
+        places += [(n, fields[n], key) for n in _PER_SEQUENCE for key in fields.get(n, ())]
+        yield from ((f"{index}.{n}.{key}", at, key) for n, at, key in places if at[key] is not None)

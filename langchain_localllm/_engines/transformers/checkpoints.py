@@ -17,7 +17,7 @@ from langchain_core.exceptions import ModelInvalidRequestError, ModelNotFoundErr
 from safetensors import SafetensorError
 from transformers.quantizers import AutoHfQuantizer
 
-from langchain_localllm._hub.sources import read_json
+from langchain_localllm._hub.sources import read_json, version_of
 
 from .. import hardware
 from ..spec import require_engine
@@ -42,13 +42,16 @@ class Checkpoint:
     tokenizer: Any = None
 
 
-def load_checkpoint(checkpoint: Checkpoint) -> tuple[Any, Any, Callable[[], Any] | None]:
-    """The model, its tokenizer, and for a model that can see, what loads its processor."""
+def load_checkpoint(checkpoint: Checkpoint) -> tuple[Any, Any, Callable[[], Any] | None, str]:
+    """The model, its tokenizer, what loads its image processor, and the version of its files."""
     name, hub_kwargs = checkpoint.name, checkpoint.hub_kwargs
     base = _base_of_adapter(name, hub_kwargs)
     # An adapter's revision says nothing about its base.
     base_kwargs = {**hub_kwargs, "revision": None} if base else hub_kwargs
     config = _load_config(base or name, base_kwargs)
+    files = [_find_file(base or name, "config.json", base_kwargs)]
+    files += [_find_file(name, "adapter_config.json", hub_kwargs)] if base else []
+    version = repr([version_of(file.parent) for file in files if isinstance(file, Path)])
     sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and any(
         isinstance(_find_file(base or name, file, base_kwargs), Path) for file in _PROCESSOR_FILES
     )
@@ -61,10 +64,10 @@ def load_checkpoint(checkpoint: Checkpoint) -> tuple[Any, Any, Callable[[], Any]
     if base and not isinstance(_find_file(name, "tokenizer_config.json", hub_kwargs), Path):
         name, hub_kwargs = base, base_kwargs
     if checkpoint.tokenizer is not None:
-        return model, checkpoint.tokenizer, processor
+        return model, checkpoint.tokenizer, processor, version
     # With mistral-common installed, a Mistral would get a tokenizer that has no token table.
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, mistral_format=False, **hub_kwargs)
-    return model, tokenizer, processor
+    return model, tokenizer, processor, version
 
 
 def _find_file(name: str, file: str, hub_kwargs: Mapping[str, Any]) -> Path | Exception:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import transformers as hf
+from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from langchain_localllm._runtime.request import Hooks
 
@@ -51,7 +52,14 @@ def sampling_defaults(config: Any) -> dict[str, Any]:
     found = {name: getattr(config, name, None) for name in SAMPLING}
     if config.do_sample is False:
         found["temperature"] = 0.0
-    return {name: value for name, value in found.items() if value is not None}
+    return {name: _number(name, value) for name, value in found.items() if value is not None}
+
+
+def _number(name: str, value: Any) -> Any:
+    try:
+        return TypeAdapter(int if name == "top_k" else FiniteFloat).validate_python(value)
+    except ValidationError:
+        raise ValueError(f"generation_config.json has {name}={value!r}. Give a number.") from None
 
 
 def processors(config: Any, prompt_length: int, ends: list[int]) -> Hooks:

@@ -19,6 +19,7 @@ from langchain_localllm._hub.errors import explain_hub_errors
 from langchain_localllm._hub.sources import checkpoint_name, identity, version_of
 from langchain_localllm._runtime.loaded import LoadedModel, ModelInfo
 from langchain_localllm._runtime.sampling.grammar import GrammarCompiler
+from langchain_localllm._runtime.scheduling.disk_cache import DiskCache
 from langchain_localllm._runtime.scheduling.runner import Runner, SchedulerConfig
 from langchain_localllm._runtime.scheduling.scheduler import Scheduler
 from langchain_localllm._runtime.worker import THREAD_NAME
@@ -35,20 +36,27 @@ _logger = logging.getLogger("langchain_localllm.transformers")
 _weights: weakref.WeakValueDictionary[Hashable, Weights] = weakref.WeakValueDictionary()
 
 _AT_ITS_LIMIT = "choose a model with a longer context, since `n_ctx` is at this one's limit"
+_OF_A_CONTEXT = (
+    "n_ctx",
+    "max_batch_size",
+    "prefix_cache_bytes",
+    "prefix_cache_dir",
+    "prefix_cache_disk_bytes",
+)
 _UNSTATED_CONTEXT = 32768
 _MOST_IDLE_BYTES = 2 << 30
 
 
-_Opener = Callable[[], tuple[Any, Any, Any]]
+_Opener = Callable[[], tuple[Any, ...]]
 
 _HUB_KWARGS = ("cache_dir", "local_files_only", "subfolder")
 
 
 def loader(options: TransformersOptions) -> Loader[LoadedModel]:
     key, opener = _users_model(options) if options._is_preloaded else _checkpoint(options)
-    context = options.n_ctx, options.max_batch_size, options.prefix_cache_bytes
+    context = [getattr(options, name) for name in _OF_A_CONTEXT]
     own, _ = detach(options, TransformersOptions)
-    return Loader((key, context), partial(_load, key, opener, own))
+    return Loader((key, *context), partial(_load, key, opener, own._disk_cache(), own))
 
 
 def _users_model(options: TransformersOptions) -> tuple[Hashable, _Opener]:
@@ -79,7 +87,12 @@ def _checkpoint(options: TransformersOptions) -> tuple[Hashable, _Opener]:
     return key, partial(load_checkpoint, checkpoint)
 
 
-def _load(key: Hashable, opener: _Opener, options: TransformersOptions) -> LoadedModel:
+def _load(
+    key: Hashable,
+    opener: _Opener,
+    open_disk: Callable[[str], DiskCache | None],
+    options: TransformersOptions,
+) -> LoadedModel:
     name, weights = str(options.model), _weights.get(key)
     if weights is None:
         with quiet(options.progress), explain_hub_errors(name):
@@ -93,6 +106,10 @@ def _load(key: Hashable, opener: _Opener, options: TransformersOptions) -> Loade
     if not options._is_preloaded:  # A pipeline's settings have become options.
         config = weights.model.generation_config
         generation_config.warn_of_refused(config, name, runs_generate=not weights.can_step)
+    if options.prefix_cache_dir and not (
+        weights.can_step and caches.can_stack(weights.new_cache())
+    ):
+        raise ValueError(f"The cache of {name} cannot be saved. Leave `prefix_cache_dir` unset.")
     runner = _runner(options, weights)
     n_ctx = options.n_ctx or trained or _UNSTATED_CONTEXT
     info = ModelInfo(
@@ -102,7 +119,7 @@ def _load(key: Hashable, opener: _Opener, options: TransformersOptions) -> Loade
         context_advice="raise `n_ctx`" if n_ctx != trained else _AT_ITS_LIMIT,
         max_running=runner.config.max_running,
         chat_templates=weights.tokenizer.chat_template
-        or (weights.vision and weights.vision.chat_template),
+        or getattr(weights.vision, "chat_template", None),
         sampling_defaults=generation_config.sampling_defaults(weights.model.generation_config),
         memory_plan=f"{weights.model.get_memory_footprint() / 1e9:.2f} GB of weights in "
         f"{weights.model.dtype} on {weights.model.device}; the KV cache grows with use",
@@ -110,7 +127,9 @@ def _load(key: Hashable, opener: _Opener, options: TransformersOptions) -> Loade
         vision_advice=weights.vision_advice,
     )
     on_idle = runner.return_freed_memory if isinstance(runner, TransformersRunner) else None
-    return LoadedModel(Scheduler(runner, weights.vocabulary, on_idle=on_idle), info)
+    shaping = weights.version, weights.model.dtype, sorted(options.model_kwargs.items())
+    disk = open_disk(repr([shaping, transformers.__version__]))
+    return LoadedModel(Scheduler(runner, weights.vocabulary, on_idle=on_idle, disk=disk), info)
 
 
 def _runner(options: TransformersOptions, weights: Weights) -> Runner:

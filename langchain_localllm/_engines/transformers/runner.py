@@ -4,6 +4,7 @@ import gc
 from collections.abc import Sequence
 from dataclasses import replace
 
+import safetensors.torch
 import torch
 
 from langchain_localllm._runtime.request import Request
@@ -14,6 +15,8 @@ from langchain_localllm._runtime.scheduling.runner import (
     ForksCache,
     Rows,
     Runner,
+    SavedCache,
+    SavesCache,
     SchedulerConfig,
 )
 
@@ -27,7 +30,7 @@ _LONGEST_STACKED = 32
 _TOKENS_PER_PASS = 16
 
 
-class TransformersRunner(Runner, ForksCache):
+class TransformersRunner(Runner, ForksCache, SavesCache):
     def __init__(self, weights: Weights, config: SchedulerConfig, running_bytes: int) -> None:
         self.config = config
         self._weights = weights
@@ -83,6 +86,17 @@ class TransformersRunner(Runner, ForksCache):
     def size_of(self, slot: int) -> int:
         # Asked of a slot that falls idle, which must not hold on to the whole stack.
         return caches.size_of(self._unstacked(slot))
+
+    def save(self, slot: int) -> SavedCache:
+        tensors = caches.named_tensors(self._cache_of(slot))
+        data = safetensors.torch.save({name: t.contiguous() for name, t in tensors.items()})
+        return SavedCache([list(self._tokens[slot]), slot in self._long], data)
+
+    def restore(self, slot: int, saved: SavedCache) -> None:
+        (tokens, is_long), tensors = saved.facts, safetensors.torch.load(saved.data)
+        self._alone[slot] = caches.with_tensors(self._weights.used_cache(), tensors, len(tokens))
+        self._tokens[slot] = tokens
+        self._long |= {slot} if is_long else set()
 
     def prepare(self, request: Request) -> Sampler:
         if request.lora:
@@ -180,7 +194,9 @@ class TransformersRunner(Runner, ForksCache):
         ids = torch.tensor([entry.tokens], device=device)
         positions = torch.arange(len(entry.tokens), device=device) + entry.rope_position
         vision, media = self._weights.vision, entry.media
-        of_image = vision and media and vision.inputs(media, entry.position, entry.rope_position)
+        of_image = (
+            vision.inputs(media, entry.position, entry.rope_position) if vision and media else None
+        )
         cache = self._unstacked(entry.slot)
         size = len(entry.tokens) if self._weights.resumes_in_chunks or not entry.position else 1
         for part, places in zip(ids.split(size, 1), positions[None].split(size, 1), strict=True):

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from langchain_localllm._hub.sources import HubId, Location
 
-from ..spec import SCHEDULER_OPTIONS, Claim, ContextOptions, EngineSpec, LoadOptions, is_installed
+from ..spec import SCHEDULER_OPTIONS, Claim, DiskCacheOptions, EngineSpec, LoadOptions, is_installed
 
 Dtype = Annotated[
     Literal["auto", "float32", "float16", "bfloat16"],
@@ -15,7 +15,7 @@ Dtype = Annotated[
 ]
 
 
-class TransformersOptions(ContextOptions):
+class TransformersOptions(DiskCacheOptions):
     dtype: Dtype | None = Field(default=None, frozen=True)
     """Unset, float32 on a CPU and half precision on a GPU. "auto" keeps the checkpoint's."""
     device_map: str | int | dict[str, Any] | None = Field(default=None, frozen=True)

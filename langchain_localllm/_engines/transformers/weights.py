@@ -23,9 +23,13 @@ _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 
 class Weights:
     def __init__(
-        self, model: Any, tokenizer: Any, processor: Callable[[], Any] | None = None
+        self,
+        model: Any,
+        tokenizer: Any,
+        processor: Callable[[], Any] | None = None,
+        version: str = "",
     ) -> None:
-        self.model, self.tokenizer = model, tokenizer
+        self.model, self.tokenizer, self.version = model, tokenizer, version
         self.text_config = model.config.get_text_config(decoder=True)
         self.has_encoder = bool(model.config.is_encoder_decoder)
         ends = model.generation_config.eos_token_id
@@ -60,6 +64,10 @@ class Weights:
 
     def new_cache(self) -> Any:
         return caches.new(self.model.config)
+
+    def used_cache(self) -> Any:
+        """One that has held tokens, and so has all of its tensors."""
+        return deepcopy(self._used_cache)
 
     def load_lora(self, lora: Lora) -> None:
         with self._running:
@@ -129,6 +137,7 @@ class Weights:
             self.forward(ids, ids, None, cache := self.new_cache())
         except (AttributeError, TypeError, LookupError, ValueError):
             return False
+        self._used_cache = cache
         return caches.size_of(cache) > 0
 
     def _can_stack(self) -> bool:

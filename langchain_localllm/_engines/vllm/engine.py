@@ -11,7 +11,15 @@ from langchain_core.exceptions import ModelError, ModelInvalidRequestError
 
 from langchain_localllm._hub.lora import check_width
 from langchain_localllm._runtime.output.processor import OutputProcessor
-from langchain_localllm._runtime.request import Delta, Event, Lora, Request, SampledToken, nan_error
+from langchain_localllm._runtime.request import (
+    Delta,
+    Engine,
+    Event,
+    Lora,
+    Request,
+    SampledToken,
+    nan_error,
+)
 from langchain_localllm._runtime.sampling.grammar import Grammar
 from langchain_localllm._runtime.vocabulary import Vocabulary
 
@@ -30,7 +38,7 @@ class _Sequence:
     """The name that the engine gives it inside."""
 
 
-class VllmEngine:
+class VllmEngine(Engine):
     def __init__(
         self,
         package: str,

@@ -154,7 +154,9 @@ def load(
         ) from error
     vision: Any = None
     advice = ""
-    if config.is_multimodal_model and config.multimodal_config.get_limit_per_prompt("image"):
+    if package == "aphrodite":  # In our tests, SmolVLM's first image ends its engine.
+        advice = "ChatAphrodite takes no images. For a vision model, use ChatVLLM."
+    elif config.is_multimodal_model and config.multimodal_config.get_limit_per_prompt("image"):
         where = {"revision": config.revision, "trust_remote_code": config.trust_remote_code}
         processor = partial(load_processor, name, config.hf_config, {**where, "token": token})
         vision, advice = find_vision(lambda: EngineVision(processor(), config.hf_config, None))

@@ -175,6 +175,9 @@ class Searches:
                 events += self._record(search, request, delta)
         return events
 
+    def do_chore(self) -> bool:
+        return self._engine.do_chore()
+
     def close(self) -> None:
         self._engine.close()
 

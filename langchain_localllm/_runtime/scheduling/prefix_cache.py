@@ -33,6 +33,8 @@ class PrefixCache:
         self._loras: dict[int, Lora | None] = {}
         self._common: set[int] = set()  # Snapshots that several conversations go on from.
         self.keys: dict[int, list[CacheKey]] = {}
+        self.unsaved: dict[int, Lora | None] = {}
+        """The idle slots that have not been offered to the disk."""
 
     def overlaps(self, wanted: list[CacheKey], lora: Lora | None) -> dict[int, int]:
         """How many tokens each slot shares with `wanted`, whether or not it can give them."""
@@ -53,6 +55,7 @@ class PrefixCache:
             if cannot_fork or (length == len(self.keys[source]) and source not in self._common):
                 del self._idle_sizes[source]
                 self._common.discard(source)
+                self.unsaved.pop(source, None)
                 self.rewind(source, length)
                 return source
             self._idle_sizes[source] = self._idle_sizes.pop(source)
@@ -63,7 +66,7 @@ class PrefixCache:
         if length == len(self.keys[slot]):
             return
         rolls_back = is_draft and self._runner.config.longest_rollback
-        if self._rewinder and (rolls_back or self._can_resume(slot, length)):
+        if self._rewinder and length and (rolls_back or self._can_resume(slot, length)):
             with suppress(RuntimeError):
                 self._rewinder.rewind(slot, length)
                 del self.keys[slot][length:]
@@ -92,7 +95,7 @@ class PrefixCache:
         if size > budget:
             self.release(slot)
             return
-        self._idle_sizes[slot] = size
+        self._idle_sizes[slot], self.unsaved[slot] = size, lora
         while sum(self._idle_sizes.values()) > budget:
             self.evict()
 
@@ -105,6 +108,7 @@ class PrefixCache:
 
     def release(self, slot: int) -> None:
         self._idle_sizes.pop(slot, None)
+        self.unsaved.pop(slot, None)
         self._common.discard(slot)
         del self.keys[slot], self._loras[slot]
         self._free.append(slot)

@@ -105,3 +105,22 @@ class ForksCache(RewindsCache, Protocol):
 
     def fork(self, source: int, target: int, length: int) -> None:
         """Give the empty `target` the first `length` tokens of `source`."""
+
+
+@dataclass(frozen=True)
+class SavedCache:
+    facts: Any
+    """What the runner needs beside the data, as JSON."""
+    data: bytes | memoryview
+
+
+@runtime_checkable
+class SavesCache(RewindsCache, Protocol):
+    """With these, the prefix cache can also live on disk."""
+
+    def save(self, slot: int) -> SavedCache: ...
+
+    def restore(self, slot: int, saved: SavedCache) -> None:
+        """Into an empty slot."""
+
+    def release(self, slot: int) -> None: ...

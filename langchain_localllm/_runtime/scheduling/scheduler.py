@@ -8,8 +8,10 @@ from langchain_core.exceptions import ContextOverflowError, ModelError
 
 from ..request import Delta, Event, Request
 from ..vocabulary import Vocabulary
+from .disk_cache import DiskCache
+from .persistence import Persistence
 from .prefix_cache import PrefixCache, common_length
-from .runner import LONGEST_DRAFT, BatchEntry, CacheFullError, Rows, Runner
+from .runner import LONGEST_DRAFT, BatchEntry, CacheFullError, Rows, Runner, SavesCache
 from .sequence import SequenceState
 from .speculative import DraftModel, ModelDrafter, PromptLookupDrafter
 
@@ -28,6 +30,7 @@ class Scheduler:
         vocabulary: Vocabulary,
         draft_runner: Runner | None = None,
         on_idle: Callable[[], None] | None = None,
+        disk: DiskCache | None = None,
     ) -> None:
         self._on_idle = on_idle
         self._runner = runner
@@ -35,6 +38,10 @@ class Scheduler:
         self._vocabulary = vocabulary
         self._draft_model = draft_runner and DraftModel(draft_runner, len(vocabulary.pieces))
         self._cache = PrefixCache(runner)
+        self._persistence = None
+        if disk and isinstance(runner, SavesCache):
+            rewinds = not self._config.needs_snapshots
+            self._persistence = Persistence(disk, runner, self._cache, rewinds=rewinds)
         # A request that has never run has no sequence yet, so a long queue costs little memory.
         self._waiting: OrderedDict[Request, SequenceState | None] = OrderedDict()
         self._running: dict[int, SequenceState] = {}  # by slot, oldest first
@@ -65,7 +72,12 @@ class Scheduler:
             return events + [self._fail(slot, _engine_failure(cause)) for slot in failed]
         return events + self._record_all(batch, logits)
 
+    def do_chore(self) -> bool:
+        return bool(self._persistence and self._persistence.save_next())
+
     def close(self) -> None:
+        if self._persistence:
+            self._persistence.close()
         self._vocabulary.close()
         if self._draft_model:
             self._draft_model.runner.close()
@@ -123,6 +135,8 @@ class Scheduler:
         found = self._cache.overlaps(sequence.cache_keys[:-1], lora)
         overlaps = {slot: prompt.unsplittable_at(length).start for slot, length in found.items()}
         slot = self._cache.acquire(overlaps, lora)
+        if self._persistence:
+            self._persistence.restore(slot, prompt, sequence.cache_keys[:-1], lora)
         self._running[slot] = sequence
         held, sequence.prefill_length = len(self._cache.keys[slot]), self._uncomputed(slot)
         if sequence.reply.tokens:
