@@ -16,6 +16,7 @@ SERVING := vllm aphrodite
 UV := $(BIN)/uv --quiet --system-certs
 FIND_LINKS := $(addprefix --find-links ,$(PIP_FIND_LINKS))
 SERVING_TESTS := tests/conformance tests/serving
+SHORT_SERVING := --quiet -p no:cacheprovider -m short $(SERVING_TESTS)
 
 .PHONY: demo test test-slow test-toy-engine test-engines test-engines-short soak fuzz lint docs
 .PHONY: bench bench-costs bench-tools
@@ -36,10 +37,11 @@ test-engines: .venv/dev.installed $(SERVING:%=.venv/%/installed)
 	$(BIN)/pytest -m "not soak" tests/conformance
 	for name in $(SERVING); do .venv/$$name/bin/pytest -m "not soak" $(SERVING_TESTS) || exit; done
 
+# Side by side, so that each engine starts once.
 test-engines-short: $(SERVING:%=.venv/%/installed)
-	for name in $(SERVING); do \
-		.venv/$$name/bin/pytest $(IN_PARALLEL) -m short $(SERVING_TESTS) || exit; \
-	done
+	LOCALLLM_TEST_SHARE=0/2 .venv/vllm/bin/pytest $(SHORT_SERVING) & vllm=$$!; \
+	LOCALLLM_TEST_SHARE=1/2 .venv/aphrodite/bin/pytest $(SHORT_SERVING); aphrodite=$$?; \
+	wait $$vllm && exit $$aphrodite
 
 soak: .venv/dev.installed .venv/vllm/installed
 	$(BIN)/pytest -s -m soak tests/conformance
@@ -53,7 +55,9 @@ fuzz: .venv/dev.installed
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	for platform in linux darwin win32; do $(BIN)/mypy --platform $$platform || exit; done
+	for platform in linux darwin win32; do \
+		$(BIN)/mypy --platform $$platform --cache-dir .mypy_cache/$$platform || exit; \
+	done
 
 # Such as: make bench ARGS="--gguf my.gguf --checkpoint owner/repo --out results"
 bench: .venv/bench/installed .venv/vllm/installed

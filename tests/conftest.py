@@ -11,10 +11,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 # Engines spin while they wait for their threads, so workers must not share cores.
-if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
-    worker = int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw"))
+share = os.environ.pop("LOCALLLM_TEST_SHARE", None)  # "1/2" is the second of two.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    share = "{PYTEST_XDIST_WORKER}/{PYTEST_XDIST_WORKER_COUNT}".format_map(os.environ)
+if share and hasattr(os, "sched_setaffinity"):
+    worker, workers = map(int, share.removeprefix("gw").split("/"))
     cores = sorted(os.sched_getaffinity(0))
-    own = cores[worker :: int(os.environ["PYTEST_XDIST_WORKER_COUNT"])] or cores
+    own = cores[worker::workers] or cores
     os.sched_setaffinity(0, own)
     os.environ["OMP_NUM_THREADS"] = str(len(own))
 

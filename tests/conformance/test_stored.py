@@ -11,8 +11,6 @@ from langchain_core.runnables import RunnableBinding
 
 from tests.stored import make
 
-pytestmark = pytest.mark.short
-
 RELEASES = [path for path in (Path(__file__).parents[1] / "stored").glob("*.*") if path.is_dir()]
 LOOP = "Sam, Tom, Sam, Tom, Sam, Tom, Sam, Tom,"
 
@@ -65,6 +63,16 @@ def test_pickles_and_dumps_of_a_release(engine, release):
         pytest.skip("That release did not have this engine.")
     assert_all_answer(engine, pickle.loads(stored.read_bytes()))
     assert_all_answer(engine, undumped(engine, upgraded(stored.with_suffix(".json").read_text())))
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_pickles_of_a_release_open_without_starting_the_engine_again(engine, release):
+    if not (stored := release / f"{engine.name}.pickle").exists():
+        pytest.skip("That release did not have this engine.")
+    found = pickle.loads(stored.read_bytes())
+    assert type(found["chat"]) is engine.chat_class and found["llm"].stop_on_repetition is True
+    assert type(found["chat"]).model_fields.keys() <= vars(found["chat"]).keys()
 
 
 def test_pickles_name_nothing_private_and_dumps_leave_nothing_out(engine):

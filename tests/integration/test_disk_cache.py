@@ -15,6 +15,7 @@ from tests.integration.test_architectures import CACHES, load_options
 from tests.integration.test_speedups import SENTENCE
 from tests.integration.test_vision import opened
 from tests.support.engines import LLAMA_CPP, TRANSFORMERS, assert_same_but_for_a_tie
+from tests.support.loras import write_lora
 from tests.support.pictures import about, noise
 from tests.support.processes import run_python, until
 from tests.support.tiny import tiny_gguf
@@ -166,3 +167,11 @@ def test_open_model_saves_while_it_is_idle(tmp_path):
 def test_options_that_cannot_work_are_refused(options, advice):
     with pytest.raises(ValidationError, match=advice):
         ChatLlamaCpp(model=tiny_gguf("llama"), **options)
+
+
+@ON_BOTH
+def test_lora_has_files_of_its_own(runs_on, tmp_path):
+    lora, folder = write_lora(runs_on, tmp_path / "lora"), tmp_path / "cache"
+    options = {"model": runs_on.model(), "system": ("system", SENTENCE * 4), "question": "?"}
+    cached = [start(runs_on, folder, **options, lora=own)[0] for own in (lora, False, lora)]
+    assert cached[:2] == [0, 0] and cached[2] > 64

@@ -177,3 +177,19 @@ def test_image_too_large_for_one_pass_is_refused_and_not_aborted_on():
         pytest.raises(ModelInvalidRequestError, match='"n_ubatch": 16'),
     ):
         chat.invoke([about("?", noise(0))])
+
+
+@pytest.mark.parametrize("auto", [hf.AutoModelForCausalLM, hf.AutoModelForImageTextToText])
+def test_lora_fits_whether_it_was_trained_with_the_vision_tower_or_without(auto, tmp_path):
+    import peft
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False, lora_alpha=64)
+    base = auto.from_pretrained(tiny_seeing("qwen3_5"), dtype=torch.float32)
+    (adapted := peft.get_peft_model(base, config).eval()).save_pretrained(tmp_path)
+    with opened(ChatHuggingFace, "qwen3_5") as chat:
+        ids = torch.tensor([chat.tokenize(chat.chat_format.render(["Hi"]))])
+        ours = logprobs(chat.invoke("Hi", lora=tmp_path))
+    assert ours == pytest.approx(
+        generated(adapted, {"input_ids": ids, "attention_mask": ids * 0 + 1}), abs=1e-3
+    )

@@ -31,7 +31,6 @@ from .growth import GrowingContext
 from .planning import Footprint, Layout, Memory, Overrides, Plan, is_roomy, plan_for, shortfall
 from .runner import LlamaRunner
 from .spec import GgufOptions, LlamaCppOptions
-from .vision import MtmdVision
 from .vocabulary import LlamaVocabulary
 
 _CMAKE_FLAGS = {"NVIDIA": "-DGGML_CUDA=on", "AMD": "-DGGML_HIP=on", "Apple": "-DGGML_METAL=on"}
@@ -214,12 +213,12 @@ def _start(
     )
     # PLaMo 2 writes its state to the wrong place, or aborts, when a pass has several sequences.
     mixes = metadata["general.architecture"] != "plamo2"
-    threads, n_ubatch = parameters.threads(options), context.current.n_ubatch
-    vision = (
-        MtmdVision(projector.fetch, weights, threads, n_ubatch, on_gpu=on_gpu)
-        if projector
-        else None
-    )
+    vision = None
+    if projector:
+        from .vision import MtmdVision  # A build may leave out the library that it loads.
+
+        threads, n_ubatch = parameters.threads(options), context.current.n_ubatch
+        vision = MtmdVision(projector.fetch, weights, threads, n_ubatch, on_gpu=on_gpu)
     runner = LlamaRunner(
         weights, context, config, on_gpu=on_gpu, mixes_sequences=mixes, vision=vision
     )

@@ -1,7 +1,10 @@
 """llama.cpp as a Runner: each slot is a sequence in one cache, and sequences share cells."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -23,7 +26,9 @@ from .context import Context
 from .growth import GrowingContext
 from .native import Weights
 from .sampler import LlamaSampler
-from .vision import MtmdVision
+
+if TYPE_CHECKING:
+    from .vision import MtmdVision
 
 _MOST_MIXED_CELLS = 1024
 _SHORT_ENTRY = 8

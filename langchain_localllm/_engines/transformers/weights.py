@@ -1,11 +1,13 @@
 """A loaded transformers model, which several workers may share, and its forward pass."""
 
 import inspect
+import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -77,7 +79,7 @@ class Weights:
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "Already found a `peft_config`")
-                    report = self.model.load_adapter(lora.path, adapter_name=name)
+                    report = self.model.load_adapter(adapter_name=name, **self._adapter(lora))
                 if unused := sorted(report.unexpected_keys):
                     raise ValueError(f"the model has no place for {unused[0]}")
             except Exception as error:
@@ -88,6 +90,20 @@ class Weights:
                     "adapter that was trained on it."
                 ) from error
             self._adapter_names[lora] = name
+
+    def _adapter(self, lora: Lora) -> dict[str, Any]:
+        """One that was trained on the text model alone lacks the vision wrapper's prefix."""
+        import peft
+
+        is_wrapper = hasattr(self.model.base_model, "language_model")
+        tensors = peft.load_peft_weights(lora.path, device="cpu") if is_wrapper else {}
+        if not any(name.startswith("base_model.model.model.layers.") for name in tensors):
+            return {"peft_model_id": lora.path}
+        inside = partial(re.sub, r"^base_model\.model\.model\.", "model.language_model.")
+        return {
+            "peft_config": peft.PeftConfig.from_pretrained(lora.path),
+            "adapter_state_dict": {inside(name): tensor for name, tensor in tensors.items()},
+        }
 
     @contextmanager
     def running(self, lora: Lora | None) -> Iterator[None]:

@@ -26,7 +26,7 @@ _logger = logging.getLogger("langchain_localllm.prefix_cache")
 # The lengths of the description and of the data, and a checksum of both.
 _HEAD = struct.Struct("<QQI")
 _SUFFIX = ".localllm-kv"
-_DAMAGE = OSError, ValueError, LookupError, TypeError, struct.error
+_DAMAGE = OSError, ValueError, LookupError, TypeError, RecursionError, struct.error
 
 
 @dataclass(frozen=True)
