@@ -1,81 +1,73 @@
-"""Times the six workloads on ours and on its peers, one side at a time: make bench"""
+"""Times the workloads on ours and on its peers, one side at a time: make bench"""
 
 import argparse
 import json
 import random
 import statistics
 from contextlib import ExitStack
-from itertools import product
 from pathlib import Path
 
 from benchmarks import report, sides
 from benchmarks.isolation import isolated
-from benchmarks.workloads import WORKLOADS
-from tests.support.models import MEDIUM, SMALL, checkpoint, gguf
+from benchmarks.workloads import GENERAL, WITH_NATIVE_TOOLS, WORKLOADS
+from tests.support.models import MEDIUM, NATIVE_TOOLS, SMALL, gguf
 
 
-def time_rounds(wanted, args):
-    """For each workload and side, the seconds of each round."""
-    times = {name: {label: [] for label in wanted} for name in args.workloads}
+def compare(model, settings, workloads, args):
+    """For each peer and workload, its rounds beside ours."""
+    names, found = [name for name in args.workloads if name in workloads], {}
+    settings = [setting for setting in settings if set(names) & set(setting.workloads)]
     with ExitStack() as stack:
-        opened = {label: stack.enter_context(isolated(*side)) for label, side in wanted.items()}
-        for round_, name in product(range(args.rounds), args.workloads):
-            fresh = f"{random.Random(f'{name}{round_}').randrange(1000, 9999)}."
-            for label in worth_timing(times[name], name):
-                seconds, texts = opened[label](WORKLOADS[name], fresh)
-                if seconds is None:
-                    print(f"{name}, {label}: {texts[0]}", flush=True)
-                    continue
-                times[name][label].append(seconds)
-                written = sum(map(len, texts))
-                print(f"{name}, {label}: {seconds:.2f} s, {written} characters", flush=True)
-    return times
+        ours, *others = (
+            stack.enter_context(isolated(side, model, args.device))
+            for side in [sides.ours, *(setting.side for setting in settings)]
+        )
+        for name in names:
+            tried = [
+                pair for pair in zip(settings, others, strict=True) if name in pair[0].workloads
+            ]
+            for peer, row in rounds_of(name, ours, tried, args.rounds).items():
+                found.setdefault(peer, {})[name] = {"model": Path(model).name, **row}
+    return found
 
 
-def worth_timing(times, workload):
-    """After the first round, the server runs only with the flags that suited it best."""
-    labels = [label for label in times if (label, workload) != ("Hugging Face", "structured")]
-    tried = [label for label in labels if label in sides.SERVER_FLAGS and times[label]]
-    best = min(tried, key=lambda label: times[label][0], default=None)
-    return [
-        label for label in labels if not tried or label not in sides.SERVER_FLAGS or label == best
-    ]
+def rounds_of(name, ours, tried, count):
+    """After the first round, a peer runs only with the setting that was fastest in it."""
+    rounds = {}
+    for number in range(count if tried else 0):
+        fresh = f"{random.Random(f'{name}{number}').randrange(1000, 9999)}."
+        own, best = timed(name, "ours", ours, fresh), {}
+        results = [(timed(name, f"{s.peer}, {s.name}", run, fresh), s, run) for s, run in tried]
+        for result, setting, run in sorted(results, key=lambda row: row[0][0]):
+            best.setdefault(setting.peer, (result, setting, run))
+        tried = [(setting, run) for _, setting, run in best.values()]
+        for result, setting, _ in best.values():
+            rounds.setdefault((setting.peer, setting.name), []).append((*result, *own))
+    return {peer: summary(setting, rows) for (peer, setting), rows in rounds.items()}
 
 
-def against(times, peer, labels):
-    rows = {}
-    for workload, own in times.items():
-        label = max(labels, key=lambda label: (len(own[label]), -sum(own[label])))
-        ratios = [theirs / ours for theirs, ours in zip(own[label], own["ours"], strict=False)]
-        if ratios:
-            medians = {
-                side: statistics.median(own[key])
-                for side, key in (("peer", label), ("ours", "ours"))
-            }
-            rows[workload] = {"ratios": ratios, "settings": label, **medians}
-    return {peer: rows}
+def timed(name, label, run, fresh):
+    seconds, texts = run(WORKLOADS[name], fresh)
+    written = sum(map(len, texts))
+    outcome = f"{seconds:.2f} s, {written} characters" if seconds else texts[0]
+    print(f"{name}, {label}: {outcome}", flush=True)
+    return seconds or float("inf"), written
 
 
-def on_llama_cpp(model, args):
-    device = args.device
-    wanted = {"ours": (sides.ours, model, device), "community": (sides.community, model, device)}
-    wanted |= {name: (sides.server, model, device, f) for name, f in sides.SERVER_FLAGS.items()}
-    times = time_rounds(wanted, args)
+def summary(setting, rounds):
+    theirs, their_text, ours, our_text = zip(*rounds, strict=True)
     return {
-        **against(times, "langchain-community", ["community"]),
-        **against(times, "llama-server", sides.SERVER_FLAGS),
+        "ratios": [round(a / b, 3) for a, b in zip(theirs, ours, strict=True)],
+        "settings": setting,
+        "peer": round(statistics.median(theirs), 2),
+        "ours": round(statistics.median(ours), 2),
+        "text": round(sum(their_text) / sum(our_text), 3),
     }
-
-
-def on_transformers(model, args):
-    wanted = {"ours": sides.ours, "Hugging Face": sides.hugging_face}
-    times = time_rounds({label: (side, model, args.device) for label, side in wanted.items()}, args)
-    return against(times, "langchain-huggingface", ["Hugging Face"])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gguf", type=Path, help=f"default: {MEDIUM} as Q8_0")
+    parser.add_argument("--gguf", type=Path, help=f"default: {MEDIUM} and {NATIVE_TOOLS}")
     parser.add_argument("--checkpoint", help=f"default: {SMALL}")
     parser.add_argument(
         "--device", choices=["auto", "cpu"], default="auto", help="auto takes a GPU"
@@ -95,11 +87,12 @@ def main():
     args.out.mkdir(parents=True, exist_ok=True)
     results = report.load(args.out)
     if "llamacpp" in args.engines:
-        model = args.gguf or gguf(MEDIUM)
-        report.add(results, model.stem, on_llama_cpp(model, args))
+        for repo, workloads in ((MEDIUM, GENERAL), (NATIVE_TOOLS, WITH_NATIVE_TOOLS)):
+            report.add(
+                results, compare(args.gguf or gguf(repo), sides.ON_LLAMA_CPP, workloads, args)
+            )
     if "transformers" in args.engines:
-        found = on_transformers(args.checkpoint or checkpoint(SMALL), args)
-        report.add(results, Path(args.checkpoint or SMALL).name, found)
+        report.add(results, compare(args.checkpoint or SMALL, sides.ON_TRANSFORMERS, GENERAL, args))
     (args.out / "speed.json").write_text(json.dumps(results, indent=1) + "\n")
     report.write(results, args.out)
 

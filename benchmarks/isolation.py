@@ -8,6 +8,8 @@ from multiprocessing import get_context
 from langchain_core.messages import HumanMessage
 from openai import InternalServerError
 
+from benchmarks.workloads import UNTIMED_START
+
 _open = ExitStack()
 _side = None
 
@@ -30,12 +32,18 @@ def _enter(side, arguments):
 
 
 def _run(workload, fresh):
+    if workload in UNTIMED_START:
+        UNTIMED_START[workload](_side, fresh)
     start = time.perf_counter()
     try:
         replies = workload(_side, fresh)
     except InternalServerError as error:  # 16 long prompts overflow the server's one cache.
         return None, [str(error)]
-    return time.perf_counter() - start, [reply.text for reply in replies]
+    return time.perf_counter() - start, [*map(_text_of, replies)]
+
+
+def _text_of(reply):
+    return reply.text + "".join(f"{call['name']}{call['args']}" for call in reply.tool_calls)
 
 
 def _leave():

@@ -24,10 +24,10 @@ def load(folder):
     return json.loads(file.read_bytes()) if file.exists() else {}
 
 
-def add(results, model, found):
+def add(results, found):
     for peer, workloads in found.items():
         versions = ", ".join(f"{name} {version(name)}" for name in _VERSIONS[peer])
-        setting = {"model": model, "versions": versions, "machine": machine()}
+        setting = {"versions": versions, "machine": machine()}
         earlier = results.get(peer, {})
         kept = earlier["workloads"] if setting.items() <= earlier.items() else {}
         results[peer] = {**setting, "workloads": kept | workloads}
@@ -41,19 +41,23 @@ def machine():
 
 
 def table(results):
-    lines = [f"| Peer | {' | '.join(WORKLOADS)} |", "|---" * (len(WORKLOADS) + 1) + "|"]
+    lines = [
+        "| Peer | Workload | Their time / ours | Seconds | Their text / ours | Their setting |"
+    ]
+    lines.append("|---" * 6 + "|")
     for peer, result in results.items():
-        rows = [result["workloads"].get(name) for name in WORKLOADS]
-        lines.append(
-            f"| {peer} | {' | '.join(_ratio(row) if row else 'not timed' for row in rows)} |"
-        )
-        seconds = (f"{row['peer']:.1f} / {row['ours']:.1f}" if row else "" for row in rows)
-        lines.append(f"| seconds, theirs / ours | {' | '.join(seconds)} |")
+        for name in filter(result["workloads"].get, WORKLOADS):
+            row = result["workloads"][name]
+            seconds = f"{row['peer']:.1f} / {row['ours']:.1f}"
+            cells = peer, name, _ratio(row), seconds, f"{row['text']:.2f}", row["settings"]
+            lines.append(f"| {' | '.join(cells)} |")
     lines.append("")
     for peer, result in results.items():
-        rounds = min(len(row["ratios"]) for row in result["workloads"].values())
-        facts = "; ".join(result[key] for key in ("model", "versions", "machine"))
-        lines.append(f"- {peer}: {facts}; rounds: {rounds}.")
+        rows = result["workloads"].values()
+        models = " and ".join(dict.fromkeys(row["model"] for row in rows))
+        rounds = min(len(row["ratios"]) for row in rows)
+        facts = f"{models}; {result['versions']}; {result['machine']}"
+        lines.append(f"- {peer}: {facts}; rounds: {rounds} or more.")
     return "\n".join(lines)
 
 
@@ -66,7 +70,7 @@ def chart(results, path):
     import matplotlib
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 2.8), layout="constrained")
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
     panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
     for panel, (peer, result) in zip(panels, results.items(), strict=True):
         rows = [result["workloads"].get(name) for name in WORKLOADS]

@@ -1,8 +1,9 @@
-"""Six uses of a chat model. Each takes a side, and words to begin with that no cache has seen."""
+"""Uses of a chat model. Each takes a side, and words to begin with that no cache has seen."""
 
 from langchain_core.messages import HumanMessage, SystemMessage
 
 from benchmarks.batching import TOPICS
+from benchmarks.conversation_cases import OFFICE
 
 _ROLES = ("librarian", "harbour pilot", "gardener")
 _REWRITTEN = (
@@ -20,12 +21,12 @@ _PEOPLE = (
     "Mei Tanaka teaches in Osaka. At 28 she has 1 child, and she owns a car.",
 )
 _FIELDS = {
-    "full_name_of_the_person": "string",
-    "age_of_the_person_in_years": "integer",
-    "current_occupation_or_job_title": "string",
-    "city_of_permanent_residence": "string",
-    "number_of_dependent_children": "integer",
-    "is_the_owner_of_a_motor_vehicle": "boolean",
+    "name": "string",
+    "age": "integer",
+    "job": "string",
+    "city": "string",
+    "children": "integer",
+    "has_car": "boolean",
 }
 SCHEMA = {
     "title": "Person",
@@ -49,9 +50,9 @@ def single(side, fresh):
     return [side.ask([HumanMessage(f"{fresh} Write a long story about a lighthouse.")], 128)]
 
 
-def batch(side, fresh):
+def batch(side, fresh, **sampling):
     questions = [f"{n}{fresh} Explain {topic} in detail." for n, topic in enumerate(TOPICS)]
-    return side.ask_all([[HumanMessage(question)] for question in questions], 48)
+    return side.ask_all([[HumanMessage(question)] for question in questions], 48, **sampling)
 
 
 def shared_prefix(side, fresh):
@@ -79,7 +80,24 @@ def rewrite(side, fresh):
     return [side.ask([HumanMessage(request)], 128)]
 
 
-WORKLOADS = {
-    w.__name__.replace("_", " "): w
-    for w in (single, batch, shared_prefix, agents, structured, rewrite)
-}
+def read_the_tools(side, fresh, requests=("What is the weather in Oslo?",)):
+    system = SystemMessage(f"{fresh} You are an office assistant.")
+    return [side.call([system, HumanMessage(request)], OFFICE.tools, 100) for request in requests]
+
+
+def tool_calls(side, fresh):
+    return read_the_tools(side, fresh, OFFICE.requests[:8])
+
+
+def sampled_batch(side, fresh):
+    return batch(side, fresh, temperature=0.7, top_p=0.9)
+
+
+def _by_name(*workloads):
+    return {workload.__name__.replace("_", " "): workload for workload in workloads}
+
+
+GENERAL = _by_name(single, batch, shared_prefix, agents, structured, rewrite)
+WITH_NATIVE_TOOLS = _by_name(tool_calls, sampled_batch)
+WORKLOADS = GENERAL | WITH_NATIVE_TOOLS
+UNTIMED_START = {tool_calls: read_the_tools}
