@@ -11,12 +11,13 @@ from langchain_core.messages import BaseMessage
 
 from langchain_localllm._runtime.loaded import ModelInfo
 from langchain_localllm._runtime.prompt import Prompt
-from langchain_localllm._runtime.request import ReasoningSpan
+from langchain_localllm._runtime.request import Outline, ReasoningSpan
 from langchain_localllm._runtime.vision import PromptText
 from langchain_localllm._runtime.vocabulary import Vocabulary
 
 from .formats.detect import detect_format
 from .grammar.reply import reply_grammar
+from .outlines import outlines_of
 from .parse.message import MessageParser
 from .prompt.escaping import END, Escaper
 from .prompt.instructions import with_guidance
@@ -58,6 +59,7 @@ class PreparedChat:
     markup: frozenset[int]
     """The control tokens that the parser needs to see."""
     reasoning: ReasoningSpan | None
+    outlines: Sequence[Outline]
 
 
 class Formatter:
@@ -103,6 +105,7 @@ class Formatter:
             stops=[stop for stop in syntax.stops if answer is None or stop in vocabulary.added],
             markup=frozenset(t for text, t in vocabulary.controls.items() if text in literals),
             reasoning=self._reasoning(syntax, start, options.reasoning_budget, grammar_from, model),
+            outlines=outlines_of(syntax, tools, answer),
         )
 
     def encode(self, text: PromptText, vocabulary: Vocabulary) -> Prompt:

@@ -16,6 +16,8 @@ from .sampling.grammar import Grammar
 FinishReason = Literal["stop", "length", "repetition", "abort"]
 Hooks = Sequence[Callable[..., Any]]
 """Users' own code, in the form that transformers calls."""
+Outline = Sequence[bytes]
+"""The texts that a reply may be expected to have, with one of its values between each two."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,7 @@ class Request:
     search: Search | None = None
     lora: Lora | None = None
     speculate: bool | None = None
+    outlines: Sequence[Outline] = ()
     given_reply: int = 0
     """How many of the prompt's last tokens belong to the reply, which an encoder must not see."""
 

@@ -106,7 +106,7 @@ class ChatRun(Run[ChatGenerationChunk]):
         request = build_request(
             chat.prompt, options, model, lora, chat.grammar, chat.stops, chat.markup
         )
-        request = replace(request, reasoning=chat.reasoning)
+        request = replace(request, reasoning=chat.reasoning, outlines=chat.outlines)
         self._model_name = names["model_name"]
         self._replies = [
             _Reply(copy, chat.new_parser(), model, names) for copy in request.copies(options.n or 1)

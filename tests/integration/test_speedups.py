@@ -3,9 +3,11 @@
 import pytest
 from langchain_core.exceptions import ModelInvalidRequestError
 
+from benchmarks.conversation_cases import OFFICE
 from tests.integration.test_architectures import CACHES, load_options
+from tests.support.calls import calls_of
 from tests.support.engines import LLAMA_CPP, TRANSFORMERS, assert_same_but_for_a_tie, info
-from tests.support.models import EMBEDDER, SMALL, gguf
+from tests.support.models import EMBEDDER, NATIVE_TOOLS, SMALL, gguf
 from tests.support.tiny import tiny_gguf
 
 SENTENCE = "The old lighthouse keeper rowed across the bay to fetch bread, oil and letters.\n"
@@ -34,9 +36,10 @@ def test_drafts_save_passes_and_change_neither_greedy_nor_seeded_text(engine, st
     assert any(entry.rows > 1 for step in steps for entry in step)
 
 
-def test_drafts_on_a_sliding_window(steps):
-    options = {**load_options(LLAMA_CPP, "exaone4"), "max_tokens": 40, "logprobs": 2}
-    with LLAMA_CPP.llm(**options, ignore_eos=True) as llm:
+@pytest.mark.parametrize("runs_on", [LLAMA_CPP, TRANSFORMERS], ids=lambda engine: engine.name)
+def test_drafts_on_a_sliding_window(runs_on, steps):
+    options = {**load_options(runs_on, "exaone4"), "max_tokens": 40, "logprobs": 2}
+    with runs_on.llm(**options, ignore_eos=True) as llm:
         # Random weights copy nothing by themselves, so they choose between two words.
         bias = dict.fromkeys(llm.tokenize(" cat dog"), 50)
         runs = [info(llm, " cat dog dog" * 8, logit_bias=bias, speculate=s) for s in (False, True)]
@@ -59,6 +62,17 @@ def test_forced_tokens_take_no_pass_of_their_own(llm, steps):
     keys = '{"name_of_the_capital_city": "(Paris|Lyon)", "is_on_the_river_seine": (true|false)}'
     result = info(llm, "France:", regex=keys.replace("{", r"\{").replace("}", r"\}"), max_tokens=60)
     assert "Paris" in result["text"] and result["usage_metadata"]["output_tokens"] > 3 * len(steps)
+
+
+def test_call_takes_a_few_passes_and_is_the_one_written_token_by_token(steps):
+    with LLAMA_CPP.chat(NATIVE_TOOLS, max_tokens=60) as chat:
+        bound, request = chat.bind_tools(OFFICE.tools[1:3]), OFFICE.requests[2]
+        plain = bound.invoke(request, speculate=False)
+        undrafted = sum(any(entry.rows for entry in step) for step in steps)
+        steps.clear()
+        assert calls_of(bound.invoke(request)) == calls_of(plain) != []
+    assert len(steps) <= 8 < undrafted
+    assert any(entry.unread for [entry] in steps)
 
 
 def test_drafts_stop_where_the_grammar_forbids_them(steps):

@@ -2,6 +2,7 @@
 
 import re
 from collections import deque
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -93,7 +94,12 @@ class ChecksumRunner(Runner):
             held += entry.tokens
             self.loras[entry.slot] = lora
             ends = range(len(held) - entry.rows + 1, len(held) + 1)
-            rows.append([self.logits(held[:end]) for end in ends])
+            rows.append(
+                [
+                    None if at in entry.unread else self.logits(held[:end])
+                    for at, end in enumerate(ends)
+                ]
+            )
         return rows
 
     def logits(self, tokens):
@@ -154,7 +160,7 @@ class Script(ChecksumRunner):
     """A model that tries to write the given replies in turn, and then the last one again."""
 
     def __init__(self, replies, vocabulary):
-        super().__init__(vocabulary_size=len(vocabulary.pieces))
+        super().__init__(replace(CONFIG, max_speculating=1), vocabulary_size=len(vocabulary.pieces))
         self.replies = deque(replies)
         self.vocabulary = vocabulary
         self.prompts = []

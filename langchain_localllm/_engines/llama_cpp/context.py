@@ -53,36 +53,43 @@ class Context:
             lib.llama_set_adapters_lora(self.handle, adapters, int(bool(lora)), scales)
             self._lora = lora
 
-    def decode(self, batch: Sequence[BatchEntry]) -> list[list[Row]]:
+    def decode(self, batch: Sequence[BatchEntry]) -> list[list[Row | None]]:
         """The logits are views of llama.cpp's own buffer."""
         lib.llama_batch_ext_clear(self._batch)
-        rows = [self._append(e.slot, e.rope_position, e.tokens, e.rows) for e in batch]
+        wanted: list[list[int | None]] = []
+        for entry in batch:
+            rows = self._append(entry.slot, entry.rope_position, entry.tokens)
+            last = enumerate(rows[len(rows) - entry.rows :])
+            wanted.append([None if index in entry.unread else self._output(r) for index, r in last])
         self._process()
-        logits = lib.llama_get_logits_ith
-        return [[_view(logits(self.handle, row), self._n_vocab) for row in own] for own in rows]
+        return [[None if row is None else self._logits(row) for row in own] for own in wanted]
 
     def embed(self, documents: Sequence[Sequence[int]]) -> list[Row]:
         lib.llama_memory_clear(self._memory, False)
         lib.llama_batch_ext_clear(self._batch)
         for slot, tokens in enumerate(documents):
-            for row in self._append(slot, 0, tokens, len(tokens)):
-                lib.llama_batch_ext_set_output_embd(self._batch, row, True)
+            for row in self._append(slot, 0, tokens):
+                lib.llama_batch_ext_set_output_embd(self._batch, self._output(row), True)
         self._process()
         pooled = (lib.llama_get_embeddings_seq(self.handle, s) for s in range(len(documents)))
         return [_view(vector, self._width).copy() for vector in pooled]
 
-    def _append(self, slot: int, start: int, tokens: Sequence[int], outputs: int) -> range:
-        """Return the batch's rows of the last `outputs` tokens."""
+    def _append(self, slot: int, start: int, tokens: Sequence[int]) -> range:
+        """Return their rows in the batch."""
         batch, position = self._batch, lib.llama_pos()
         for position.value, token in enumerate(tokens, start):
             row = lib.llama_batch_ext_add_token(batch, slot, token)
             if row < 0:
                 raise RuntimeError(f"llama.cpp refused token {token} with code {row}")
             lib.llama_batch_ext_set_pos(batch, row, position)
-        rows = range(row + 1 - outputs, row + 1)
-        for row in rows:
-            lib.llama_batch_ext_set_output_logits(batch, row, True)
-        return rows
+        return range(row + 1 - len(tokens), row + 1)
+
+    def _output(self, row: int) -> int:
+        lib.llama_batch_ext_set_output_logits(self._batch, row, True)
+        return row
+
+    def _logits(self, row: int) -> Row:
+        return _view(lib.llama_get_logits_ith(self.handle, row), self._n_vocab)
 
     def _process(self) -> None:
         check_decode(lib.llama_process(self.handle, lib.LLAMA_PROCESS_TYPE_DECODE, self._batch))

@@ -20,7 +20,7 @@ from langchain_localllm._hub.sources import Source, locate, version_of
 from langchain_localllm._runtime.loaded import LoadedModel, ModelInfo
 from langchain_localllm._runtime.sampling.grammar import GrammarCompiler
 from langchain_localllm._runtime.scheduling.disk_cache import DiskCache
-from langchain_localllm._runtime.scheduling.runner import SchedulerConfig
+from langchain_localllm._runtime.scheduling.runner import LONGEST_PAUSE, SchedulerConfig
 from langchain_localllm._runtime.scheduling.scheduler import Scheduler
 
 from .. import hardware
@@ -207,6 +207,7 @@ def _start(
         prefill_tokens=prefill_tokens,
         mixed_prefill_tokens=min(prefill_tokens, 512 if on_gpu else 64),
         prefix_cache_bytes=sys.maxsize if budget is None else budget,  # The pool bounds it.
+        longest_pause=LONGEST_PAUSE,
         max_speculating=drafting if rollback or not weights.is_recurrent else 0,
         longest_rollback=rollback,
         needs_snapshots=weights.is_recurrent or bool(weights.window),

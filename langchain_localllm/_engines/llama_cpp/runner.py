@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from copy import copy
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -60,7 +61,7 @@ class LlamaRunner(Runner, ForksCache, SavesCache):
         logits: list[Rows] = []
         try:
             for part in earlier:  # Each pass overwrites the logits of the one before.
-                logits += [[row.copy() for row in rows] for rows in self._decode(part)]
+                logits += [[copy(row) for row in rows] for rows in self._decode(part)]
             return [*logits, *self._decode(last)]
         except CacheFullError:
             raise CacheFullError(logits) from None
@@ -110,7 +111,7 @@ class LlamaRunner(Runner, ForksCache, SavesCache):
         weights, end = self._weights, position_of(length, self._shifts[source])
         self._shifts[target], self._lengths[target] = self._shifts[source], length
 
-        def copy(context: Context) -> None:
+        def duplicate(context: Context) -> None:
             context.remove(target)
             if not context.is_unified:  # There, `share` copies late, or aborts the process.
                 context.restore(target, context.state(source))
@@ -122,7 +123,7 @@ class LlamaRunner(Runner, ForksCache, SavesCache):
                 state = context.state(source if weights.is_recurrent else target, partial=True)
                 context.restore(target, state, partial=True)
 
-        self._context.run(target, copy)
+        self._context.run(target, duplicate)
 
     def rewind(self, slot: int, length: int) -> None:
         self._context.current.remove(slot, position_of(length, self._shifts[slot]))

@@ -1,6 +1,7 @@
 """Stacks, splits and copies transformers' caches. A stack pads its rows on the left."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import copy, deepcopy
 from operator import itemgetter
 from typing import Any
@@ -64,6 +65,10 @@ def new(config: Any) -> Cache:
 
 def always_rewinds(cache: Cache) -> bool:
     return all(type(layer) in (_GrowingLayer, cache_utils.DummyLayer) for layer in cache.layers)
+
+
+def is_only_attention(cache: Cache) -> bool:
+    return all(type(layer) in (*_ATTENTION, cache_utils.DummyLayer) for layer in cache.layers)
 
 
 def can_stack(cache: Cache) -> bool:
@@ -161,6 +166,34 @@ def rewind(cache: Cache, length: int) -> None:
             layer.keys, layer.values = layer.keys[:, :, :length], layer.values[:, :, :length]
         if hasattr(layer, "cumulative_length"):
             layer.cumulative_length = length
+
+
+@contextmanager
+def recording_past(cache: Cache) -> Iterator[list[Any]]:
+    """Afterwards, the list has each window as it would be had nothing left it. See `roll_back`."""
+    past: list[Any] = []
+    for layer in _windows(cache):
+        layer.activate_past_recording()
+    try:
+        yield past
+    finally:
+        for layer in _windows(cache):
+            past.append(copy(layer))
+            if layer.is_initialized:
+                layer.crop(0)
+            layer.record_past = False
+
+
+def roll_back(cache: Cache, past: Sequence[Any], length: int) -> None:
+    rewind(cache, length)
+    for layer, whole in zip(_windows(cache), past, strict=True):
+        if whole.is_initialized:
+            whole.crop(length - whole.cumulative_length)
+            layer.keys, layer.values = whole.keys, whole.values
+
+
+def _windows(cache: Cache) -> list[Any]:
+    return [each for each in cache.layers if type(each) is cache_utils.DynamicSlidingWindowLayer]
 
 
 def _growing_layers(cache: Cache) -> list[_GrowingLayer]:

@@ -20,7 +20,7 @@ from langchain_localllm._hub.sources import checkpoint_name, identity, version_o
 from langchain_localllm._runtime.loaded import LoadedModel, ModelInfo
 from langchain_localllm._runtime.sampling.grammar import GrammarCompiler
 from langchain_localllm._runtime.scheduling.disk_cache import DiskCache
-from langchain_localllm._runtime.scheduling.runner import Runner, SchedulerConfig
+from langchain_localllm._runtime.scheduling.runner import LONGEST_PAUSE, Runner, SchedulerConfig
 from langchain_localllm._runtime.scheduling.scheduler import Scheduler
 from langchain_localllm._runtime.worker import THREAD_NAME
 
@@ -139,19 +139,24 @@ def _runner(options: TransformersOptions, weights: Weights) -> Runner:
     free = placement.free_memory({parameter.device for parameter in weights.model.parameters()})
     running, budget = options.max_batch_size or 32, options.prefix_cache_bytes
     on_gpu, rewinds = weights.device.type != "cpu", caches.always_rewinds(weights.new_cache())
+    takes_back = caches.is_only_attention(weights.new_cache())
     config = SchedulerConfig(
         max_running=running,
         slots=running + 32,
         prefill_tokens=2048 if on_gpu else 256,
         mixed_prefill_tokens=512 if on_gpu else 128,
         prefix_cache_bytes=min(free // 8, _MOST_IDLE_BYTES) if budget is None else budget,
-        max_speculating=int(rewinds),
+        longest_pause=LONGEST_PAUSE,
+        max_speculating=int(takes_back),
+        longest_rollback=sys.maxsize if takes_back and not rewinds else 0,
         draft_barrier=weights.traits.rope_switch,
         needs_snapshots=not rewinds,
         mixes_lengths=False,
     )
     if not weights.resumes_in_chunks:
-        config = replace(config, prefill_tokens=sys.maxsize, mixed_prefill_tokens=sys.maxsize)
+        config = replace(
+            config, prefill_tokens=sys.maxsize, mixed_prefill_tokens=sys.maxsize, longest_pause=0
+        )
     # Restacking holds the old and the new copy of a cache for a moment.
     return TransformersRunner(weights, config, running_bytes=free // 3)
 

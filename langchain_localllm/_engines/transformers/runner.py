@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -43,6 +44,7 @@ class TransformersRunner(Runner, ForksCache, SavesCache):
         self._stack_height = 0
         self._has_stacked = False
         self._long: set[int] = set()  # The slots that were computed with LongRoPE's long factors.
+        self._past: dict[int, list[Any]] = {}  # What the last step's drafts pushed out of windows.
         empty = weights.new_cache()
         self._can_stack = weights.can_stack
         self._rewinds = caches.always_rewinds(empty)
@@ -50,13 +52,15 @@ class TransformersRunner(Runner, ForksCache, SavesCache):
 
     def forward(self, batch: Sequence[BatchEntry]) -> list[Rows]:
         self._check_memory(batch)
+        self._past.clear()
         logits = {e.slot: self._run_across_switch(e) for e in batch if self._crosses_switch(e)}
         together = self._stackable([entry for entry in batch if entry.slot not in logits])
         if len(together) > 1:
             logits |= self._run_stacked(self._levelled(together))
         for entry in batch:
             if entry.slot not in logits:
-                logits[entry.slot] = self._run_alone(entry)
+                run = self._run_draft if entry.rows > 1 else self._run_alone
+                logits[entry.slot] = run(entry)
         return to_host([logits[entry.slot][: entry.rows] for entry in batch])
 
     def can_resume(self, slot: int, length: int) -> bool:
@@ -74,12 +78,16 @@ class TransformersRunner(Runner, ForksCache, SavesCache):
         self._long |= {target} if source in self._long else set()
 
     def rewind(self, slot: int, length: int) -> None:
-        caches.rewind(self._unstacked(slot), length)
+        if past := self._past.pop(slot, None):
+            caches.roll_back(self._unstacked(slot), past, length)
+        else:
+            caches.rewind(self._unstacked(slot), length)
         del self._tokens[slot][length:]
 
     def release(self, slot: int) -> None:
         self._tokens.pop(slot, None)
         self._alone.pop(slot, None)
+        self._past.pop(slot, None)
         self._long.discard(slot)
         self._leave_stack(slot)
 
@@ -186,10 +194,21 @@ class TransformersRunner(Runner, ForksCache, SavesCache):
             levelled.append(replace(entry, position=start, tokens=tokens))
         return levelled
 
+    def _run_draft(self, entry: BatchEntry) -> torch.Tensor:
+        with caches.recording_past(self._cache_to_extend(entry)) as self._past[entry.slot]:
+            return self._extend(entry)
+
     def _run_alone(self, entry: BatchEntry) -> torch.Tensor:
+        self._cache_to_extend(entry)
+        return self._extend(entry)
+
+    def _cache_to_extend(self, entry: BatchEntry) -> Cache:
         if not entry.position:
             self._leave_stack(entry.slot)
             self._alone[entry.slot], self._tokens[entry.slot] = self._weights.new_cache(), []
+        return self._unstacked(entry.slot)
+
+    def _extend(self, entry: BatchEntry) -> torch.Tensor:
         device = self._weights.device
         ids = torch.tensor([entry.tokens], device=device)
         positions = torch.arange(len(entry.tokens), device=device) + entry.rope_position
@@ -197,7 +216,7 @@ class TransformersRunner(Runner, ForksCache, SavesCache):
         of_image = (
             vision.inputs(media, entry.position, entry.rope_position) if vision and media else None
         )
-        cache = self._unstacked(entry.slot)
+        cache = self._alone[entry.slot]
         size = len(entry.tokens) if self._weights.resumes_in_chunks or not entry.position else 1
         for part, places in zip(ids.split(size, 1), positions[None].split(size, 1), strict=True):
             logits = self._weights.forward(

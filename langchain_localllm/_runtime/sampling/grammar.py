@@ -103,9 +103,24 @@ class GrammarMatcher:
             run = pieces[tokens.pop()] + run
         return tokens, run if len(tokens) < count else b""
 
-    def allowed_start(self, tokens: list[int]) -> list[int]:
-        """As many of `tokens` as could come next."""
-        return tokens[: self._matcher.validate_tokens(tokens)]
+    def fit(self, draft: list[int], most: int) -> tuple[list[int], frozenset[int]]:
+        """As much of a draft as could come next, with what that forces. And which are forced."""
+        draft = draft[: self._matcher.validate_tokens(draft)]
+        if not draft:
+            return [], frozenset()
+        ahead = GrammarMatcher(self._matcher.deep_copy(), self._spellings, self._stop_tokens)
+        tokens: list[int] = []
+        forced: set[int] = set()
+        while len(tokens) < most and not ahead.is_exhausted:
+            run = ahead.forced()
+            forced.update(range(len(tokens), len(tokens) + len(run)))
+            if not run and tokens == draft[: len(tokens)]:
+                run = draft[len(tokens) : len(tokens) + 1]
+            if not run or not ahead._matcher.consume_tokens(run):
+                break
+            ahead._next_run = None
+            tokens += run
+        return tokens[:most], frozenset(index for index in forced if 0 < index < most)
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)

@@ -13,6 +13,8 @@ Logits = Any
 Rows = Sequence[Logits]
 
 LONGEST_DRAFT = 32
+LONGEST_PAUSE = 0.5
+"""Seconds for which a stream may stand still while another caller's prompt is read."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class SchedulerConfig:
     mixed_prefill_tokens: int
     """The same, while other sequences are decoding and so wait for each step."""
     prefix_cache_bytes: int = 0
+    longest_pause: float = 0
+    """If above 0, `mixed_prefill_tokens` is a first guess at how many take this many seconds."""
     max_speculating: int = 0
     """Speculative decoding is used while no more sequences than this are running."""
     longest_rollback: int = 0
@@ -47,6 +51,8 @@ class BatchEntry:
     rows: int
     """After how many of its last tokens logits are wanted."""
     request: Request
+    unread: frozenset[int] = frozenset()
+    """The rows that nobody will look at. A runner may give None for them."""
 
     @property
     def media(self) -> Media | None:

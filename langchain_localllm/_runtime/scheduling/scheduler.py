@@ -1,5 +1,6 @@
 """Continuous batching over a Runner. Each step admits, plans, runs and records."""
 
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from itertools import takewhile
@@ -9,11 +10,13 @@ from langchain_core.exceptions import ContextOverflowError, ModelError
 from ..request import Delta, Event, Request
 from ..vocabulary import Vocabulary
 from .disk_cache import DiskCache
+from .outline_drafter import OutlineDrafter
+from .pace import PrefillPace
 from .persistence import Persistence
 from .prefix_cache import PrefixCache, common_length
 from .runner import LONGEST_DRAFT, BatchEntry, CacheFullError, Rows, Runner, SavesCache
 from .sequence import SequenceState
-from .speculative import DraftModel, ModelDrafter, PromptLookupDrafter
+from .speculative import Drafter, DraftModel, ModelDrafter, PromptLookupDrafter
 
 # Waiting for a common prefix, or a snapshot of one, must save this many tokens.
 _WORTH_KEEPING = 16
@@ -38,6 +41,7 @@ class Scheduler:
         self._vocabulary = vocabulary
         self._draft_model = draft_runner and DraftModel(draft_runner, len(vocabulary.pieces))
         self._cache = PrefixCache(runner)
+        self._pace = PrefillPace(self._config)
         self._persistence = None
         if disk and isinstance(runner, SavesCache):
             rewinds = not self._config.needs_snapshots
@@ -61,7 +65,7 @@ class Scheduler:
         events = self._admit()
         batch: list[BatchEntry] = []
         try:
-            batch = self._schedule()
+            batch, start = self._schedule(), time.perf_counter()
             logits = self._runner.forward(batch) if batch else []
         except CacheFullError as refusal:
             done = self._record_all(batch, refusal.logits)
@@ -70,6 +74,8 @@ class Scheduler:
         except Exception as cause:
             failed = [entry.slot for entry in batch] or list(self._running)
             return events + [self._fail(slot, _engine_failure(cause)) for slot in failed]
+        if any(not entry.rows and not entry.media for entry in batch):
+            self._pace.record(sum(len(e.tokens) for e in batch), time.perf_counter() - start)
         return events + self._record_all(batch, logits)
 
     def do_chore(self) -> bool:
@@ -103,7 +109,9 @@ class Scheduler:
 
     def _sequence_for(self, request: Request) -> SequenceState:
         model = self._draft_model
-        drafter = ModelDrafter(model, request) if model else PromptLookupDrafter()
+        drafter: Drafter = ModelDrafter(model, request) if model else PromptLookupDrafter()
+        if request.outlines:
+            drafter = OutlineDrafter(request, self._vocabulary, drafter)
         return SequenceState(request, self._runner.prepare(request), drafter, self._vocabulary)
 
     def _put_first(self, request: Request, sequence: SequenceState) -> None:
@@ -179,7 +187,7 @@ class Scheduler:
         prefilling = [
             s for s in prefilling if not 0 < running[s].steps_yielded <= _MOST_STEPS_YIELDED
         ]
-        budget = config.mixed_prefill_tokens if decoding else config.prefill_tokens
+        budget = self._pace.tokens if decoding else config.prefill_tokens
         may_draft = not prefilling and len(decoding) <= config.max_speculating
         batch = []
         for slot in decoding:
@@ -225,11 +233,8 @@ class Scheduler:
         if (left := self._config.draft_barrier - len(sequence.tokens)) >= 0:
             most = min(most, left)
         may_draft = may_draft and most > 0 and request.speculate is not False
-        draft = sequence.drafter.propose(sequence.tokens, most) if may_draft else []
-        if draft and (matcher := sequence.reply.matcher):
-            # An answer's keys also stand in the prompt's schema, whose next words are no guess.
-            draft = matcher.allowed_start(draft)
-        return BatchEntry(slot, position, tokens + draft, 1 + len(draft), request)
+        draft, unread = sequence.draft(most) if may_draft else ([], frozenset())
+        return BatchEntry(slot, position, tokens + draft, 1 + len(draft), request, unread)
 
     def _record_all(self, batch: list[BatchEntry], logits: Sequence[Rows]) -> list[Event]:
         pairs = zip(batch, logits, strict=False)

@@ -34,6 +34,17 @@ class SequenceState:
     def room(self) -> int:
         return self.request.stopping.max_tokens - len(self.reply.tokens)
 
+    def draft(self, most: int) -> tuple[list[int], frozenset[int]]:
+        """The likely next tokens, and the indexes of those that will be taken without logits."""
+        request, matcher = self.request, self.reply.matcher
+        draft = self.drafter.propose(self.tokens, most)
+        if not matcher:
+            return draft, frozenset()
+        draft, forced = matcher.fit(draft, most)
+        has_budget = request.reasoning and request.reasoning.budget  # It forces tokens of its own.
+        needs_all = has_budget or request.sampling.logprobs is not None
+        return draft, frozenset() if needs_all else forced
+
     def advance(self, rows: Sequence[Logits], draft: Sequence[int]) -> tuple[list[Delta], int]:
         """Take the logits before and after each token of `draft`. Also return how many were right.
 

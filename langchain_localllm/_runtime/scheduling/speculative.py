@@ -1,5 +1,7 @@
 """Speculative decoding: drafts of a reply's next tokens, which one forward pass verifies."""
 
+from typing import Protocol
+
 import numpy as np
 
 from ..prompt import Prompt
@@ -10,6 +12,14 @@ from .runner import BatchEntry, Runner
 _KEY_LENGTH = 3
 _LONGEST_MATCH = 64
 _SURE_ENOUGH = 0.6
+
+
+class Drafter(Protocol):
+    """Serves one reply. It backs off by its hits and never by the clock, so that runs repeat."""
+
+    def propose(self, tokens: list[int], most: int) -> list[int]: ...
+
+    def record(self, proposed: int, right: int) -> None: ...
 
 
 class PromptLookupDrafter:
@@ -103,7 +113,3 @@ class ModelDrafter:
             self._length = max(right, self._length // 2)
         else:
             self._rest = 16
-
-
-Drafter = PromptLookupDrafter | ModelDrafter
-"""Serves one reply. It backs off by its hits and never by the clock, so that runs repeat."""

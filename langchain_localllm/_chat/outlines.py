@@ -1,0 +1,45 @@
+"""What a call or a JSON answer will look like before its values are known, for drafts."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from langchain_localllm._runtime.request import Outline
+
+from .call_writer import to_json, write_calls
+from .schema.answers import Answer, JsonAnswer
+from .schema.schema import Schema
+from .schema.tools import Toolset
+from .syntax import ReplySyntax
+from .turns import Call
+
+_ANY_TEXT, _ANY_VALUE = "\ufdd0", 9081726354
+_STAND_IN = re.compile(f"{_ANY_TEXT}|{_ANY_VALUE}")
+
+
+def outlines_of(syntax: ReplySyntax, tools: Toolset, answer: Answer | None) -> list[Outline]:
+    texts = [
+        write_calls(call, [Call(name, arguments, _ANY_TEXT)])
+        for call in syntax.calls[:1]
+        for name in tools.callable_names
+        for arguments in _likely_objects(tools.schemas[name])
+    ]
+    if isinstance(answer, JsonAnswer):
+        texts += map(to_json, _likely_objects(answer.schema))
+    return [[part.encode() for part in _STAND_IN.split(text)] for text in dict.fromkeys(texts)]
+
+
+def _likely_objects(schema: Schema) -> Iterator[dict[str, Any]]:
+    """With the required keys, and with all of them."""
+    every = {key: _stand_in(node) for key, node in schema.enforced.get("properties", {}).items()}
+    yield {key: every[key] for key in every if key in schema.enforced.get("required", ())}
+    yield every
+
+
+def _stand_in(node: Any) -> Any:
+    """Only strings differ, in their quotes."""
+    if not isinstance(node, dict):
+        return _ANY_VALUE
+    if branches := node.get("anyOf"):
+        return _stand_in(branches[0])
+    return _ANY_TEXT if "string" in node.get("type", ()) else _ANY_VALUE
