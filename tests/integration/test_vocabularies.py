@@ -84,3 +84,10 @@ def test_markers_in_a_message_stay_text_and_keep_their_spelling(name):
         harmless, attacked = ([t for t in ids if t in markers] for ids in chat.script.prompts)
         assert attacked == harmless
         assert hostile in chat.script.last_prompt
+
+
+@every_pair
+@pytest.mark.parametrize("rest", ["_columns", ".calculate", "-based", '"}', "\n\n  x"])
+def test_forced_text_is_split_as_it_is_after_a_word(name, rest):
+    words = vocabulary(name)
+    assert words.encode("modify") + words.encode_inside(rest) == words.encode("modify" + rest)
