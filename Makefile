@@ -76,6 +76,8 @@ bench-costs: .venv/dev.installed
 
 bench-tools: .venv/dev.installed
 	$(BIN)/python -m benchmarks.tool_calls
+	$(BIN)/python -m benchmarks.conversation
+	$(BIN)/python -m benchmarks.extraction
 	$(BIN)/python -m benchmarks.decisions
 
 docs: .venv/dev.installed

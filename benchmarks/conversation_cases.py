@@ -118,6 +118,26 @@ LIBRARY = _desk(
     """,
 )
 
+HANDBOOK = _desk(
+    [_tool("search_handbook", "Search the company's staff handbook.", query=str)],
+    """
+    How many days of holiday do I get?
+    What is our policy on working from home?
+    Can I claim a taxi as an expense?
+    Who approves overtime here?
+    When is payday?
+    What does the handbook say about sick leave?
+    Is there a dress code?
+    How long is parental leave at this company?
+    """,
+    """
+    Hi, there!
+    Great, thank you.
+    What is the square root of 81?
+    Who was the first person on the Moon?
+    """,
+)
+
 SUPPORT = _desk(
     [
         _tool("find_customer", "Find a customer by email address.", email=str),
@@ -212,4 +232,4 @@ SUPPORT = _desk(
     """,
 )
 
-DESKS = {"tune": [OFFICE, LIBRARY], "report": [SUPPORT]}
+DESKS = {"tune": [OFFICE, LIBRARY, HANDBOOK], "report": [SUPPORT]}

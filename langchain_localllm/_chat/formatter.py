@@ -19,11 +19,13 @@ from .formats.detect import detect_format
 from .grammar.reply import reply_grammar
 from .outlines import outlines_of
 from .parse.message import MessageParser
+from .prompt.answer_as_call import AnswerAsCall
 from .prompt.escaping import END, Escaper
 from .prompt.instructions import with_guidance
 from .prompt.messages import to_turns
 from .prompt.sandbox import within
 from .prompt.template import Template, named_templates
+from .review import CallReview
 from .schema.answers import Answer, JsonAnswer
 from .schema.tools import Toolset
 from .syntax import ATOM, ReplyStart, ReplySyntax
@@ -60,6 +62,11 @@ class PreparedChat:
     """The control tokens that the parser needs to see."""
     reasoning: ReasoningSpan | None
     outlines: Sequence[Outline]
+    streams_calls: bool
+    review: CallReview | None
+    """Where the model may either call or answer a user's message."""
+    prose_first: Callable[[], str | None]
+    """The grammar of a reply that does not open with a call."""
 
 
 class Formatter:
@@ -95,6 +102,10 @@ class Formatter:
         grammar_from = partial(reply_grammar, syntax, tools, answer, model.grammars.controls)
         encoded = self.encode(prompt, vocabulary)
         preamble = _preamble(prompt.text, encoded.tokens, messages, vocabulary)
+        may_answer = not (answer or tools.must_call or syntax.text_open_is_required)
+        # A value may come from an image, and a model that reasons first has weighed its call.
+        is_plain = messages[-1].type == "human" and not prompt.images and start.reasoning != "open"
+        is_reviewed = tools.callable_names and may_answer and is_plain
         return PreparedChat(
             prompt=Prompt(*encoded.parts, preamble=preamble),
             grammar=grammar_from(start),
@@ -106,6 +117,11 @@ class Formatter:
             markup=frozenset(t for text, t in vocabulary.controls.items() if text in literals),
             reasoning=self._reasoning(syntax, start, options.reasoning_budget, grammar_from, model),
             outlines=outlines_of(syntax, tools, answer),
+            streams_calls=options.stream_tool_calls,
+            review=CallReview(messages, tools, syntax, self.with_tools.is_instructed)
+            if is_reviewed
+            else None,
+            prose_first=partial(grammar_from, start, prose_first=True),
         )
 
     def encode(self, text: PromptText, vocabulary: Vocabulary) -> Prompt:
@@ -151,11 +167,17 @@ class Formatter:
         turns, images = to_turns(messages, self._escaper, None if self._vision else self._blindness)
         # With tool_choice="none" the model is not shown what it may not use.
         shown = escape(tools.definitions if tools.callable_names else (), mends=True)
+        # A model that reasons first could not be given the opening of a call.
+        may_reason = self.with_tools.syntax.reasoning and options.reasoning is not False
+        is_direct = not (may_reason or options.continue_final_message)
+        as_call = (
+            None if shown or not is_direct else AnswerAsCall.of(options.answer, self.with_tools)
+        )
         uses_tools = bool(shown) or any(turn.calls for turn in turns)
-        chosen = self.with_tools if uses_tools else self.plain
+        chosen = self.with_tools if uses_tools or as_call else self.plain
         if options.continue_final_message:
             turns[-1] = _left_open(turns[-1])
-        if not tools.must_call:
+        if not (tools.must_call or as_call):
             schema = (
                 escape(options.answer.schema.source)
                 if isinstance(options.answer, JsonAnswer)
@@ -166,6 +188,7 @@ class Formatter:
         syntax = syntax if tools.schemas else replace(syntax, calls=())
         chosen.check_variables(options.variables)
         variables = escape({**_reasoning_variables(chosen.template, options), **options.variables})
+        shown = escape([as_call.tool], mends=True) if as_call else shown
         placeholder = self._vision.placeholder if self._vision else ""
         prompt = self._escaper.resolve(chosen.render(turns, shown, variables), images, placeholder)
         if len(prompt.images) < len(images):
@@ -174,20 +197,26 @@ class Formatter:
             )
         if options.continue_final_message:
             return prompt, syntax, ReplyStart("over", in_text=True)
-        start, reasoning = ReplyStart.after(prompt.text, syntax), syntax.reasoning
-        if options.reasoning and reasoning is None:
-            raise ModelInvalidRequestError(
-                "reasoning=True needs a template with reasoning markers. This model's has none."
-            )
-        if options.reasoning is not False or reasoning is None or start.reasoning == "over":
-            return prompt, syntax, start
-        # Where the template has no switch, the prompt ends with reasoning that is already over.
-        text = (
-            prompt.text
-            + (reasoning.open if start.reasoning == "possible" else "")
-            + reasoning.close
+        prompt, start = _at_reply(prompt, syntax, options.reasoning)
+        if as_call:
+            prompt = replace(prompt, text=prompt.text + as_call.opening)
+            return prompt, replace(syntax, hidden=(as_call.closing,)), ReplyStart("over", True)
+        return prompt, syntax, start
+
+
+def _at_reply(
+    prompt: PromptText, syntax: ReplySyntax, reasons: bool | None
+) -> tuple[PromptText, ReplyStart]:
+    start, reasoning = ReplyStart.after(prompt.text, syntax), syntax.reasoning
+    if reasons and reasoning is None:
+        raise ModelInvalidRequestError(
+            "reasoning=True needs a template with reasoning markers. This model's has none."
         )
-        return replace(prompt, text=text), syntax, ReplyStart("over", not text[-1].isspace())
+    if reasons is not False or reasoning is None or start.reasoning == "over":
+        return prompt, start
+    # Where the template has no switch, the prompt ends with reasoning that is already over.
+    text = prompt.text + (reasoning.open if start.reasoning == "possible" else "") + reasoning.close
+    return replace(prompt, text=text), ReplyStart("over", not text[-1].isspace())
 
 
 def _left_open(turn: Turn) -> Turn:

@@ -133,6 +133,10 @@ class ReplySyntax:
     stops: tuple[str, ...] = ()
     """What ends the turn, beside the model's own end tokens."""
 
+    @property
+    def answer_closer(self) -> str:
+        return self.hidden[0] if self.hidden else ""
+
     def literals(self) -> str:
         """All of the markup, in which to look for a vocabulary's markers."""
         records = [

@@ -128,6 +128,8 @@ class Request:
     lora: Lora | None = None
     speculate: bool | None = None
     outlines: Sequence[Outline] = ()
+    scores_choices: bool = False
+    """Whether sampled tokens need their log-probabilities even if none is reported."""
     given_reply: int = 0
     """How many of the prompt's last tokens belong to the reply, which an encoder must not see."""
 

@@ -1,25 +1,28 @@
 """One chat call: the chat layer prepares it, the runtime generates, and its parser reads."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 from langchain_core.exceptions import ModelInvalidRequestError
-from langchain_core.messages import AIMessageChunk, BaseMessage
-from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
+from langchain_core.messages import BaseMessage
+from langchain_core.outputs import ChatGenerationChunk, ChatResult
 
-from langchain_localllm._chat.formatter import Formatter, ReplyOptions
-from langchain_localllm._chat.parse.message import MessageParser
+from langchain_localllm._chat.formatter import Formatter, PreparedChat, ReplyOptions
+from langchain_localllm._chat.review import CallReview
 from langchain_localllm._chat.schema.answers import Answer, JsonAnswer
 from langchain_localllm._chat.schema.tools import Toolset
-from langchain_localllm._runtime.loaded import ModelInfo
-from langchain_localllm._runtime.request import Delta, Lora, Request
+from langchain_localllm._runtime.request import Lora, Request
 
-from .options import ChatCall
+from .options import ChatCall, GenerationOptions
+from .replies import Reply
 from .requests import build_request, constrained_answer
-from .runs import RequestOutput, Run
+from .reviewed import Recourse, ReviewedReply
+from .runs import Run
 from .sharing import Lease
+
+_FIRST_TOKEN = GenerationOptions(temperature=0, max_tokens=1, top_logprobs=8)
+_OPINION = GenerationOptions(temperature=0, max_tokens=64)
 
 
 def chat_inputs(options: ChatCall) -> tuple[Toolset, ReplyOptions]:
@@ -43,53 +46,6 @@ def chat_inputs(options: ChatCall) -> tuple[Toolset, ReplyOptions]:
     )
 
 
-class _Reply(RequestOutput[ChatGenerationChunk]):
-    def __init__(
-        self, request: Request, parser: MessageParser, model: ModelInfo, names: dict[str, str]
-    ) -> None:
-        super().__init__(request, model.vocabulary)
-        self._parser = parser
-        self._names = names
-        self._context = model.context_length
-        self._reasoning_tokens = 0
-
-    def chunks_of(self, delta: Delta) -> list[ChatGenerationChunk]:
-        chunks = self._parser.feed(delta.text)
-        if self._parser.was_reasoning:
-            self._reasoning_tokens = len(self.choices)
-        if delta.finish:
-            chunks += self._parser.finish(cut=delta.finish != "stop")
-            if self._parser.has_cut_call:
-                warnings.warn(
-                    f"A call was cut off after {len(self.choices)} tokens, and will not run. "
-                    "Raise `max_tokens`, or `n_ctx` if the context is full.",
-                    stacklevel=2,
-                )
-            chunks.append(AIMessageChunk(content="", chunk_position="last", **self._metadata()))
-        return [ChatGenerationChunk(message=chunk) for chunk in chunks]
-
-    def generation(self) -> ChatGeneration:
-        message = self._parser.message(**self._metadata())
-        finish_reason = message.response_metadata["finish_reason"]
-        return ChatGeneration(message=message, generation_info={"finish_reason": finish_reason})
-
-    def _metadata(self) -> dict[str, Any]:
-        usage = self.usage()
-        if self._parser.can_reason:
-            usage["output_token_details"] = {"reasoning": self._reasoning_tokens}
-        reason: str | None = self.last.finish
-        normalized = reason
-        if reason == "stop" and self._parser.has_valid_calls:
-            reason, normalized = "tool_calls", "tool_call"
-        elif reason == "length" and usage["total_tokens"] >= self._context:
-            normalized = "context_exceeded"
-        elif reason == "repetition":
-            normalized = "length"
-        finish = {"finish_reason": reason, "normalized_finish_reason": normalized}
-        metadata = {**self._names, **finish, "finish_state": "complete", **self.report()}
-        return {"usage_metadata": usage, "response_metadata": metadata}
-
-
 class ChatRun(Run[ChatGenerationChunk]):
     def __init__(
         self,
@@ -102,15 +58,40 @@ class ChatRun(Run[ChatGenerationChunk]):
     ) -> None:
         """`names` holds the `model_name` and `model_provider` that each reply reports."""
         model = lease.info
-        chat = formatter.prepare(messages, *chat_inputs(options), model)
-        request = build_request(
-            chat.prompt, options, model, lora, chat.grammar, chat.stops, chat.markup
-        )
-        request = replace(request, reasoning=chat.reasoning, outlines=chat.outlines)
+        tools, asked = chat_inputs(options)
+        chat = formatter.prepare(messages, tools, asked, model)
+
+        def request_of(chat: PreparedChat, options: GenerationOptions) -> Request:
+            request = build_request(
+                chat.prompt, options, model, lora, chat.grammar, chat.stops, chat.markup
+            )
+            return replace(request, reasoning=chat.reasoning, outlines=chat.outlines)
+
+        def second_opinion(review: CallReview) -> Request:
+            briefly = ReplyOptions(variables=asked.variables, reasoning=False)
+            aside = formatter.prepare(*review.second_opinion(), briefly, model)
+            return replace(request_of(aside, _OPINION), scores_choices=True)
+
+        def answer(review: CallReview) -> tuple[Request, PreparedChat]:
+            """Our instructions make a small model refuse to talk, so it answers without them."""
+            if review.is_instructed:
+                other = formatter.prepare(messages, replace(tools, callable_names=()), asked, model)
+            else:
+                other = replace(chat, grammar=chat.prose_first())
+            return request_of(other, options), other
+
+        def reply_to(request: Request) -> Reply:
+            if not (review := chat.review) or options.review_calls is False or request.search:
+                return Reply(request, chat.new_parser(), model, names)
+            recourse = Recourse(
+                partial(request_of, chat, _FIRST_TOKEN),
+                partial(second_opinion, review),
+                partial(answer, review),
+            )
+            return ReviewedReply(request, chat, model, names, review, recourse)
+
         self._model_name = names["model_name"]
-        self._replies = [
-            _Reply(copy, chat.new_parser(), model, names) for copy in request.copies(options.n or 1)
-        ]
+        self._replies = [*map(reply_to, request_of(chat, options).copies(options.n or 1))]
         super().__init__(lease, self._replies, options)
 
     def result(self) -> ChatResult:

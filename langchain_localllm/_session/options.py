@@ -183,6 +183,8 @@ class ChatOptions(GenerationOptions):
     """Go on writing a final `AIMessage`, instead of answering it."""
     stream_tool_calls: bool | None = None
     """Stream a call's arguments as they are written. Unset, each chunk holds a whole call."""
+    review_calls: bool | None = None
+    """False keeps a call even if the model is unsure of it and the request gives it no ground."""
 
 
 class ChatCall(ChatOptions):

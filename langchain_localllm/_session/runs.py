@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Generator, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from contextlib import aclosing, closing
 from typing import Any, Generic, TypeVar
 
@@ -25,6 +25,8 @@ class RequestOutput(ABC, Generic[Chunk]):
 
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         self.request = request
+        self.next_request: Request | None = request
+        """What is still to be run for it."""
         self.choices: list[SampledToken] = []
         self.last = Delta()
         self._vocabulary = vocabulary
@@ -96,9 +98,8 @@ class Run(Generic[Chunk]):
     def __init__(
         self, lease: Lease, outputs: Sequence[RequestOutput[Chunk]], options: GenerationOptions
     ) -> None:
-        self._outputs, self._n = outputs, options.n or 1
-        requests = [output.request for output in outputs]
-        self._arguments = lease.worker, requests, options.timeout, options.max_queue
+        self._outputs, self._n, self._options = outputs, options.n or 1, options
+        self._worker = lease.worker
         self._lease = lease  # A stream may outlive the object that began it.
 
     def refuse_many(self) -> None:
@@ -109,20 +110,31 @@ class Run(Generic[Chunk]):
 
     def chunks(self, managers: Sequence[Any]) -> Generator[Chunk, None, None]:
         """Those of each prompt's first generation, which its callback manager hears of too."""
-        with closing(streams.read(*self._arguments)) as deltas:
-            for index, delta in deltas:
-                for chunk, manager in self._heard(index, delta, managers):
-                    if manager:
-                        manager.on_llm_new_token(chunk.text, chunk=chunk)
-                    yield chunk
+        for indexes, arguments in self._rounds():
+            with closing(streams.read(self._worker, *arguments)) as deltas:
+                for at, delta in deltas:
+                    for chunk, manager in self._heard(indexes[at], delta, managers):
+                        if manager:
+                            manager.on_llm_new_token(chunk.text, chunk=chunk)
+                        yield chunk
 
     async def achunks(self, managers: Sequence[Any]) -> AsyncGenerator[Chunk, None]:
-        async with aclosing(streams.aread(*self._arguments)) as deltas:
-            async for index, delta in deltas:
-                for chunk, manager in self._heard(index, delta, managers):
-                    if manager:
-                        await manager.on_llm_new_token(chunk.text, chunk=chunk)
-                    yield chunk
+        for indexes, arguments in self._rounds():
+            async with aclosing(streams.aread(self._worker, *arguments)) as deltas:
+                async for at, delta in deltas:
+                    for chunk, manager in self._heard(indexes[at], delta, managers):
+                        if manager:
+                            await manager.on_llm_new_token(chunk.text, chunk=chunk)
+                        yield chunk
+
+    def _rounds(self) -> Iterator[tuple[list[int], tuple[Any, ...]]]:
+        """Later requests share the first ones' deadline, and are not refused by a full queue."""
+        started, max_queue = time.perf_counter(), self._options.max_queue
+        while due := {i: r for i, o in enumerate(self._outputs) if (r := o.next_request)}:
+            for output in self._outputs:
+                output.next_request = None
+            yield [*due], ([*due.values()], self._options.timeout, max_queue, started)
+            max_queue = None
 
     def _heard(self, index: int, delta: Delta, managers: Sequence[Any]) -> list[tuple[Chunk, Any]]:
         chunks, (prompt, copy) = self._outputs[index].add(delta), divmod(index, self._n)

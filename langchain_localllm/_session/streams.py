@@ -23,10 +23,12 @@ _AN_HOUR = 3600
 
 
 class _Progress:
-    def __init__(self, requests: Sequence[Request], timeout: float | None) -> None:
+    def __init__(
+        self, requests: Sequence[Request], timeout: float | None, since: float | None
+    ) -> None:
         self.unfinished = {request: index for index, request in enumerate(requests)}
         self._timeout = timeout
-        self._deadline = time.perf_counter() + (math.inf if timeout is None else timeout)
+        self._deadline = (since or time.perf_counter()) + (math.inf if timeout is None else timeout)
 
     def time_left(self, at: float | None = None) -> float:
         left = self._deadline - (at or time.perf_counter())
@@ -48,9 +50,10 @@ def read(
     requests: Sequence[Request],
     timeout: float | None = None,
     max_queue: int | None = None,
+    since: float | None = None,
 ) -> Generator[tuple[int, Delta], None, None]:
-    """Yield each delta with the index of its request."""
-    progress = _Progress(requests, timeout)
+    """Yield each delta with the index of its request. `timeout` counts from `since`, or now."""
+    progress = _Progress(requests, timeout, since)
     events: SimpleQueue[Event] = SimpleQueue()
     try:
         worker.submit(
@@ -75,9 +78,10 @@ async def aread(
     requests: Sequence[Request],
     timeout: float | None = None,
     max_queue: int | None = None,
+    since: float | None = None,
 ) -> AsyncGenerator[tuple[int, Delta], None]:
     """The same as `read`, without taking a thread."""
-    progress = _Progress(requests, timeout)
+    progress = _Progress(requests, timeout, since)
     events: asyncio.Queue[Event | None] = asyncio.Queue()
     loop = asyncio.get_running_loop()
 

@@ -9,6 +9,10 @@ from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
 from langchain_core.tools import ToolException, tool
 from pydantic import BaseModel
 
+from benchmarks.conversation import replies_at
+from benchmarks.conversation_cases import SUPPORT
+from benchmarks.extraction import METHODS, misses
+from benchmarks.extraction_cases import Order
 from tests.support.calls import calls_of
 from tests.support.models import NATIVE_TOOLS
 
@@ -98,3 +102,23 @@ def test_parallel_calls_and_a_tools_error(model):
 def test_final_response_format(model, strategy):
     state = run(model, "Where is order 4417 now?", response_format=strategy(Whereabouts))
     assert state["structured_response"] == Whereabouts(order_number=4417, city="Lima")
+
+
+def test_tools_that_are_bound_do_not_stop_it_talking(model):
+    bound = model.bind_tools(SUPPORT.tools, max_tokens=32)
+    for reply in bound.batch(["Hi!", "What does 'refund' mean?"]):
+        assert reply.text and not reply.tool_calls
+    assert calls_of(bound.invoke("Track order 31200.")) == [("get_order", {"order_id": "31200"})]
+
+
+@pytest.mark.slow
+def test_it_talks_and_calls_when_it_should(model):
+    talk, requests = replies_at(SUPPORT, model)
+    assert sum(bool(reply.text) and not reply.tool_calls for reply in talk) >= 32
+    assert sum(bool(reply.tool_calls) for reply in requests) >= 36
+
+
+@pytest.mark.slow
+def test_the_default_method_of_structured_output_is_not_the_weaker(model):
+    default, as_call = (misses(model, Order, method, 20).count([]) for method in METHODS)
+    assert default >= as_call > 0

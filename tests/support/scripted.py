@@ -136,12 +136,17 @@ class ChecksumRunner(Runner):
         return sum(len(entry.tokens) for step in self.steps for entry in step)
 
 
+class Unsure(str):
+    """A reply whose tokens are hardly likelier than any others."""
+
+
 class _ScriptSampler(GreedySampler):
     """Wants to write a text, in the longest tokens that the grammar lets it."""
 
     def __init__(self, request, text, script):
         super().__init__(request)
         self._left, self._script = text.encode(), script
+        self._sureness = 0.1 if isinstance(text, Unsure) else 30
 
     def choose(self, logits, allowed, banned):
         logits[:] = 0
@@ -149,6 +154,7 @@ class _ScriptSampler(GreedySampler):
             logits[self._script.by_piece.get(self._left[:length], [])] = 2 + length
         if not self._left:
             logits[list(self._script.vocabulary.end_ids)] = 1
+        logits *= self._sureness
         return super().choose(logits, allowed, banned)
 
     def accept(self, token):
@@ -174,6 +180,8 @@ class Script(ChecksumRunner):
         return b"".join(self.vocabulary.pieces[t] for t in self.prompts[-1]).decode()
 
     def prepare(self, request):
+        if request.stopping.max_tokens == 1 and request.sampling.logprobs:  # A look at its start.
+            return _ScriptSampler(request, self.replies[0], self)
         self.prompts.append(request.prompt.tokens)
         reply = self.replies.popleft() if len(self.replies) > 1 else self.replies[0]
         return _ScriptSampler(request, reply, self)

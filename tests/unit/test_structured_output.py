@@ -12,8 +12,9 @@ from typing_extensions import TypedDict
 
 from langchain_localllm import OutputLengthError
 from langchain_localllm._chat.schema.tools import schema_of, with_object_at_root
+from tests.support import templates
 from tests.support.calls import chat_on
-from tests.support.scripted import scripted_llm
+from tests.support.scripted import scripted_chat, scripted_llm
 from tests.support.templates import THINKER
 
 every_method = pytest.mark.parametrize("method", ["json_schema", "function_calling", "json_mode"])
@@ -240,3 +241,37 @@ def test_a_calls_constraint_replaces_the_constructors():
 def test_structured_model_can_be_pickled(method):
     structured = writing(ANN, Person, method).with_structured_output(Person, method=method)
     assert pickle.loads(pickle.dumps(structured)).invoke("Hi") == Person(**ANN)
+
+
+@pytest.mark.parametrize("ending", ["", "}\n</tool_call>"])
+def test_a_model_with_tools_of_its_own_writes_the_answer_as_a_calls_arguments(ending):
+    class Order(BaseModel):
+        """An order."""
+
+        item: str
+        parts: dict
+
+    text = '{"item": "}}", "parts": {"a": {}}}'
+    template = templates.source("Qwen-Qwen2.5-7B-Instruct")
+    with scripted_chat(template, f" {text}{ending}") as chat:
+        chunks = list(chat.stream("Tea.", response_format=Order))
+        prompt = chat.script.last_prompt
+    assert "".join(chunk.text for chunk in chunks) == text
+    assert not any(chunk.tool_call_chunks for chunk in chunks)
+    assert chunks[-1].response_metadata["finish_reason"] == "stop"
+    assert prompt.endswith('assistant\n<tool_call>\n{"name": "Order", "arguments":')
+    assert '"name": "Order", "description": "An order."' in prompt
+
+
+@pytest.mark.parametrize(
+    ("name", "opener", "closer"),
+    [
+        ("CohereForAI-c4ai-command-r7b-12-2024-tool_use", "<|START_RESPONSE|>", "<|END_RESPONSE|>"),
+        ("ibm-granite-granite-3.3-2B-Instruct", "<response>", "</response>"),
+        ("openai-gpt-oss-120b", "<|channel|>final<|message|>", "<|end|>"),
+    ],
+)
+def test_the_marker_that_closes_an_answer_is_no_part_of_it(name, opener, closer):
+    text = json.dumps({"quoted": closer})
+    with scripted_chat(templates.source(name), opener + text + closer, reasoning=False) as chat:
+        assert chat.invoke("Hi.", response_format={"type": "json_object"}).text == text

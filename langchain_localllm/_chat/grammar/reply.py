@@ -11,6 +11,7 @@ from .arguments import answer_grammar, argument_grammar
 from .lark import ANYTHING, Lark, either, optional, quoted
 
 _GAP = r"/[ \n]/? /[ \n]/?"
+_NO_MARKUP = r"/ ?[^\s<\[{`]/"
 
 
 def reply_grammar(
@@ -19,12 +20,15 @@ def reply_grammar(
     answer: Answer | None,
     controls: Mapping[str, int],
     start: ReplyStart,
+    *,
+    prose_first: bool = False,
 ) -> str | None:
     """Lark for llguidance, or None if the model may write anything."""
     if not tools.schemas and answer is None:
         return None
     try:
-        return _ReplyGrammar(syntax, tools, answer, Lark(controls)).source(start)
+        grammar = _ReplyGrammar(syntax, tools, answer, Lark(controls))
+        return grammar.prose_first() if prose_first else grammar.source(start)
     except RecursionError:
         raise ModelInvalidRequestError(
             "The schema is too large: its references lead too far. Simplify it."
@@ -63,6 +67,10 @@ class _ReplyGrammar:
         lead = gap if start.needs_space else ""
         return lark.source(either([f"{lead} {lark.literal(opener)} {thought}", direct]))
 
+    def prose_first(self) -> str:
+        """A call may still follow, as it does for a model that first says what it will do."""
+        return self._lark.source(f"{_NO_MARKUP} {self._lark.rule(self._body(in_text=True))}")
+
     def _thought(self, closed: str) -> str:
         """A model may write a call in its reasoning, and may then end without closing that."""
         lark, calls = self._lark, [call for call in self._calls if call.trigger and call.closer]
@@ -76,7 +84,7 @@ class _ReplyGrammar:
         lark, syntax = self._lark, self._syntax
         opener = "" if in_text else lark.literal(syntax.text_open)
         opener = opener if syntax.text_open_is_required else optional(opener)
-        closer = optional(lark.literal(syntax.hidden[0])) if syntax.hidden else ""
+        closer = optional(lark.literal(syntax.answer_closer))
         options = []
         if self._is_free:
             after_prose = [self._after_prose(call) for call in self._calls if call.trigger]

@@ -69,9 +69,8 @@ class ReplyParser:
         self._parts: list[Part] = []
         self._ended = self._is_cut = False
         self._triggers = triggers = {call.trigger for call in syntax.calls} - {""}
-        self._in_prose = regex.compile(
-            any_of([*triggers, *syntax.hidden] if is_prose else ()).pattern
-        )
+        self._is_prose = is_prose
+        self._in_prose = regex.compile(any_of([*triggers, *syntax.hidden]).pattern)
         self._holds_space = is_prose and bool(triggers or syntax.hidden)
         heads = "|".join(self._head_pattern(call) for call in syntax.calls) or "(?!)"
         fence = FENCE if is_prose and triggers else "(?!)"
@@ -183,6 +182,8 @@ class ReplyParser:
         return True
 
     def _text(self) -> bool:
+        if not self._is_prose:
+            return self._constrained()
         match = self._emit_until(self._in_prose, Text)
         if match in self._triggers:
             self._begin_calls()
@@ -190,6 +191,15 @@ class ReplyParser:
             self._pass_markup(len(match))
             self._state = self._answer
         return bool(match)
+
+    def _constrained(self) -> bool:
+        """Only at the very end is the closer markup, since the answer may quote it."""
+        closer, text = self._syntax.answer_closer, self._buffer
+        held = next(n for n in range(len(closer), -1, -1) if text.endswith(closer[:n]))
+        end = len(text) if self._ended and held < len(closer) else len(text) - held
+        self._emit(text[:end], Text)
+        self._buffer = "" if self._ended else text[end:]
+        return False
 
     def _calls(self) -> bool:
         self._hold(len(self._buffer))

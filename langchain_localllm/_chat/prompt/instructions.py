@@ -20,11 +20,11 @@ def tool_instructions(tools: Sequence[ToolDefinition], syntax: CallSyntax) -> st
     # Small models call a tool for anything, unless the last thing they read is leave not to.
     return (
         "You are an assistant with tools. Call a tool only if it does exactly what the user asks "
-        "for. If none of the tools does, say so and answer in plain words.\n\n"
+        "for. If none of the tools does, answer in plain words.\n\n"
         f"The tools:\n<tools>{to_json(tools)}</tools>\n\n"
         f"If a tool fits, reply in this form{several}:\n{example}\n"
         "If the tools are for something else, do not call any. "
-        "Reply that the request cannot be answered with these tools."
+        "Just answer the user as a helpful assistant would."
     )
 
 
@@ -59,12 +59,12 @@ def _schema_instructions(schema: Any, *, has_tools: bool) -> str:
     when = "Once you need no more tools, answer" if has_tools else "Answer"
     if schema == {"type": "object"}:
         return f"{when} with a JSON object only."
-    return f"{when} with JSON only, following this schema:\n{to_json(_without_titles(schema))}"
+    return f"{when} with JSON only, following this schema:\n{to_json(without_titles(schema))}"
 
 
-def _without_titles(node: Any, keyword: str = "") -> Any:
+def without_titles(node: Any, keyword: str = "") -> Any:
     """Pydantic gives each property a title that only repeats its name."""
-    result = map_subschemas(node, _without_titles)
+    result = map_subschemas(node, without_titles)
     if keyword == "properties" and isinstance(result, dict):
         result.pop("title", None)
     return result

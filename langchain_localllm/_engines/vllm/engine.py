@@ -195,7 +195,7 @@ class VllmEngine(Engine):
             reply.prompt_choices = tuple(_choice(*pair, sampling.prompt_logprobs) for pair in found)
         deltas = []
         for index, token in enumerate(completion.token_ids):
-            scores = None if sampling.logprobs is None else completion.logprobs[index]
+            scores = completion.logprobs[index] if completion.logprobs else None
             deltas.append(reply.append(_choice(token, scores, sampling.logprobs or 0)))
             if deltas[-1].is_final:
                 return deltas

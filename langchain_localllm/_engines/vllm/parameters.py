@@ -8,7 +8,7 @@ from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_localllm._runtime.request import Request, SamplingParams
 
 _SHARED = (
-    *("temperature", "top_k", "top_p", "min_p", "logprobs"),
+    *("temperature", "top_k", "top_p", "min_p"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
 _APHRODITE_DRY = ("dry_multiplier", "dry_base", "dry_allowed_length", "dry_range")
@@ -34,6 +34,7 @@ def shared_parameters(request: Request, written: int) -> dict[str, Any]:
         )
     return {
         **_named(sampling, _SHARED),
+        "logprobs": sampling.logprobs or 0 if request.scores_choices else sampling.logprobs,
         "seed": None if sampling.seed is None else sampling.seed % _SEEDS,
         "logit_bias": dict(sampling.logit_bias) or None,
         "prompt_logprobs": None if written else sampling.prompt_logprobs,

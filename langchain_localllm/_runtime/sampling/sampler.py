@@ -18,6 +18,9 @@ from .filters import Filters, Logits, likeliest
 if TYPE_CHECKING:
     from .grammar import Mask
 
+# Tokens this far below the best one add nothing to a sum of probabilities, but most of its cost.
+_NEGLIGIBLE_GAP = 16
+
 
 class _Window:
     """How often each token occurs among the last `size`, or among all if `size` is None."""
@@ -41,6 +44,7 @@ class Sampler:
 
     def __init__(self, request: Request) -> None:
         self.sampling = sampling = request.sampling
+        self._scores_choices = request.scores_choices
         # As in transformers and vLLM, only the repetition penalty looks at the prompt.
         repeats = request.prompt.tokens if sampling.repetition_penalty != 1 else ()
         self._seen = _Window(sampling.last_n_tokens, repeats)
@@ -64,8 +68,12 @@ class Sampler:
                 "No token can be chosen: a bias, penalty or logits processor has made the scores "
                 "infinite or NaN, or `min_tokens` and the grammar exclude them all. Soften them."
             )
+        top = float(logits[best])
         if not is_greedy:
             best = self._filters.draw(logits) if self._filters else self._draw(logits)
+        if self._scores_choices and logprobs is None:
+            share = np.exp(logits[logits > top - _NEGLIGIBLE_GAP] - top).sum()
+            return SampledToken(best, float(logits[best]) - top - math.log(share))
         return self._choice(best, logprobs)
 
     def score(self, logits: Logits, token: int) -> SampledToken:

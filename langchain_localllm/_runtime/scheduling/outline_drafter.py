@@ -32,9 +32,12 @@ class OutlineDrafter:
         self._was_outlined = bool(guesses)
         if not guesses:
             return self._otherwise.propose(tokens, most)
-        draft = self._vocabulary.encode_inside(_common_start(guesses).decode(errors="ignore"))
-        # Where the guesses part, the last token may join what follows it.
-        return (draft if len(set(guesses)) == 1 else draft[:-1])[:most]
+        # By tokens, since the last text that the guesses share may join what follows it.
+        first, last = (
+            self._vocabulary.encode_inside(text.decode(errors="ignore"))
+            for text in (min(guesses), max(guesses))
+        )
+        return first[: min(most, common_length(first, last))]
 
     def record(self, proposed: int, right: int) -> None:
         if not self._was_outlined:

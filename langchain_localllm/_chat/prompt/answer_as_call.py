@@ -1,0 +1,40 @@
+"""A JSON answer as the arguments of a call, which is where a model has learnt to fill a schema."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from ..schema.answers import Answer, JsonAnswer
+from ..schema.tools import ToolDefinition
+from ..syntax import ID, INDEX, JsonArguments
+from .instructions import without_titles
+from .render import TemplateFormat
+
+
+@dataclass(frozen=True)
+class AnswerAsCall:
+    tool: ToolDefinition
+    opening: str
+    """The call up to its arguments, with which the prompt ends."""
+    closing: str
+    """The rest, which the model may write, since its last token often reaches into it."""
+
+    @classmethod
+    def of(cls, answer: Answer | None, chosen: TemplateFormat) -> AnswerAsCall | None:
+        syntax = chosen.syntax
+        if not (isinstance(answer, JsonAnswer) and chosen.tool_display and syntax.calls):
+            return None
+        call, parameters = syntax.calls[0], without_titles(answer.schema.source)
+        closing = (call.call_close + call.section_close).rstrip()
+        # Without a marker, the closing could not be told from the end of the JSON.
+        is_plain = call.arguments == JsonArguments() and call.closer and not syntax.hidden
+        if not is_plain or syntax.text_open or {ID, INDEX} & {*call.opening, *call.name_close}:
+            return None
+        if parameters.get("type") != "object" or not parameters.get("properties"):
+            return None
+        title, description = parameters.pop("title", ""), parameters.pop("description", "")
+        name = title if re.fullmatch(r"\w{1,64}", title) else "answer"
+        function = {"name": name, "description": description, "parameters": parameters}
+        opening = (call.opening + name + call.name_close).rstrip(" ")
+        return cls({"type": "function", "function": function}, opening, closing)

@@ -1,0 +1,60 @@
+"""One reply of a chat model, as LangChain's chunks and message."""
+
+import warnings
+from typing import Any
+
+from langchain_core.messages import AIMessageChunk
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk
+
+from langchain_localllm._chat.parse.message import MessageParser
+from langchain_localllm._runtime.loaded import ModelInfo
+from langchain_localllm._runtime.request import Delta, Request
+
+from .runs import RequestOutput
+
+
+class Reply(RequestOutput[ChatGenerationChunk]):
+    def __init__(
+        self, request: Request, parser: MessageParser, model: ModelInfo, names: dict[str, str]
+    ) -> None:
+        super().__init__(request, model.vocabulary)
+        self._parser = parser
+        self._names = names
+        self._context = model.context_length
+        self._reasoning_tokens = 0
+
+    def chunks_of(self, delta: Delta) -> list[ChatGenerationChunk]:
+        chunks = self._parser.feed(delta.text)
+        if self._parser.was_reasoning:
+            self._reasoning_tokens = len(self.choices)
+        if delta.finish:
+            chunks += self._parser.finish(cut=delta.finish != "stop")
+            if self._parser.has_cut_call:
+                warnings.warn(
+                    f"A call was cut off after {len(self.choices)} tokens, and will not run. "
+                    "Raise `max_tokens`, or `n_ctx` if the context is full.",
+                    stacklevel=2,
+                )
+            chunks.append(AIMessageChunk(content="", chunk_position="last", **self._metadata()))
+        return [ChatGenerationChunk(message=chunk) for chunk in chunks]
+
+    def generation(self) -> ChatGeneration:
+        message = self._parser.message(**self._metadata())
+        finish_reason = message.response_metadata["finish_reason"]
+        return ChatGeneration(message=message, generation_info={"finish_reason": finish_reason})
+
+    def _metadata(self) -> dict[str, Any]:
+        usage = self.usage()
+        if self._parser.can_reason:
+            usage["output_token_details"] = {"reasoning": self._reasoning_tokens}
+        reason: str | None = self.last.finish
+        normalized = reason
+        if reason == "stop" and self._parser.has_valid_calls:
+            reason, normalized = "tool_calls", "tool_call"
+        elif reason == "length" and usage["total_tokens"] >= self._context:
+            normalized = "context_exceeded"
+        elif reason == "repetition":
+            normalized = "length"
+        finish = {"finish_reason": reason, "normalized_finish_reason": normalized}
+        metadata = {**self._names, **finish, "finish_state": "complete", **self.report()}
+        return {"usage_metadata": usage, "response_metadata": metadata}

@@ -1,0 +1,120 @@
+"""A reply that is held back while it may be a call to withdraw."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from langchain_core.exceptions import ContextOverflowError
+from langchain_core.outputs import ChatGenerationChunk
+
+from langchain_localllm._chat.formatter import PreparedChat
+from langchain_localllm._chat.review import CallReview, Written
+from langchain_localllm._runtime.loaded import ModelInfo
+from langchain_localllm._runtime.request import Delta, Request, SampledToken
+
+from .replies import Reply
+
+Chunks = list[ChatGenerationChunk]
+
+
+@dataclass(frozen=True)
+class Recourse:
+    """The other requests that a review may need. Most are never made."""
+
+    first_token: Callable[[], Request]
+    second_opinion: Callable[[], Request]
+    answer: Callable[[], tuple[Request, PreparedChat]]
+
+
+class ReviewedReply(Reply):
+    def __init__(
+        self,
+        request: Request,
+        chat: PreparedChat,
+        model: ModelInfo,
+        names: dict[str, str],
+        review: CallReview,
+        recourse: Recourse,
+    ) -> None:
+        super().__init__(replace(request, scores_choices=True), chat.new_parser(), model, names)
+        self._review, self._recourse, self._streams_calls = review, recourse, chat.streams_calls
+        self._written: list[tuple[bytes, float]] = []
+        self._held: Chunks | None = []
+        self._cached_tokens: int | None = None
+        self._aside: list[SampledToken] = []
+        self._after_aside: Callable[[], Chunks] | None = None
+        if review.is_instructed:
+            self._ask(recourse.first_token(), self._after_first_token)
+
+    def add(self, delta: Delta) -> Chunks:
+        if delta.finish:
+            # Later requests find the prompt in the cache only because the first has read it.
+            if self._cached_tokens is None:
+                self._cached_tokens = delta.cached_tokens
+            delta = replace(delta, cached_tokens=self._cached_tokens)
+        if then := self._after_aside:
+            self._aside += delta.choices
+            self._after_aside = None if delta.finish else then
+            return then() if delta.finish else []
+        chunks = list(super().add(delta))
+        if self._held is None:
+            return chunks
+        self._held += chunks
+        self._written += self._spelled(delta.choices)
+        if self._stands(chunks):
+            return self._release()
+        return self._judge(delta) if delta.finish else []
+
+    def _after_first_token(self) -> Chunks:
+        likeliest = [SampledToken(*other) for other in self._aside[0].alternatives]
+        if self._review.wavers(self._spelled(likeliest)):
+            return self._consult(otherwise=self._begin)
+        return self._begin()
+
+    def _begin(self) -> Chunks:
+        self.next_request = self.request
+        return []
+
+    def _stands(self, chunks: Chunks) -> bool:
+        """Whether the reply may go on by itself, though it is not finished."""
+        review, written = self._review, self._written
+        if not review.may_concern(written):
+            return True
+        if self._streams_calls:  # Its reader cannot wait for the last argument.
+            return review.hesitated(written) is False
+        calls = self._parser.message().tool_calls if chunks else []
+        return bool(calls) and not review.doubts(calls, written)
+
+    def _judge(self, last: Delta) -> Chunks:
+        calls = self._parser.message().tool_calls if last.finish == "stop" else []
+        doubts = self._review.doubts(calls, self._written) if calls else 0
+        if doubts > 1:
+            return self._answer()
+        return self._consult(otherwise=self._release) if doubts else self._release()
+
+    def _consult(self, otherwise: Callable[[], Chunks]) -> Chunks:
+        def decide() -> Chunks:
+            would_answer = self._review.would_answer(self._spelled(self._aside))
+            return self._answer() if would_answer else otherwise()
+
+        try:
+            return self._ask(self._recourse.second_opinion(), decide)
+        except ContextOverflowError:  # One more tool does not fit.
+            return otherwise()
+
+    def _ask(self, request: Request, then: Callable[[], Chunks]) -> Chunks:
+        self.next_request, self._aside, self._after_aside = request, [], then
+        return []
+
+    def _release(self) -> Chunks:
+        chunks, self._held = self._held or [], None
+        return chunks
+
+    def _answer(self) -> Chunks:
+        request, chat = self._recourse.answer()
+        self.next_request = replace(request, sampling=self.request.sampling)  # With its own seed.
+        self._held, self.choices, self._parser = None, [], chat.new_parser()
+        return []
+
+    def _spelled(self, choices: Sequence[SampledToken]) -> Written:
+        """A forced token has no log-probability, and counts as certain."""
+        return [(self._vocabulary.pieces[choice.token], choice.logprob or 0) for choice in choices]
