@@ -87,8 +87,10 @@ class CallReview:
 
     def would_answer(self, opinion: Written) -> bool:
         """It must be clear, since a search that is not made costs more than an idle one."""
-        chosen = _logprob_of(self._answering, opinion)
-        return chosen is not None and chosen >= _CLEAR
+        return _is_clear(self._answering, opinion)
+
+    def would_call(self, opinion: Written) -> bool:
+        return any(_is_clear(name, opinion) for name in self.tools.callable_names)
 
     @property
     def _answering(self) -> str:
@@ -148,6 +150,11 @@ def _values_in(data: Any) -> Iterator[str]:
             yield from _values_in(item)
     elif data is not None and not isinstance(data, bool):
         yield str(data).removesuffix(".0")
+
+
+def _is_clear(name: str, opinion: Written) -> bool:
+    logprob = _logprob_of(name, opinion)
+    return logprob is not None and logprob >= _CLEAR
 
 
 def _logprob_of(value: str, written: Written) -> float | None:

@@ -62,13 +62,14 @@ class ReviewedReply(Reply):
         self._written += self._spelled(delta.choices)
         if self._stands(chunks):
             return self._release()
-        return self._judge(delta) if delta.finish else []
+        return self._judge() if delta.finish else []
 
     def _after_first_token(self) -> Chunks:
         likeliest = [SampledToken(*other) for other in self._aside[0].alternatives]
-        if self._review.wavers(self._spelled(likeliest)):
-            return self._consult(otherwise=self._begin)
-        return self._begin()
+        if not self._review.wavers(self._spelled(likeliest)):
+            return self._begin()
+        # With a tool in mind, it needs to see the tools, as to ask for a missing value.
+        return self._consult(self._review.would_call, self._begin)
 
     def _begin(self) -> Chunks:
         self.next_request = self.request
@@ -84,22 +85,21 @@ class ReviewedReply(Reply):
         calls = self._parser.message().tool_calls if chunks else []
         return bool(calls) and not review.doubts(calls, written)
 
-    def _judge(self, last: Delta) -> Chunks:
-        calls = self._parser.message().tool_calls if last.finish == "stop" else []
+    def _judge(self) -> Chunks:
+        calls = self._parser.message().tool_calls
         doubts = self._review.doubts(calls, self._written) if calls else 0
-        if doubts > 1:
-            return self._answer()
-        return self._consult(otherwise=self._release) if doubts else self._release()
+        if doubts == 1:
+            return self._consult(lambda said: not self._review.would_answer(said), self._release)
+        return self._answer() if doubts else self._release()
 
-    def _consult(self, otherwise: Callable[[], Chunks]) -> Chunks:
+    def _consult(self, confirms: Callable[[Written], bool], go_on: Callable[[], Chunks]) -> Chunks:
         def decide() -> Chunks:
-            would_answer = self._review.would_answer(self._spelled(self._aside))
-            return self._answer() if would_answer else otherwise()
+            return go_on() if confirms(self._spelled(self._aside)) else self._answer()
 
         try:
             return self._ask(self._recourse.second_opinion(), decide)
         except ContextOverflowError:  # One more tool does not fit.
-            return otherwise()
+            return go_on()
 
     def _ask(self, request: Request, then: Callable[[], Chunks]) -> Chunks:
         self.next_request, self._aside, self._after_aside = request, [], then

@@ -155,6 +155,8 @@ class _ScriptSampler(GreedySampler):
         if not self._left:
             logits[list(self._script.vocabulary.end_ids)] = 1
         logits *= self._sureness
+        if self._sureness < 1:
+            logits[ord("<")] = max(logits[ord("<")], 0.1)  # A call is always second best.
         return super().choose(logits, allowed, banned)
 
     def accept(self, token):
@@ -170,7 +172,7 @@ class Script(ChecksumRunner):
         self.replies = deque(replies)
         self.vocabulary = vocabulary
         self.prompts = []
-        self.vision = None
+        self.vision = self.first_thought = None
         self.by_piece = {}
         for token, piece in enumerate(vocabulary.pieces):
             self.by_piece.setdefault(piece, []).append(token)
@@ -181,7 +183,7 @@ class Script(ChecksumRunner):
 
     def prepare(self, request):
         if request.stopping.max_tokens == 1 and request.sampling.logprobs:  # A look at its start.
-            return _ScriptSampler(request, self.replies[0], self)
+            return _ScriptSampler(request, self.first_thought or self.replies[0], self)
         self.prompts.append(request.prompt.tokens)
         reply = self.replies.popleft() if len(self.replies) > 1 else self.replies[0]
         return _ScriptSampler(request, reply, self)

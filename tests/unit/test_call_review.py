@@ -107,3 +107,20 @@ def test_under_our_instructions_a_withdrawn_call_is_answered_without_tools():
 def test_under_our_instructions_sure_prose_is_not_asked_twice():
     reply, [prompt] = ask("Refund it.", "Which order?", template=PLAIN)
     assert reply.text == "Which order?" and "get_order" in prompt
+
+
+@pytest.mark.parametrize(
+    ("second", "sees_tools"), [(CALL, True), (Unsure(CALL), False), (ANSWER, False)]
+)
+def test_under_our_instructions_wavering_prose_sees_only_tools_it_wants(second, sees_tools):
+    with scripted_chat(PLAIN, second, "Hello.", temperature=0) as chat:
+        chat.script.first_thought = Unsure("Sorry, no tool does that.")
+        assert chat.bind_tools([get_order]).invoke("Hi!").text == "Hello."
+        assert ("get_order" in chat.script.last_prompt) == sees_tools
+
+
+@pytest.mark.filterwarnings("ignore:A call was cut off")
+def test_calls_before_a_cut_one_are_reviewed_too():
+    twice = Unsure(call("blue") + "\n" + call("red"))
+    reply, _ = ask("Hi!", twice, "Hello.", max_tokens=len(call("blue")))
+    assert (reply.text, reply.tool_calls, reply.invalid_tool_calls) == ("Hello.", [], [])
