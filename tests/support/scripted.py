@@ -155,8 +155,9 @@ class _ScriptSampler(GreedySampler):
         if not self._left:
             logits[list(self._script.vocabulary.end_ids)] = 1
         logits *= self._sureness
-        if self._sureness < 1:
-            logits[ord("<")] = max(logits[ord("<")], 0.1)  # A call is always second best.
+        if self._sureness < 1 and self.sampling.logprobs:  # Asked what else, it names a call.
+            logits *= 100
+            logits[ord("<")] = max(logits[ord("<")], logits.max() - 1)
         return super().choose(logits, allowed, banned)
 
     def accept(self, token):
