@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +38,7 @@ def test_help(command):
 def test_info():
     assert "Q4_K_M" in run("info").output
     shown = run("info", gguf(SMALL), "n_ctx=512").output
-    assert all(fact in shown for fact in ("512 tokens", "0.14 GB of weights", "<tool_call>"))
+    assert all(fact in shown for fact in ("512 tokens", "GB of host memory", "<tool_call>"))
 
 
 def test_mistakes_get_a_message():
@@ -60,7 +61,10 @@ def test_pull_takes_one_form_of_the_weights():
 
 def test_ctrl_c_ends_the_reply_and_the_conversation_goes_on():
     options = ["n_ctx=8000", "ignore_eos=true", "temperature=0"]
-    with subprocess.Popen([LOCALLLM, "chat", gguf(SMALL), *options], **PIPES) as child:
+    command = [LOCALLLM, "chat", gguf(SMALL), *options]
+    # A shell's background job ignores Ctrl-C, and so would its children.
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, preexec_fn=as_in_a_terminal, **PIPES) as child:
         try:
             for _ in range(2):
                 child.stdin.write(b"Name a river.\n"), child.stdin.flush()
