@@ -1,6 +1,7 @@
 """What a model's files say about it, and what users are told when they are wrong."""
 
 import json
+import logging
 import shutil
 import subprocess
 import sys
@@ -27,7 +28,7 @@ from langchain_localllm import (
 )
 from tests.support.engines import LLAMA_CPP, TRANSFORMERS
 from tests.support.models import NO_TEMPLATE, SMALL, checkpoint, convert, gguf
-from tests.support.tiny import tiny_checkpoint
+from tests.support.tiny import tiny_checkpoint, tiny_gguf
 
 
 @pytest.fixture(params=[LLAMA_CPP, TRANSFORMERS], ids=lambda engine: engine.name)
@@ -134,3 +135,11 @@ def test_model_strings():
         )
         state = create_agent(name, middleware=[brief]).invoke({"messages": ["Hi"]})
     assert state["messages"][-1].response_metadata["model_provider"] == "llamacpp"
+
+
+def test_handler_that_also_serves_transformers_still_gets_our_records(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "handlers", [caplog.handler])
+    caplog.set_level("DEBUG", "langchain_localllm")
+    HuggingFacePipeline(model=tiny_checkpoint("phi3")).close()
+    LlamaCpp(model=tiny_gguf("phi3")).close()
+    assert "kv_cache" in caplog.text

@@ -151,7 +151,9 @@ class _ScriptSampler(GreedySampler):
     def choose(self, logits, allowed, banned):
         logits[:] = 0
         for length in range(1, min(len(self._left), 48) + 1):
-            logits[self._script.by_piece.get(self._left[:length], [])] = 2 + length
+            # Of two tokens with one spelling, it is sure of the first.
+            for rank, token in enumerate(self._script.by_piece.get(self._left[:length], [])):
+                logits[token] = 2 + length - 0.5 * bool(rank)
         if not self._left:
             logits[list(self._script.vocabulary.end_ids)] = 1
         logits *= self._sureness

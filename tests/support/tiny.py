@@ -116,4 +116,8 @@ def tiny_checkpoint(name):
 
 
 def tiny_gguf(name):
-    return made_once(f"tiny-{name}.gguf", lambda path: convert(tiny_checkpoint(name), path))
+    def make(path):
+        # By a name such as "Phi3", llama.cpp would expect that family's tokens.
+        convert(tiny_checkpoint(name), path, "f32", "--model-name", "tiny")
+
+    return made_once(f"tiny-{name}.gguf", make)

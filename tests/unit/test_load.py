@@ -177,7 +177,9 @@ async def failing_batch(model):
 def test_dropped_model_is_freed_without_the_garbage_collector():
     gc.collect(), gc.disable()
     try:
-        for make in (scripted_llm, partial(scripted_chat, "chatml")):
+        # The second fails on some of the messages that it is probed with.
+        templates = ("chatml", "{% for m in messages %}{{ m.content + m.role }}{% endfor %}")
+        for make in (scripted_llm, *(partial(scripted_chat, one) for one in templates)):
             model = make("{}")
             model.invoke("Hi"), model.batch(["a", "b"]), list(model.stream("Hi"))
             asyncio.run(model.ainvoke("Hi"))

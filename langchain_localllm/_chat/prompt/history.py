@@ -81,7 +81,7 @@ class History:
             try:
                 text = self._template.render(self._apply(chosen, skeleton), tools)
             except RenderError as error:
-                return error
+                return error.with_traceback(None)  # Its frames would hold on to it.
             if placeholders <= set(_PLACEHOLDER.findall(text)):
                 return None
             return ModelInvalidRequestError(

@@ -172,6 +172,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters |= {"_counted": _counted, "_bounded": _bounded}
         del self.globals["lipsum"]
 
+    def handle_exception(self, source: str | None = None) -> NoReturn:
+        """Jinja's own rewrites the traceback into a cycle, which keeps the caller's model alive."""
+        raise
+
     def compile_bounded(self, source: str) -> Template:
         reset_steps()
         tree = _Counting().visit(self.parse(source))

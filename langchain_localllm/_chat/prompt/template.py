@@ -129,7 +129,7 @@ class Template:
             raise RenderError(
                 f"The chat template cannot render these messages: {error}. "
                 "Change them, or pass another `chat_template`."
-            ) from error
+            ) from error.with_traceback(None)
 
     def _message(self, turn: Turn) -> dict[str, Any]:
         message: dict[str, Any] = {"role": turn.role, "content": turn.text}

@@ -163,7 +163,8 @@ def _runner(options: TransformersOptions, weights: Weights) -> Runner:
 
 def _divert_our_records(record: logging.LogRecord) -> bool:
     """Keep what transformers logs on our threads out of stderr, and leave the program's alone."""
-    if threading.current_thread().name != THREAD_NAME:
+    # The program may have given one handler to transformers' logger and to ours.
+    if threading.current_thread().name != THREAD_NAME or not record.name.startswith("transformers"):
         return True
     _logger.debug("%s", record.getMessage())
     return False
