@@ -12,7 +12,6 @@ from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
 from pydantic import ValidationError
 
 import langchain_localllm as local
-from langchain_localllm._engines.llama_cpp import context
 from langchain_localllm._langchain.chat import LocalChatModel
 from tests.support.engines import APHRODITE, CTRANSFORMERS, ENGINES, LLAMA_CPP, TRANSFORMERS, VLLM
 from tests.support.models import EMBEDDER, checkpoint, gguf
@@ -54,7 +53,7 @@ def watch_loading(engine, monkeypatch):
         monkeypatch.setattr(owner, name, recording)
 
     if engine is LLAMA_CPP:
-        from langchain_localllm._engines.llama_cpp import native
+        from langchain_localllm._engines.llama_cpp import context, native
 
         spy(native.Weights, "__init__", lambda _self, _path, fields, *_: fields)
         spy(context.Context, "__init__", lambda _self, _weights, fields: fields)
