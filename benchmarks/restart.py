@@ -11,12 +11,23 @@ from tests.support.models import SMALL, gguf
 
 
 def script(model, folder, question):
-    with load_chat_model(model, temperature=0, max_tokens=16, prefix_cache_dir=folder) as chat:
-        start, stream = time.perf_counter(), chat.stream([rules("", "guide", 80), question])
+    options = {"temperature": 0, "max_tokens": 16, "top_logprobs": 2, "logprobs": True}
+    with load_chat_model(model, prefix_cache_dir=folder, **options) as chat:
+        start, stream = time.perf_counter(), chat.stream([rules("", "guide", 86), question])
         reply = next(stream)
         seconds = time.perf_counter() - start
         reply = sum(stream, reply)
-    return seconds, reply.text, reply.usage_metadata["input_tokens"]
+    tokens = reply.response_metadata["logprobs"]["content"]
+    return seconds, tokens, reply.usage_metadata["input_tokens"]
+
+
+def agreement(cold, warm):
+    """Where the texts part, how far apart the two best tokens were shows whether rounding did it."""
+    for at, (one, other) in enumerate(zip(cold, warm, strict=False)):
+        if one["token"] != other["token"]:
+            best, second = (choice["logprob"] for choice in one["top_logprobs"])
+            return f"to token {at}, where the best two were {best - second:.2f} apart"
+    return "yes"
 
 
 def in_a_new_process(*arguments):
@@ -33,7 +44,7 @@ def main():
                 in_a_new_process(model, f, "Why is ice slippery?") for f in (None, folder)
             )
         figures = f"{cold[0]:.1f} | {warm[0]:.2f} | {cold[0] / warm[0]:.0f}"
-        print(f"| {engine} | {cold[2]} | {figures} | {cold[1] == warm[1]} |", flush=True)
+        print(f"| {engine} | {cold[2]} | {figures} | {agreement(cold[1], warm[1])} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -51,9 +51,8 @@ def median_step(step, logits):
 
 def ours(name, vocabulary, logits):
     scheduler = Scheduler(Instant(logits), vocabulary)
-    grammar = (
-        GrammarCompiler(vocabulary).compile('start: /[^"]*/ "\\""') if name == "grammar" else None
-    )
+    compiler = GrammarCompiler(vocabulary)
+    grammar = compiler.compile('start: /[^"]*/ "\\""') if name == "grammar" else None
     for number in range(SEQUENCES):
         stopping = StopConditions(STEPS + 1)
         scheduler.add(Request(Prompt([1000 + number] * 8), CASES[name], stopping, grammar))
