@@ -22,7 +22,7 @@ def script(model, folder, question):
 
 
 def agreement(cold, warm):
-    """Where the texts part, how far apart the two best tokens were shows whether rounding did it."""
+    """Where the texts part, the gap between the two best tokens shows whether rounding did it."""
     for at, (one, other) in enumerate(zip(cold, warm, strict=False)):
         if one["token"] != other["token"]:
             best, second = (choice["logprob"] for choice in one["top_logprobs"])
