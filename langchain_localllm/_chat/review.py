@@ -11,7 +11,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall
 
 from .schema.tools import Toolset, define_tool
-from .syntax import ID, INDEX, ReplySyntax
+from .syntax import ReplySyntax
 
 _EVEN, _CLEAR, _SURE = math.log(0.5), math.log(0.75), math.log(0.99)
 _SHORTEST_WORD, _OPENING_TOKENS = 3, 64
@@ -136,8 +136,7 @@ class CallReview:
 
     @cached_property
     def _heads(self) -> tuple[bytes, ...]:
-        heads = (c.trigger or re.split(f"[{ID}{INDEX}]", c.opening)[0] for c in self.syntax.calls)
-        return tuple(head.encode() for head in heads if head)
+        return tuple(call.head.encode() for call in self.syntax.calls if call.head)
 
 
 def _is_choice(node: Any) -> bool:

@@ -87,6 +87,11 @@ class CallSyntax:
         return "" if trigger.startswith(("[", "`")) else trigger
 
     @property
+    def head(self) -> str:
+        """The fixed text with which every call opens."""
+        return self.trigger or self.opening.split(ID)[0].split(INDEX)[0]
+
+    @property
     def closer(self) -> str:
         """The last marker of a section of calls, if it ends in one."""
         found = re.search(rf"(?:{MARKER})$", (self.call_close + self.section_close).rstrip())

@@ -53,8 +53,10 @@ class ReviewedReply(Reply):
             delta = replace(delta, cached_tokens=self._cached_tokens)
         if then := self._after_aside:
             self._aside += delta.choices
-            self._after_aside = None if delta.finish else then
-            return then() if delta.finish else []
+            if not delta.finish:
+                return []
+            self._after_aside = None
+            return then()
         chunks = list(super().add(delta))
         if self._held is None:
             return chunks

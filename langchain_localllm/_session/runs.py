@@ -99,7 +99,6 @@ class Run(Generic[Chunk]):
         self, lease: Lease, outputs: Sequence[RequestOutput[Chunk]], options: GenerationOptions
     ) -> None:
         self._outputs, self._n, self._options = outputs, options.n or 1, options
-        self._worker = lease.worker
         self._lease = lease  # A stream may outlive the object that began it.
 
     def refuse_many(self) -> None:
@@ -111,7 +110,7 @@ class Run(Generic[Chunk]):
     def chunks(self, managers: Sequence[Any]) -> Generator[Chunk, None, None]:
         """Those of each prompt's first generation, which its callback manager hears of too."""
         for indexes, arguments in self._rounds():
-            with closing(streams.read(self._worker, *arguments)) as deltas:
+            with closing(streams.read(self._lease.worker, *arguments)) as deltas:
                 for at, delta in deltas:
                     for chunk, manager in self._heard(indexes[at], delta, managers):
                         if manager:
@@ -120,7 +119,7 @@ class Run(Generic[Chunk]):
 
     async def achunks(self, managers: Sequence[Any]) -> AsyncGenerator[Chunk, None]:
         for indexes, arguments in self._rounds():
-            async with aclosing(streams.aread(self._worker, *arguments)) as deltas:
+            async with aclosing(streams.aread(self._lease.worker, *arguments)) as deltas:
                 async for at, delta in deltas:
                     for chunk, manager in self._heard(indexes[at], delta, managers):
                         if manager:

@@ -6,7 +6,7 @@ from langchain_core.exceptions import ModelInvalidRequestError
 
 from ..schema.answers import Answer, JsonAnswer
 from ..schema.tools import Toolset
-from ..syntax import ID, INDEX, ArgumentSyntax, CallSyntax, ReplyStart, ReplySyntax
+from ..syntax import ArgumentSyntax, CallSyntax, ReplyStart, ReplySyntax
 from .arguments import answer_grammar, argument_grammar
 from .lark import ANYTHING, Lark, either, optional, quoted
 
@@ -125,7 +125,7 @@ class _ReplyGrammar:
         """The shortest beginnings of an answer that can only be a call."""
         if call.is_known_by_name:
             return [call.opening + name + call.after_name for name in self._tools.schemas]
-        return [call.trigger or call.opening.split(ID)[0].split(INDEX)[0]]
+        return [call.head]
 
     def _after_prose(self, call: CallSyntax) -> str:
         fence = optional(self._lark.literal("\n```"))
