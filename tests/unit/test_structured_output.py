@@ -108,6 +108,19 @@ def test_recursion_is_enforced_at_depth(method, schema, data):
     assert result["parsing_error"] is None or isinstance(result["parsing_error"], OutputLengthError)
 
 
+@pytest.mark.parametrize(("optional", "may_lead"), [("note", True), ("next", False)])
+def test_a_key_that_recurs_waits_for_the_required_ones(optional, may_lead):
+    link = {"anyOf": [{"$ref": "#"}, {"type": "null"}]}
+    properties = {"label": {"const": "a"}, "note": {"type": "null"}, "next": link}
+    schema = {"type": "object", "properties": properties, "required": ["label"]}
+
+    def keys_of(data):
+        return list(writing(data, schema, "json_schema").with_structured_output(schema).invoke("."))
+
+    assert keys_of({"label": "a", optional: None}) == ["label", optional]
+    assert (keys_of({optional: None, "label": "a"})[0] == optional) == may_lead
+
+
 def test_dict_grows_as_it_streams():
     values = list(
         writing(ANN, PersonDict, "json_schema").with_structured_output(PersonDict).stream("Hi")

@@ -181,10 +181,12 @@ class _Values:
         first, more = lark.new_name(), lark.new_name()
         options = [f"{item} {more}::_" for item in extra]
         for bit, item in enumerate(items):
-            is_next = self._keeps_order and 0 < bit < needed
-            condition = (
-                f"and(bit_clear({bit}), bit_set({bit - 1}))" if is_next else f"bit_clear({bit})"
-            )
+            before = min(bit, needed) - 1
+            # A small model that may open an inner object first opens one after another, for ever.
+            waits = bit < needed or self._schema.may_recur_in(properties[names[bit]])
+            condition = f"bit_clear({bit})"
+            if self._keeps_order and waits and before >= 0:
+                condition = f"and({condition}, bit_set({before}))"
             options.append(f"{item} {more}::set_bit({bit}) %if {condition}")
         lark.define(f"{first}::_", "\n  | ".join(options))
         go_on = f"{separator} {first}::_" + (

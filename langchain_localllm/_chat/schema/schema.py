@@ -10,6 +10,7 @@ from typing import Any
 from langchain_core.exceptions import ModelInvalidRequestError
 
 from .enforceable import enforceable
+from .limits import is_recursive
 from .nodes import Node, map_subschemas, modernised, resolve, subschemas, without_nulls
 
 _ROOT = "#/$defs/root"
@@ -63,6 +64,13 @@ class Schema:
                 if (reference := part.get("$ref")) and reference not in followed:
                     followed.add(reference)
                     unseen.append(resolve(self.enforced, reference))
+
+    def may_recur_in(self, node: Any) -> bool:
+        return self._is_recursive and any("$ref" in part for part in subschemas(node))
+
+    @cached_property
+    def _is_recursive(self) -> bool:
+        return is_recursive(self._root)
 
     @cached_property
     def _roots(self) -> list[Node]:
