@@ -54,6 +54,8 @@ class Worker:
             target=self._run, args=[load], name=THREAD_NAME, daemon=True
         )
         forks.watch(self._thread)
+
+    def start(self) -> None:
         self._thread.start()
 
     def info(self) -> ModelInfo:

@@ -37,11 +37,14 @@ class Lease:
             shared = _models.get(key)
             if shared:
                 shared.leases += 1  # First, since a collected lease may end at any moment.
-            if shared is None or _models.get(key) is not shared or not shared.worker.is_usable:
+            is_new = _models.get(key) is not shared or not (shared and shared.worker.is_usable)
+            if is_new or not shared:
                 shared = _models[key] = _Shared(Worker(loader.load), leases=1)
         self.worker = shared.worker
         self._end = weakref.finalize(self, _end_lease, key, shared)
         try:
+            if is_new:  # Without the lock: `start` waits for a thread that may collect a lease.
+                self.worker.start()
             self.info = self.worker.info()
         except BaseException:
             self._end()

@@ -35,6 +35,21 @@ def test_dropped_model_is_freed():
     assert script.closed
 
 
+def test_a_model_may_be_collected_on_a_thread_that_is_starting(monkeypatch):
+    """The collector runs on any thread, also on a new worker before `start` has returned."""
+    garbage, start, was_stuck = [scripted_llm("ok")], threading.Thread.start, []
+
+    def collecting_first(thread):
+        start(collector := threading.Thread(target=garbage.clear))
+        collector.join(10)
+        was_stuck.append(collector.is_alive())
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", collecting_first)
+    scripted_llm("ok").close()
+    assert was_stuck == [False]
+
+
 def test_close_ends_a_stream_with_an_error():
     llm = scripted_llm("ok", **ENDLESS)
     stream = llm.stream("Hi")
