@@ -1,5 +1,6 @@
 """What this machine has."""
 
+import ctypes
 import math
 import platform
 import shutil
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+_CPU_INFO = Path("/proc/cpuinfo")
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -30,6 +32,17 @@ def free_memory() -> int:
         return available
     # The container's own count includes file pages, which the kernel would give back.
     return min(available, limit[0] - int(psutil.Process().memory_info().rss))
+
+
+def return_freed_heap() -> None:
+    """Until it is asked, glibc keeps each thread's heap as large as its busiest moment made it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def is_amd_cpu() -> bool:
+    described = _CPU_INFO.read_text() if _CPU_INFO.exists() else platform.processor()
+    return "AuthenticAMD" in described
 
 
 def is_apple_silicon() -> bool:

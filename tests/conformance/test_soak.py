@@ -4,9 +4,11 @@ import asyncio
 import gc
 import random
 import re
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 
 import psutil
@@ -44,10 +46,10 @@ class Callers:
         a, b = divmod(number, WORDS)
         return " ".join(self.words[n % WORDS] for n in (a, b + 7, a + b + 19, a + 2 * b + 43))
 
-    def call(self, number):
+    def call(self, number, kind=None):
         """Each prompt repeats a marker that no other has, and each reply is checked against it."""
         rng, marker = random.Random(number), self.marker(number)
-        [kind] = rng.choices(list(KINDS), list(KINDS.values()))
+        [kind] = [kind] if kind else rng.choices(list(KINDS), list(KINDS.values()))
         getattr(self, kind)(f"Code: {marker}\n" * 3 + "Code:", f" {marker}", rng)
         return kind
 
@@ -149,11 +151,14 @@ def soak(llm, chat, count, monkeypatch):
     monkeypatch.setattr(Searches, "step", lambda self: engines.add(self._engine) or step(self))
     callers, kinds, memory, caches = Callers(llm, chat), [], [], []
     with ThreadPoolExecutor(CALLERS) as pool:
+        # glibc keeps a heap for each thread, as large as the longest text that it has tokenized.
+        list(pool.map(partial(callers.call, kind="overflow"), range(count // 16)))
         for numbers in (range(count // 4), range(count // 4, count)):
             kinds += pool.map(callers.call, numbers, timeout=3600)
-            llm.invoke("Last")
             callers.left_open.clear()
             gc.collect()
+            llm.invoke("Last")
+            time.sleep(1)  # Freed memory goes back to the system once the model is idle.
             memory.append(psutil.Process().memory_info().rss)
             caches.append(kv_cache_bytes(*engines))
     print(

@@ -22,6 +22,7 @@ from langchain_localllm._hub.sources import read_json, version_of
 from .. import hardware
 from ..spec import require_engine
 from .attention import share_keys_between_heads
+from .linear import multiply_in_blocks
 from .placement import choose_device_map, choose_dtype
 from .vision import load_processor
 
@@ -176,6 +177,7 @@ def _load_model(checkpoint: Checkpoint, config: Any, *, sees: bool) -> Any:
         )
     if "attn_implementation" not in checkpoint.model_kwargs:
         share_keys_between_heads(model)
+    multiply_in_blocks(model)
     return model.eval()
 
 

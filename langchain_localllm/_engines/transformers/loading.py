@@ -24,6 +24,7 @@ from langchain_localllm._runtime.scheduling.runner import LONGEST_PAUSE, Runner,
 from langchain_localllm._runtime.scheduling.scheduler import Scheduler
 from langchain_localllm._runtime.worker import THREAD_NAME
 
+from ..hardware import return_freed_heap
 from ..spec import Loader, detach
 from . import caches, generation_config, placement
 from .checkpoints import GENERATION_CONFIG, Checkpoint, load_checkpoint
@@ -126,10 +127,10 @@ def _load(
         vision=weights.vision,
         vision_advice=weights.vision_advice,
     )
-    on_idle = runner.return_freed_memory if isinstance(runner, TransformersRunner) else None
     shaping = weights.version, weights.model.dtype, sorted(options.model_kwargs.items())
     disk = open_disk(repr([shaping, transformers.__version__]))
-    return LoadedModel(Scheduler(runner, weights.vocabulary, on_idle=on_idle, disk=disk), info)
+    engine = Scheduler(runner, weights.vocabulary, on_idle=return_freed_heap, disk=disk)
+    return LoadedModel(engine, info)
 
 
 def _runner(options: TransformersOptions, weights: Weights) -> Runner:

@@ -1,7 +1,5 @@
 """Chooses the device and the dtype where the user has not."""
 
-import ctypes
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -51,13 +49,7 @@ def return_cached_memory() -> None:
         torch.cuda.empty_cache()
     if torch.backends.mps.is_available():
         torch.mps.empty_cache()
-    return_freed_heap()
-
-
-def return_freed_heap() -> None:
-    """glibc keeps most freed tensors for the process, until it is asked."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    hardware.return_freed_heap()
 
 
 def _main_device(device_map: Any) -> str:

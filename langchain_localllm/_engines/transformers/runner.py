@@ -42,7 +42,6 @@ class TransformersRunner(Runner, ForksCache, SavesCache):
         self._rows: dict[int, int] = {}
         self._stack: Cache | None = None
         self._stack_height = 0
-        self._has_stacked = False
         self._long: set[int] = set()  # The slots that were computed with LongRoPE's long factors.
         self._past: dict[int, list[Any]] = {}  # What the last step's drafts pushed out of windows.
         empty = weights.new_cache()
@@ -113,12 +112,6 @@ class TransformersRunner(Runner, ForksCache, SavesCache):
         ends = sorted(weights.vocabulary.end_ids)
         own = generation_config.processors(weights.model.generation_config, prompt_length, ends)
         return TorchSampler(request, weights.device, own)
-
-    def return_freed_memory(self) -> None:
-        """Stacks of ever-changing sizes leave the heap as large as the busiest moment made it."""
-        if self._has_stacked:
-            self._has_stacked = False
-            placement.return_freed_heap()
 
     def close(self) -> None:
         for slot in list(self._tokens):
@@ -281,7 +274,6 @@ class TransformersRunner(Runner, ForksCache, SavesCache):
         self._stack = caches.stack([self._alone.pop(slot) for slot in slots], lengths)
         self._rows = {slot: row for row, slot in enumerate(slots)}
         self._stack_height = len(slots)
-        self._has_stacked = True
 
     def _cache_of(self, slot: int) -> Cache:
         if slot in self._rows:

@@ -79,7 +79,11 @@ class Scheduler:
         return events + self._record_all(batch, logits)
 
     def do_chore(self) -> bool:
-        return bool(self._persistence and self._persistence.save_next())
+        if self._persistence and self._persistence.save_next():
+            return True
+        if self._on_idle:
+            self._on_idle()
+        return False
 
     def close(self) -> None:
         if self._persistence:
@@ -289,8 +293,6 @@ class Scheduler:
             self._cache.keep(slot)
         else:
             self._cache.release(slot)
-        if self._on_idle and not (self._running or self._waiting):
-            self._on_idle()
 
 
 def _engine_failure(cause: Exception) -> ModelError:

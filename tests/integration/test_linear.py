@@ -1,0 +1,33 @@
+"""Linear layers in blocks give torch's own products."""
+
+from copy import deepcopy
+
+import pytest
+import torch
+
+from langchain_localllm._engines import hardware
+from langchain_localllm._engines.transformers.linear import BlockedLinear, multiply_in_blocks
+
+
+@pytest.fixture(autouse=True)
+def mkl_on_amd(monkeypatch):
+    monkeypatch.setattr(hardware, "is_amd_cpu", lambda: True)
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 6, 64])
+@pytest.mark.parametrize("shape", [(), (0,), (1, 1), (3, 5), (2, 200)])
+def test_same_products(shape, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    torch.manual_seed(0)
+    own = torch.nn.Sequential(torch.nn.Linear(10, 24), torch.nn.Linear(24, 7, bias=False))
+    multiply_in_blocks(ours := deepcopy(own))
+    assert {type(layer) for layer in ours} == {BlockedLinear}
+    tokens = torch.randn(*shape, 10)
+    torch.testing.assert_close(ours(tokens), own(tokens), check_stride=True)
+
+
+@pytest.mark.parametrize("options", [{"dtype": torch.bfloat16}, {"device": "meta"}])
+def test_other_weights_keep_their_kernel(options):
+    multiply_in_blocks(layer := torch.nn.Linear(4, 4, **options))
+    assert type(layer) is torch.nn.Linear
