@@ -27,8 +27,9 @@ demo: .venv/$(DEMO_ENGINE).installed
 test: .venv/dev.installed
 	$(BIN)/pytest $(IN_PARALLEL)
 
-test-slow: .venv/dev.installed test-toy-engine
+test-slow: .venv/dev.installed .venv/vllm/installed test-toy-engine
 	$(BIN)/pytest -m slow
+	.venv/vllm/bin/pytest tests/conformance/test_native_agents.py
 
 test-toy-engine: .venv/dev.installed
 	LOCALLLM_TEST_TOY=1 $(BIN)/pytest $(IN_PARALLEL) -m short tests/conformance

@@ -47,7 +47,7 @@ def table_row(side, cases, known):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repo", default=NATIVE_TOOLS, help="a checkpoint, which runs as Q8_0")
+    parser.add_argument("--repo", default=NATIVE_TOOLS, help="a checkpoint, which runs as GGUF")
     parser.add_argument("--slice", choices=SLICES, default="report")
     parser.add_argument("--per-category", type=int, default=50)
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=["ours", *PEERS])

@@ -17,6 +17,7 @@ from langchain_localllm._runtime.vocabulary import Vocabulary
 
 from .formats.detect import detect_format
 from .grammar.reply import reply_grammar
+from .grounds import Grounds
 from .outlines import outlines_of
 from .parse.message import MessageParser
 from .prompt.answer_as_call import AnswerAsCall
@@ -49,6 +50,7 @@ class ReplyOptions:
     reasoning_budget: int | None = None
     continue_final_message: bool = False
     stream_tool_calls: bool = False
+    review_calls: bool = True
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ class PreparedChat:
     """Where the model may either call or answer a user's message."""
     prose_first: Callable[[], str | None]
     """The grammar of a reply that does not open with a call."""
+    grammar_for: Callable[[Toolset], str | None]
+    """The grammar of a reply to the same prompt that may call other tools."""
 
 
 class Formatter:
@@ -99,18 +103,20 @@ class Formatter:
     ) -> PreparedChat:
         prompt, syntax, start = self.render(messages, tools, options)
         vocabulary, answer, literals = model.vocabulary, options.answer, syntax.literals()
-        grammar_from = partial(reply_grammar, syntax, tools, answer, model.grammars.controls)
+        controls = model.grammars.controls
+        grammar_from = partial(reply_grammar, syntax, tools, answer, controls)
         encoded = self.encode(prompt, vocabulary)
         preamble = _preamble(prompt.text, encoded.tokens, messages, vocabulary)
         may_answer = not (answer or tools.must_call or syntax.text_open_is_required)
-        # A value may come from an image, and a model that reasons first has weighed its call.
-        is_plain = messages[-1].type == "human" and not prompt.images and start.reasoning != "open"
-        is_reviewed = tools.callable_names and may_answer and is_plain
+        # A value may come from an image.
+        grounds = Grounds(messages, tools) if options.review_calls and not prompt.images else None
+        # A model that reasons first has weighed its call.
+        is_plain = messages[-1].type == "human" and start.reasoning != "open"
         return PreparedChat(
             prompt=Prompt(*encoded.parts, preamble=preamble),
             grammar=grammar_from(start),
             new_parser=partial(
-                MessageParser, syntax, start, tools, answer, options.stream_tool_calls
+                MessageParser, syntax, start, tools, answer, options.stream_tool_calls, grounds
             ),
             # A constrained answer ends when it is complete, whatever words are in it.
             stops=[stop for stop in syntax.stops if answer is None or stop in vocabulary.added],
@@ -118,10 +124,11 @@ class Formatter:
             reasoning=self._reasoning(syntax, start, options.reasoning_budget, grammar_from, model),
             outlines=outlines_of(syntax, tools, answer),
             streams_calls=options.stream_tool_calls,
-            review=CallReview(messages, tools, syntax, self.with_tools.is_instructed)
-            if is_reviewed
+            review=CallReview(grounds, tools, syntax, self.with_tools.is_instructed)
+            if grounds and tools.callable_names and may_answer and is_plain
             else None,
             prose_first=partial(grammar_from, start, prose_first=True),
+            grammar_for=lambda other: reply_grammar(syntax, other, answer, controls, start),
         )
 
     def encode(self, text: PromptText, vocabulary: Vocabulary) -> Prompt:

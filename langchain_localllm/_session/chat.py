@@ -23,6 +23,7 @@ from .sharing import Lease
 
 _FIRST_TOKEN = GenerationOptions(temperature=0, max_tokens=1, top_logprobs=8)
 _OPINION = GenerationOptions(temperature=0, max_tokens=64)
+_NAMING = GenerationOptions(temperature=0, max_tokens=64, logprobs=True)
 
 
 def chat_inputs(options: ChatCall) -> tuple[Toolset, ReplyOptions]:
@@ -43,6 +44,7 @@ def chat_inputs(options: ChatCall) -> tuple[Toolset, ReplyOptions]:
         options.reasoning_budget,
         bool(options.continue_final_message),
         bool(options.stream_tool_calls),
+        options.review_calls is not False,
     )
 
 
@@ -80,13 +82,18 @@ class ChatRun(Run[ChatGenerationChunk]):
                 other = replace(chat, grammar=chat.prose_first())
             return request_of(other, options), other
 
+        def calling(options: GenerationOptions, tools: Toolset) -> Request:
+            return request_of(replace(chat, grammar=chat.grammar_for(tools)), options)
+
         def reply_to(request: Request) -> Reply:
-            if not (review := chat.review) or options.review_calls is False or request.search:
+            if not (review := chat.review) or request.search:
                 return Reply(request, chat.new_parser(), model, names)
             recourse = Recourse(
                 partial(request_of, chat, _FIRST_TOKEN),
                 partial(second_opinion, review),
                 partial(answer, review),
+                partial(calling, _NAMING),
+                partial(calling, options),
             )
             return ReviewedReply(request, chat, model, names, review, recourse)
 

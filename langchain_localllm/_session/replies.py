@@ -29,12 +29,7 @@ class Reply(RequestOutput[ChatGenerationChunk]):
             self._reasoning_tokens = len(self.choices)
         if delta.finish:
             chunks += self._parser.finish(cut=delta.finish != "stop")
-            if self._parser.has_cut_call:
-                warnings.warn(
-                    f"A call was cut off after {len(self.choices)} tokens, and will not run. "
-                    "Raise `max_tokens`, or `n_ctx` if the context is full.",
-                    stacklevel=2,
-                )
+            self._warn_of_a_cut_call()
             chunks.append(AIMessageChunk(content="", chunk_position="last", **self._metadata()))
         return [ChatGenerationChunk(message=chunk) for chunk in chunks]
 
@@ -42,6 +37,14 @@ class Reply(RequestOutput[ChatGenerationChunk]):
         message = self._parser.message(**self._metadata())
         finish_reason = message.response_metadata["finish_reason"]
         return ChatGeneration(message=message, generation_info={"finish_reason": finish_reason})
+
+    def _warn_of_a_cut_call(self) -> None:
+        if self._parser.has_cut_call:
+            warnings.warn(
+                f"A call was cut off after {len(self.choices)} tokens, and will not run. "
+                "Raise `max_tokens`, or `n_ctx` if the context is full.",
+                stacklevel=2,
+            )
 
     def _metadata(self) -> dict[str, Any]:
         usage = self.usage()

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from langchain_core.exceptions import ContextOverflowError
 from langchain_core.outputs import ChatGenerationChunk
 
 from langchain_localllm._chat.formatter import PreparedChat
 from langchain_localllm._chat.review import CallReview, Written
+from langchain_localllm._chat.schema.tools import Toolset
 from langchain_localllm._runtime.loaded import ModelInfo
 from langchain_localllm._runtime.request import Delta, Request, SampledToken
 
@@ -23,6 +25,8 @@ class Recourse:
     first_token: Callable[[], Request]
     second_opinion: Callable[[], Request]
     answer: Callable[[], tuple[Request, PreparedChat]]
+    naming: Callable[[Toolset], Request]
+    calling: Callable[[Toolset], Request]
 
 
 class ReviewedReply(Reply):
@@ -36,9 +40,10 @@ class ReviewedReply(Reply):
         recourse: Recourse,
     ) -> None:
         super().__init__(replace(request, scores_choices=True), chat.new_parser(), model, names)
-        self._review, self._recourse, self._streams_calls = review, recourse, chat.streams_calls
+        self._review, self._recourse, self._chat = review, recourse, chat
         self._written: list[tuple[bytes, float]] = []
         self._held: Chunks | None = []
+        self._may_switch_tools = True
         self._cached_tokens: int | None = None
         self._aside: list[SampledToken] = []
         self._after_aside: Callable[[], Chunks] | None = None
@@ -82,17 +87,29 @@ class ReviewedReply(Reply):
         review, written = self._review, self._written
         if not review.may_concern(written):
             return True
-        if self._streams_calls:  # Its reader cannot wait for the last argument.
-            return review.hesitated(written) is False
+        if self._chat.streams_calls:  # Its reader cannot wait for the last argument.
+            return review.opened_surely(written)
         calls = self._parser.message().tool_calls if chunks else []
         return bool(calls) and not review.doubts(calls, written)
 
     def _judge(self) -> Chunks:
         calls = self._parser.message().tool_calls
+        if calls and self._may_switch_tools and (rivals := self._review.rivals(calls)):
+            self._may_switch_tools = False
+            return self._ask(self._recourse.naming(rivals), partial(self._after_naming, rivals))
         doubts = self._review.doubts(calls, self._written) if calls else 0
         if doubts == 1:
             return self._consult(lambda said: not self._review.would_answer(said), self._release)
         return self._answer() if doubts else self._release()
+
+    def _after_naming(self, rivals: Toolset) -> Chunks:
+        if not (tools := self._review.runner_up(rivals, self._spelled(self._aside))):
+            return self._judge()
+        request = replace(self._recourse.calling(tools), scores_choices=True)
+        self._restart(request, self._chat)
+        # The model's doubt about calling at all still counts, though now it must call.
+        self._held, self._written = [], self._review.doubt_about_calling(self._written)
+        return []
 
     def _consult(self, confirms: Callable[[Written], bool], go_on: Callable[[], Chunks]) -> Chunks:
         def decide() -> Chunks:
@@ -109,13 +126,21 @@ class ReviewedReply(Reply):
 
     def _release(self) -> Chunks:
         chunks, self._held = self._held or [], None
+        self._warn_of_a_cut_call()
         return chunks
 
     def _answer(self) -> Chunks:
-        request, chat = self._recourse.answer()
-        self.next_request = replace(request, sampling=self.request.sampling)  # With its own seed.
-        self._held, self.choices, self._parser = None, [], chat.new_parser()
+        self._restart(*self._recourse.answer())
+        self._held = None
         return []
+
+    def _restart(self, request: Request, chat: PreparedChat) -> None:
+        self.next_request = replace(request, sampling=self.request.sampling)  # With its own seed.
+        self.choices, self._parser = [], chat.new_parser()
+
+    def _warn_of_a_cut_call(self) -> None:
+        if self._held is None:
+            super()._warn_of_a_cut_call()
 
     def _spelled(self, choices: Sequence[SampledToken]) -> Written:
         """A forced token has no log-probability, and counts as certain."""

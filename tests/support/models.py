@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,6 +16,7 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 NATIVE_TOOLS = "ibm-granite/granite-4.0-350m"
+REASONING = "HuggingFaceTB/SmolLM3-3B"
 SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
 NO_TEMPLATE = "distilbert/distilgpt2"
 ENCODER_DECODER = "google/flan-t5-small"
@@ -79,9 +80,22 @@ def convert(folder, path, kind="f32", *flags):
     assert result.returncode == 0, result.stderr[-3000:]
 
 
-def gguf(repo, kind="q8_0"):
-    name = f"{repo.split('/')[1]}-{kind}.gguf"
-    return made_once(name, lambda path: convert(checkpoint(repo), path, kind))
+def _quantize_to_q4_0(folder, path):
+    """The converter stops at 8 bits."""
+    import llama_cpp
+
+    exact = path.with_suffix(".bf16")
+    convert(folder, exact, "bf16")
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
+    assert llama_cpp.llama_model_quantize(bytes(exact), bytes(path), params) == 0
+
+
+def gguf(repo, kind=None):
+    """Q8_0, but for the largest model, which a CPU reads too slowly at that size."""
+    kind = kind or ("q4_0" if repo == REASONING else "q8_0")
+    make = _quantize_to_q4_0 if kind == "q4_0" else partial(convert, kind=kind)
+    return made_once(f"{repo.split('/')[1]}-{kind}.gguf", lambda path: make(checkpoint(repo), path))
 
 
 def vocabulary_file(name):

@@ -139,6 +139,14 @@ class ChecksumRunner(Runner):
 class Unsure(str):
     """A reply whose tokens are hardly likelier than any others."""
 
+    sureness = 0.1
+
+
+class Wary(str):
+    """A reply whose long markers are likelier than not, but no more."""
+
+    sureness = 0.55
+
 
 class _ScriptSampler(GreedySampler):
     """Wants to write a text, in the longest tokens that the grammar lets it."""
@@ -146,9 +154,15 @@ class _ScriptSampler(GreedySampler):
     def __init__(self, request, text, script):
         super().__init__(request)
         self._left, self._script = text.encode(), script
-        self._sureness = 0.1 if isinstance(text, Unsure) else 30
+        self._sureness = getattr(text, "sureness", 30)
 
     def choose(self, logits, allowed, banned):
+        return super().choose(self._wished(logits), allowed, banned)
+
+    def score(self, logits, token):
+        return super().score(self._wished(logits), token)
+
+    def _wished(self, logits):
         logits[:] = 0
         for length in range(1, min(len(self._left), 48) + 1):
             # Of two tokens with one spelling, it is sure of the first.
@@ -160,7 +174,7 @@ class _ScriptSampler(GreedySampler):
         if self._sureness < 1 and self.sampling.logprobs:  # Asked what else, it names a call.
             logits *= 100
             logits[ord("<")] = max(logits[ord("<")], logits.max() - 1)
-        return super().choose(logits, allowed, banned)
+        return logits
 
     def accept(self, token):
         super().accept(token)

@@ -4,7 +4,7 @@ import pytest
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 
 from tests.support.calls import calls_of
-from tests.support.scripted import Unsure, scripted_chat
+from tests.support.scripted import Unsure, Wary, scripted_chat
 
 PLAIN = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
@@ -54,11 +54,16 @@ def test_a_hesitant_guess_is_withdrawn_and_the_same_prompt_answered():
 @pytest.mark.parametrize(
     ("second", "is_kept"), [(ANSWER, False), (CALL, True), (Unsure(ANSWER), True)]
 )
-@pytest.mark.parametrize("first", [Unsure(call("blue")), call("123456"), call("ann@example.com")])
+@pytest.mark.parametrize("first", [Wary(call("blue")), call("123456"), call("ann@example.com")])
 def test_one_doubt_is_settled_by_a_second_opinion(first, second, is_kept):
     reply, prompts = ask("Why is the sky blue?", first, second, "Scattering.")
     assert (bool(reply.tool_calls), reply.text) == (is_kept, "" if is_kept else "Scattering.")
     assert ["answer_general_question" in prompt for prompt in prompts[:2]] == [False, True]
+
+
+def test_a_call_that_was_less_likely_than_prose_needs_no_second_opinion():
+    reply, prompts = ask("Why is the sky blue?", Unsure(call("blue")), "Scattering.")
+    assert (reply.text, reply.tool_calls, len(prompts)) == ("Scattering.", [], 2)
 
 
 def test_the_answer_may_go_on_to_call_but_not_begin_with_it():
@@ -70,7 +75,7 @@ def test_the_answer_may_go_on_to_call_but_not_begin_with_it():
 def test_the_second_opinion_reads_only_the_last_exchange():
     talk = [SystemMessage("Rules."), HumanMessage("Long ago."), AIMessage("Indeed.")]
     talk += [HumanMessage("Order blue is late."), AIMessage("Shall I look?"), HumanMessage("Yes.")]
-    _, [_, second] = ask(talk, Unsure(call("blue")), CALL)
+    _, [_, second] = ask(talk, Wary(call("blue")), CALL)
     assert [message.text in second for message in talk] == [True, False, False, True, True, True]
 
 
@@ -119,8 +124,51 @@ def test_under_our_instructions_wavering_prose_sees_only_tools_it_wants(second, 
         assert ("get_order" in chat.script.last_prompt) == sees_tools
 
 
-@pytest.mark.filterwarnings("ignore:A call was cut off")
+@pytest.mark.filterwarnings("error:A call was cut off")
 def test_calls_before_a_cut_one_are_reviewed_too():
     twice = Unsure(call("blue") + "\n" + call("red"))
     reply, _ = ask("Hi!", twice, "Hello.", max_tokens=len(call("blue")))
     assert (reply.text, reply.tool_calls, reply.invalid_tool_calls) == ("Hello.", [], [])
+
+
+def find_order(email: str) -> str:
+    """Find a customer's order."""
+
+
+def search(email):
+    return call(email).replace("get_order", "find_order").replace("order_id", "email")
+
+
+@pytest.mark.parametrize("streams_calls", [False, True])
+@pytest.mark.parametrize(
+    ("order_id", "options", "is_kept"),
+    [
+        ("12345", {}, False),
+        ("ORD-123", {"tool_choice": "any"}, False),
+        ("12345", {"review_calls": False}, True),
+        ("7741", {}, True),
+        ("123-B", {}, True),
+    ],
+)
+def test_a_call_that_needs_an_earlier_ones_result_waits(order_id, options, is_kept, streams_calls):
+    text, question = search("a@b.org") + "\n" + call(order_id), "I am a@b.org, of flat 123-b."
+    with scripted_chat(NATIVE, text, stream_tool_calls=streams_calls, temperature=0) as chat:
+        bound = chat.bind_tools([get_order, find_order], **options)
+        first, *others = bound.stream(question)
+        for reply in (bound.invoke(question), sum(others, first)):
+            names = [name for name, _ in calls_of(reply)]
+            assert names == ["find_order", "get_order"][: 1 + is_kept]
+            assert not reply.invalid_tool_calls
+
+
+@pytest.mark.parametrize(
+    ("replies", "called"),
+    [
+        ([CALL, call("7741")], [("get_order", {"order_id": "7741"})]),
+        ([opinion("find_order")] * 2, [("find_order", {"email": "user@example.com"})]),
+        ([CALL, call("12345"), ANSWER, "Which?"], []),
+    ],
+)
+def test_a_placeholder_gives_way_to_a_tool_that_came_a_close_second(replies, called):
+    with scripted_chat(NATIVE, search("user@example.com"), *replies, temperature=0) as chat:
+        assert calls_of(chat.bind_tools([get_order, find_order]).invoke("Where is 7741?")) == called

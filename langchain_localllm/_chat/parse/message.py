@@ -9,6 +9,7 @@ from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.messages.tool import invalid_tool_call, tool_call, tool_call_chunk
 
 from ..call_writer import to_json
+from ..grounds import Grounds
 from ..schema.answers import Answer, JsonAnswer
 from ..schema.tools import Toolset
 from ..syntax import ReplyStart, ReplySyntax
@@ -28,14 +29,16 @@ class MessageParser:
         tools: Toolset | None,
         answer: Answer | None = None,
         streams_calls: bool = False,
+        grounds: Grounds | None = None,
     ) -> None:
+        """With `grounds`, a call that must wait for an earlier one's result is withdrawn."""
         self.can_reason = syntax.reasoning is not None
         self.was_reasoning = False
         """Whether the text that was fed last belongs to the reasoning or its markers."""
         self._parser = ReplyParser(
             syntax, start, tools, is_prose=answer is None, streams_calls=streams_calls
         )
-        self._answer = answer
+        self._answer, self._grounds = answer, grounds
         self._open: tuple[str, str] | None = None  # A call's id, and its arguments so far.
         self._texts: list[str] = []
         self._thoughts: list[str] = []
@@ -93,10 +96,20 @@ class MessageParser:
         elif isinstance(part, Reasoning):
             self._thoughts.append(part.text)
             yield AIMessageChunk(content="", additional_kwargs={"reasoning_content": part.text})
+        elif self._must_wait(part):
+            return
         elif isinstance(part, CallSoFar):
             yield from self._grow(part.name, part.arguments)
         else:
             yield from self._end_call(part)
+
+    def _must_wait(self, part: CallSoFar | Call | InvalidCall) -> bool:
+        """A placeholder after a call to another tool stands for what that will return."""
+        if not (self._grounds and self._calls and part.name != self._calls[0][1].name):
+            return False
+        if isinstance(part, Call):
+            return self._grounds.has_placeholder(part.name, part.arguments)
+        return isinstance(part, CallSoFar)  # What is sent cannot be taken back.
 
     def _grow(self, name: str | None, arguments: str) -> Iterator[AIMessageChunk]:
         if self._open is None:
