@@ -50,6 +50,10 @@ class ReviewedReply(Reply):
         if review.is_instructed:
             self._ask(recourse.first_token(), self._after_first_token)
 
+    @property
+    def may_ask_again(self) -> bool:
+        return self._held is not None
+
     def add(self, delta: Delta) -> Chunks:
         if delta.finish:
             # Later requests find the prompt in the cache only because the first has read it.

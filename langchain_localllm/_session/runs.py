@@ -1,9 +1,11 @@
 """A call in progress: its requests, and what each has produced so far."""
 
+import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from contextlib import aclosing, closing
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from langchain_core.exceptions import ModelInvalidRequestError
@@ -31,6 +33,11 @@ class RequestOutput(ABC, Generic[Chunk]):
         self.last = Delta()
         self._vocabulary = vocabulary
         self._started = self._first_token_at = time.perf_counter()
+
+    @property
+    def may_ask_again(self) -> bool:
+        """Whether its last delta may have another request prepared, which takes time."""
+        return False
 
     @abstractmethod
     def chunks_of(self, delta: Delta) -> Sequence[Chunk]: ...
@@ -121,7 +128,9 @@ class Run(Generic[Chunk]):
         for indexes, arguments in self._rounds():
             async with aclosing(streams.aread(self._lease.worker, *arguments)) as deltas:
                 async for at, delta in deltas:
-                    for chunk, manager in self._heard(indexes[at], delta, managers):
+                    hear = partial(self._heard, indexes[at], delta, managers)
+                    is_slow = delta.finish and self._outputs[indexes[at]].may_ask_again
+                    for chunk, manager in await asyncio.to_thread(hear) if is_slow else hear():
                         if manager:
                             await manager.on_llm_new_token(chunk.text, chunk=chunk)
                         yield chunk

@@ -1,8 +1,11 @@
 """Which calls are withdrawn, with a scripted model that is as sure of each reply as it is told."""
 
+from threading import get_ident
+
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 
+from langchain_localllm._chat.formatter import Formatter
 from tests.support.calls import calls_of
 from tests.support.scripted import Unsure, Wary, scripted_chat
 
@@ -102,6 +105,14 @@ async def test_no_stream_shows_a_withdrawn_call(streams_calls):
             assert [chunk.text for chunk in chunks if chunk.text] == [*"Hello."]
             assert not any(chunk.tool_call_chunks for chunk in chunks)
             assert sum(bool(chunk.usage_metadata) for chunk in chunks) == 1
+
+
+async def test_a_second_opinion_is_not_prepared_on_the_event_loop(monkeypatch):
+    threads, render = [], Formatter.render
+    monkeypatch.setattr(Formatter, "render", lambda *a: threads.append(get_ident()) or render(*a))
+    with scripted_chat(NATIVE, call("123456"), CALL, temperature=0) as chat:
+        await chat.bind_tools([get_order]).ainvoke("Hi!")
+    assert len(threads) == 2 and get_ident() not in threads
 
 
 def test_under_our_instructions_a_withdrawn_call_is_answered_without_tools():
