@@ -40,7 +40,14 @@ def server(repo):
     with llama_server.running(gguf(repo), flags) as url:
         options = {"api_key": "none", "model": "local", "timeout": 3600, **GREEDY}
         body = {"chat_template_kwargs": NO_REASONING}
-        yield partial(_through, ChatOpenAI(base_url=url, extra_body=body, **options))
+        chat = ChatOpenAI(base_url=url, extra_body=body, **options)
+
+        def answer(case):
+            """It returns SmolLM3's calls as text. They count as if it had read them."""
+            calls, text = _through(chat, case)
+            return calls or _calls_in(text), text
+
+        yield answer
 
 
 @contextmanager
