@@ -8,9 +8,10 @@ from ..family import Family
 from ..prompt.history import History
 from ..prompt.render import TemplateFormat
 from ..prompt.sandbox import within
-from ..prompt.template import Template
+from ..prompt.template import RenderError, Template
 from ..prompt.tool_display import ToolDisplay
 from ..syntax import MARKER, CallSyntax, ReplySyntax
+from ..turns import Turn
 from .families import FALLBACK, FAMILIES
 from .probe import PROBE_TOOLS, ProbeResult, probe
 from .styles import STYLES, Style
@@ -31,7 +32,7 @@ def detect_format(
     own = _own_format(found)
     name = name or style.tool_format or own
     family = FAMILIES.get(name) or Family(found.syntax)
-    if own == FALLBACK and family.result_role == "tool":
+    if family.result_role == "tool" and (own == FALLBACK or _hides_results(found.template)):
         family = replace(family, result_role=None)
     # Templates disagree on ids that the model makes up, so such calls are always written by us.
     writes_calls = found.writes_calls and name == own and not family.id_pattern
@@ -69,6 +70,18 @@ def _own_format(found: ProbeResult) -> str:
     if calls := found.syntax.calls:
         return next((n for n, f in FAMILIES.items() if f.syntax.calls[0] == calls[0]), PROBED)
     return (found.shows_tools and named(lambda family: family.implied_by)) or FALLBACK
+
+
+def _hides_results(template: Template) -> bool:
+    """Whether a result reads as if the user had written it. The model would then call again."""
+    before = [Turn("user", "Question"), Turn("assistant", "Reply")]
+    try:
+        result, message = (
+            template.render([*before, Turn(role, "Text")], PROBE_TOOLS) for role in ("tool", "user")
+        )
+    except RenderError:
+        return False
+    return result == message
 
 
 def _combined(found: ReplySyntax, family: ReplySyntax, stops: Sequence[str]) -> ReplySyntax:
