@@ -14,7 +14,7 @@ def get_free_disk_space() -> str:
     return f"{shutil.disk_usage('.').free // 10**9} GB"
 
 
-def main(model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct") -> None:
+def main(model: str = "ibm-granite/granite-4.0-350m") -> None:
     question = "How much free disk space does this computer have?"
     print(f"Loading {model} ...", flush=True)
     with load_chat_model(model, temperature=0) as chat:

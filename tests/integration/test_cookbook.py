@@ -10,6 +10,7 @@ from tests.support.models import (
     CACHE,
     EMBEDDER,
     LARGE,
+    NATIVE_TOOLS,
     NO_TEMPLATE,
     RERANKER,
     SMALL,
@@ -58,9 +59,9 @@ def test_handler_stops_a_loop(output_of):
     assert 10 < output_of(handler, checkpoint(NO_TEMPLATE)).count("Row the boat") < 20
 
 
-@pytest.mark.slow
-def test_agent(output_of):
-    tool, answer = output_of(agent, gguf(LARGE)).split("Agent:")
+@pytest.mark.parametrize("build", [gguf, pytest.param(checkpoint, marks=pytest.mark.slow)])
+def test_agent(output_of, build):
+    tool, answer = output_of(agent, build(NATIVE_TOOLS)).split("Agent:")
     assert tool.split()[-2] in answer
 
 
