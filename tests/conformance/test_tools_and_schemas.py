@@ -91,7 +91,8 @@ def valid_share(chat, runs):
 def test_tiny_model_asked_for_prose_keeps_to_the_schema(engine, chat):
     if not engine.follows_instructions:
         pytest.skip("The next test has it.")
-    assert valid_share(chat, 8) >= 6
+    # One run in twelve is cut, and rounding decides which. The test of 200 holds that rate.
+    assert valid_share(chat, 8) >= 5
 
 
 @pytest.mark.slow
