@@ -32,7 +32,7 @@ def test_hard_calls_round_trip(name):
 
 
 def test_a_result_does_not_read_as_the_users_words(name):
-    question, asked, result = HumanMessage("Hi"), *round_of(OSLO)
+    question, asked, result = round_of(OSLO)
     render = templates.chat_format(name).render
     as_user = render([question, asked, HumanMessage(result.text)], [WEATHER])
     assert render([question, asked, result], [WEATHER]) != as_user
