@@ -144,7 +144,7 @@ def _runner(options: TransformersOptions, weights: Weights) -> Runner:
     config = SchedulerConfig(
         max_running=running,
         slots=running + 32,
-        prefill_tokens=2048 if on_gpu else 256,
+        prefill_tokens=2048 if on_gpu else 160,
         mixed_prefill_tokens=512 if on_gpu else 128,
         prefix_cache_bytes=min(free // 8, _MOST_IDLE_BYTES) if budget is None else budget,
         longest_pause=LONGEST_PAUSE,
