@@ -144,7 +144,7 @@ class Formatter:
         syntax: ReplySyntax,
         start: ReplyStart,
         budget: int | None,
-        grammar_from: Callable[[ReplyStart], str | None],
+        grammar_from: Callable[..., str | None],
         model: ModelInfo,
     ) -> ReasoningSpan | None:
         if (markers := syntax.reasoning) is None or start.reasoning == "over":
@@ -156,7 +156,9 @@ class Formatter:
         # A model whose reasoning begins on a new line does not see it end in mid-line.
         has_lines = re.search(rf"{re.escape(opener)}(\n|\\n)", self.plain.markup)
         closing = f"\n{markers.close}" if has_lines and markers.close[0] != "\n" else markers.close
-        after = grammar_from(ReplyStart("over", needs_space=not closing[-1].isspace()))
+        after = grammar_from(
+            ReplyStart("over", needs_space=not closing[-1].isspace()), after_cut=True
+        )
         return replace(
             span,
             budget=budget,

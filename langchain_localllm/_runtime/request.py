@@ -98,7 +98,7 @@ class ReasoningSpan:
     first_of_closer: str = ""
     """The text that shows that the model has begun to close it by itself."""
     answer_grammar: Grammar | None = None
-    """The request's grammar from the closing tokens on, for engines that must start anew there."""
+    """What takes the place of the request's grammar after the closing tokens."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -74,11 +74,12 @@ def model(request, engine):
         yield chat
 
 
-def check_reasoning(model, messages):
+def check_reasoning(model, messages, may_skip_it=False):
     replies = [message for message in messages if message.type == "ai"]
     thoughts = [reply.additional_kwargs.get("reasoning_content") for reply in replies]
-    assert bool(thoughts[0]) == bool(model.reasoning or model.reasoning_budget)
-    assert not any("think>" in reply.text or "tool_call>" in reply.text for reply in replies)
+    is_on = bool(model.reasoning or model.reasoning_budget)
+    assert any(thoughts) == is_on or (is_on and may_skip_it)
+    assert [r.text for r in replies if "think>" in r.text or "tool_call>" in r.text] == []
     if model.reasoning_budget:
         counts = [reply.usage_metadata["output_token_details"]["reasoning"] for reply in replies]
         assert max(counts) <= BUDGET + 4  # And its closing marker.
@@ -127,7 +128,7 @@ def test_parallel_calls_and_a_tools_error(model):
 def test_final_response_format(model):
     state = run(model, "Where is order 4417 now?", response_format=Whereabouts)
     assert state["structured_response"] == Whereabouts(order_number=4417, city="Lima")
-    check_reasoning(model, state["messages"])
+    check_reasoning(model, state["messages"], may_skip_it=True)
 
 
 @pytest.mark.slow

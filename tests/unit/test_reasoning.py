@@ -172,3 +172,28 @@ def test_budget_closes_on_a_line_of_its_own(requests):
     chat = chat_on(templates.source("SmolLM3-3B"), "<think>\n" + "z" * 40)
     chat.invoke("Hi", reasoning_budget=10, max_tokens=20)
     assert chat.detokenize(requests[0].reasoning.closing_tokens) == "\n</think>"
+
+
+@templates.needs_templates
+@pytest.mark.parametrize("are_controls", [True, False])
+def test_after_a_budget_a_call_keeps_its_marker(are_controls, requests):
+    source = templates.source("SmolLM3-3B")
+    chat = chat_on(source, "<think>\n" + "z" * 40, are_controls=are_controls, reasoning_budget=10)
+    chat.bind_tools(TOOLS).invoke("Hi", max_tokens=20)
+    body = '{"name": "get_weather", "arguments": {"city": "Oslo"}}'
+    marked = f"<tool_call>\n{body}\n</tool_call>"
+
+    def may_follow(text):
+        matcher = requests[0].reasoning.answer_grammar.matcher.deep_copy()
+        return (
+            matcher.consume_tokens(chat.script.vocabulary.encode(text)) and matcher.is_accepting()
+        )
+
+    assert all(map(may_follow, [marked, f"\n{marked}\n{marked}", "\n\nHi {", f"Well. {marked}"]))
+    assert not any(map(may_follow, [body, f"\n{body}", marked.replace("city", "town")]))
+
+
+def test_after_a_budget_the_answers_own_grammar_holds():
+    chat = chat_on(THINKER, "<ponder>" + "x" * 9 + "</ponder>{", reasoning_budget=10, max_tokens=20)
+    assert "{" not in chat.bind_tools(TOOLS).invoke("Hi").text[:1]
+    assert chat.bind_tools(TOOLS).invoke("Hi", reasoning_budget=15).text == "{"

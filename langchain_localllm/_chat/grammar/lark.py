@@ -26,7 +26,7 @@ def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _in_class(characters: Iterable[str]) -> str:
+def in_class(characters: Iterable[str]) -> str:
     return "".join(f"\\x{{{ord(character):x}}}" for character in sorted(characters))
 
 
@@ -102,7 +102,7 @@ class Lark:
                 followers.setdefault(text[:at], set()).add(character)
         return self.rule(
             either(
-                f"{self._spelled(prefix)} /[^{banned}{_in_class(others)}]{rest}/"
+                f"{self._spelled(prefix)} /[^{banned}{in_class(others)}]{rest}/"
                 for prefix, others in (followers or {"": set()}).items()
             )
         )

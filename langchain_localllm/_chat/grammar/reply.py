@@ -8,7 +8,7 @@ from ..schema.answers import Answer, JsonAnswer
 from ..schema.tools import Toolset
 from ..syntax import ArgumentSyntax, CallSyntax, ReplyStart, ReplySyntax
 from .arguments import answer_grammar, argument_grammar
-from .lark import ANYTHING, Lark, either, optional, quoted
+from .lark import ANYTHING, Lark, either, in_class, optional, quoted
 
 _GAP = r"/[ \n]/? /[ \n]/?"
 _NO_MARKUP = r"/ ?[^\s<\[{`]/"
@@ -22,12 +22,15 @@ def reply_grammar(
     start: ReplyStart,
     *,
     prose_first: bool = False,
+    after_cut: bool = False,
 ) -> str | None:
     """Lark for llguidance, or None if the model may write anything."""
     if not tools.schemas and answer is None:
         return None
     try:
         grammar = _ReplyGrammar(syntax, tools, answer, Lark(controls))
+        if after_cut and grammar.may_lose_marker:
+            return grammar.marked_or_prose()
         return grammar.prose_first() if prose_first else grammar.source(start)
     except RecursionError:
         raise ModelInvalidRequestError(
@@ -70,6 +73,22 @@ class _ReplyGrammar:
     def prose_first(self) -> str:
         """A call may still follow, as it does for a model that first says what it will do."""
         return self._lark.source(f"{_NO_MARKUP} {self._lark.rule(self._body(in_text=True))}")
+
+    @property
+    def may_lose_marker(self) -> bool:
+        has_markers = bool(self._calls) and all(call.trigger for call in self._calls)
+        return has_markers and self._has_bare_prose and not self._syntax.text_open
+
+    def marked_or_prose(self) -> str:
+        """Cut off in mid-thought, a model starts its call at the JSON, where no rule holds it."""
+        lark = self._lark
+        marked = [
+            f"{lark.leading(call.trigger)} {self._section(call, len(call.trigger))}"
+            for call in self._calls
+        ]
+        first = in_class({"{", *(call.trigger[0] for call in self._calls)})
+        prose = rf"/\s*[^\s{first}]/ {lark.rule(self._body(in_text=True))}"
+        return lark.source(either([*marked, prose]))
 
     def _thought(self, closed: str) -> str:
         """A model may write a call in its reasoning, and may then end without closing that."""

@@ -24,6 +24,7 @@ class OutputProcessor:
         self._detokenizer = Detokenizer(request, vocabulary)
         self._stop_strings = ReplyStops(request.stopping, request.reasoning)
         self._uncapped = request.reasoning
+        self._answer_at = 0  # Where reasoning that was closed for the model ends.
         limits = request.stopping.repetition
         self._loops = LoopDetector(limits, vocabulary.pieces) if limits else None
 
@@ -40,6 +41,9 @@ class OutputProcessor:
             return self._finish("stop", "", choice)
         if self.matcher:
             self.matcher.accept(token)
+        span = self.request.reasoning
+        if len(self.tokens) == self._answer_at and span and span.answer_grammar:
+            self.matcher = span.answer_grammar.start(stopping.tokens)
         text = self._detokenizer.add(token)
         if len(self.tokens) > stopping.min_tokens:
             text = self._stop_strings.feed(text)
@@ -62,8 +66,10 @@ class OutputProcessor:
         if span.opener.startswith(text) and text != span.opener:
             return ()  # It is too early to tell whether the model reasons.
         self._uncapped = None
-        is_reasoning = text.startswith(span.opener) and span.first_of_closer not in text
-        return span.closing_tokens if is_reasoning else ()
+        if not text.startswith(span.opener) or span.first_of_closer in text:
+            return ()
+        self._answer_at = len(self.tokens) + len(span.closing_tokens)
+        return span.closing_tokens
 
     def fork(self) -> OutputProcessor:
         """A copy that can go on differently. The request must have no grammar."""
