@@ -29,6 +29,14 @@ if ENGINES[0].name in ("vllm", "aphrodite"):
     os.environ |= {"TORCH_COMPILE_DISABLE": "1", "APHRODITE_TARGET_DEVICE": "cpu"}
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        mark = item.get_closest_marker("slow_on")
+        if mark and item.callspec.params["engine"].name in mark.args:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", params=ENGINES, ids=lambda engine: engine.name)
 def engine(request):
     yield request.param

@@ -22,6 +22,7 @@ OWN = [f" {word}.\nThe word is" for word in WORDS]
 ENDLESS = {"ignore_eos": True, "max_tokens": 600}
 
 
+@pytest.mark.slow_on("ctransformers")
 def test_threads_batch_and_parallel_each_get_their_own_answer(engine, llm, batches):
     llm = llm.bind(max_tokens=6)
     with ThreadPoolExecutor(16) as pool:

@@ -40,6 +40,7 @@ def test_pickle_and_deepcopy_after_use(llm, chat):
                 assert clone._lease().worker is model._lease().worker
 
 
+@pytest.mark.slow_on("ctransformers")
 def test_close_frees_the_memory_and_exit_is_clean_and_quiet(engine):
     result = run_script(
         engine,
@@ -113,6 +114,7 @@ def test_control_token_is_text_in_a_message_and_a_token_in_a_raw_prompt(llm, cha
         assert request.prompt.tokens.count(marker) == expected
 
 
+@pytest.mark.slow_on("transformers", "ctransformers")
 def test_defaults_take_a_long_prompt_and_a_long_answer(engine):
     length = min(3000, engine.trained_context - 100)
     with engine.chat() as chat:

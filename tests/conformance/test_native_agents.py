@@ -138,6 +138,7 @@ def test_final_response_format_as_a_tool(granite):
     assert state["structured_response"] == Whereabouts(order_number=4417, city="Lima")
 
 
+@pytest.mark.slow_on("transformers")
 def test_tools_that_are_bound_do_not_stop_it_talking(granite):
     bound = granite.bind_tools(SUPPORT.tools, max_tokens=32)
     for reply in bound.batch(["Hi!", "What does 'refund' mean?"]):

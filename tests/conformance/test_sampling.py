@@ -123,6 +123,7 @@ def test_xtc_drops_the_likeliest_tokens(llm):
             assert set(drawn).isdisjoint(names[:kept]) and names[kept] in drawn
 
 
+@pytest.mark.slow_on("transformers", "ctransformers")
 def test_mirostat_steers_surprise_and_leaves_other_callers_alone(llm):
     if is_refused(llm, mirostat_mode=2):
         return

@@ -88,6 +88,7 @@ def valid_share(chat, runs):
     return sum(RunnableLambda(is_valid).batch(list(range(runs)), {"max_concurrency": 32}))
 
 
+@pytest.mark.slow_on("transformers")
 def test_tiny_model_asked_for_prose_keeps_to_the_schema(engine, chat):
     if not engine.follows_instructions:
         pytest.skip("The next test has it.")

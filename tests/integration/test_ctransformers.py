@@ -20,6 +20,7 @@ def engine():
     return CTRANSFORMERS
 
 
+@pytest.mark.slow
 def test_greedy_text_is_the_engines_own_also_beside_llama_cpp(llm):
     from ctransformers import AutoModelForCausalLM
 

@@ -57,17 +57,18 @@ def test_failed_decode_in_mid_batch_on_llama_cpp(monkeypatch):
 
 def test_out_of_memory_in_mid_pass_on_transformers(monkeypatch):
     import torch
+    from transformers.models.llama.modeling_llama import LlamaMLP
 
-    forward, calls = torch.nn.Linear.forward, []
+    forward, calls = LlamaMLP.forward, []
 
     def failing_once(self, inputs):
         calls.append(len(inputs))
-        if calls.count(2) == 300 and len(inputs) == 2:  # Some layers of the stack have grown.
+        if calls.count(2) == 42 and len(inputs) == 2:  # Some layers of the stack have grown.
             raise torch.OutOfMemoryError("out of memory")
         return forward(self, inputs)
 
     with TRANSFORMERS.llm(max_tokens=6, speculate=False) as llm:
-        monkeypatch.setattr(torch.nn.Linear, "forward", failing_once)
+        monkeypatch.setattr(LlamaMLP, "forward", failing_once)
         with pytest.raises(ModelError, match="out of memory"):
             llm.generate(PROMPTS[:2])
         assert llm.batch(PROMPTS[:2]) == OWN[:2]
