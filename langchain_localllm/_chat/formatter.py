@@ -24,6 +24,7 @@ from .prompt.answer_as_call import AnswerAsCall
 from .prompt.escaping import END, Escaper
 from .prompt.instructions import with_guidance
 from .prompt.messages import to_turns
+from .prompt.repairs import reasoning_as_text
 from .prompt.sandbox import within
 from .prompt.template import Template, named_templates
 from .review import CallReview
@@ -184,6 +185,8 @@ class Formatter:
         )
         uses_tools = bool(shown) or any(turn.calls for turn in turns)
         chosen = self.with_tools if uses_tools or as_call else self.plain
+        if chosen.reasons_in_text and chosen.syntax.reasoning:
+            turns = reasoning_as_text(turns, chosen.syntax.reasoning)
         if options.continue_final_message:
             turns[-1] = _left_open(turns[-1])
         if not (tools.must_call or as_call):

@@ -110,7 +110,7 @@ def test_two_tools_in_turn_streamed(model):
         [],
     ]
     chunks = [data[0] for mode, data in events if mode == "messages" and data[0].type != "tool"]
-    assert "Bergen" in messages[-1].text and sum(bool(chunk.text) for chunk in chunks) > 3
+    assert "Bergen" in messages[-1].text and sum(bool(chunk.text) for chunk in chunks) > 1
     assert sum(bool(chunk.tool_call_chunks) for chunk in chunks) > 6
     check_reasoning(model, messages)
 

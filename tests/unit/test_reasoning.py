@@ -5,7 +5,7 @@ from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.messages import AIMessage
 
 from tests.support import templates
-from tests.support.calls import TOOLS, calls_of, chat_on, format_of
+from tests.support.calls import TOOLS, calls_of, chat_on, format_of, round_of
 from tests.support.templates import THINKER
 from tests.unit.test_tools import OSLO, call, every_path
 
@@ -99,6 +99,24 @@ def test_earlier_reasoning_reaches_the_template(earlier):
     assert "<ponder>Because.</ponder>Yes." in chat_on(THINKER, "").chat_format.render(
         ["Hi", earlier, "So?"]
     )
+
+
+@pytest.mark.parametrize(
+    ("before", "kept"), [("", "<think>\nPlan two.\n</think>\n<tool_call>"), ("<think></think>", "")]
+)
+def test_an_agent_keeps_its_plan_where_the_template_has_no_field_for_it(before, kept):
+    template = (
+        "Think between <think> and </think>.{% for m in messages %}<|{{ m.role }}|>"
+        f"{{% if m.role == 'assistant' %}}{before}{{% endif %}}"
+        "{{ m.content }}<|end|>{% endfor %}<|assistant|>"
+    )
+    earlier, latest = round_of(OSLO), round_of(OSLO)
+    earlier[1].additional_kwargs["reasoning_content"] = "Plan one."
+    latest[1].additional_kwargs["reasoning_content"] = "Plan two."
+    prompt = chat_on(template, "").chat_format.render(
+        [*earlier, AIMessage("Rain."), *latest], TOOLS
+    )
+    assert kept in prompt and prompt.count("Plan") == bool(kept)
 
 
 def test_template_variables_merge_and_unread_ones_warn():

@@ -50,6 +50,7 @@ def detect_format(
         syntax_without_tools=replace(plain, calls=(), stops=stops),
         tool_display=ToolDisplay(found.template) if shows_tools else None,
         writes_calls=writes_calls,
+        reasons_in_text=found.reasons_in_text and not family.syntax.reasoning,
         markup="\n".join([found.template.source, found.markup, syntax.literals(), *syntax.stops]),
     )
 

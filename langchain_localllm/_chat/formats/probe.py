@@ -48,6 +48,8 @@ class ProbeResult:
     shows_tools: bool
     writes_calls: bool
     """Whether past calls can be left to the template, whatever their arguments."""
+    reasons_in_text: bool
+    """Whether past reasoning reaches the model only as a part of its turn's text."""
     markup: str
     """Renderings that show which markers the template uses."""
 
@@ -70,7 +72,9 @@ def probe(template: Template) -> ProbeResult:
     if _QUESTION not in _reply(template, tools=()):
         listed = replace(template, text_as_parts=True)
         template = listed if _QUESTION in _reply(listed, tools=()) else template
-    reasoning = _find_reasoning(template)
+    shown_reasoning = _find_reasoning(template)
+    named_reasoning = (pair for pair in _REASONING_PAIRS if pair.close in template.source)
+    reasoning = shown_reasoning or next(named_reasoning, None)
     answered = _reply(template, Turn("assistant", _ANSWER), Turn("user", "?"))
     stops = [_marker_after(_ANSWER, answered)]
     syntax = ReplySyntax(reasoning=reasoning)
@@ -89,6 +93,9 @@ def probe(template: Template) -> ProbeResult:
         syntax=replace(syntax, stops=tuple(stops)),
         shows_tools=_PURPOSE in _whole(template, [], PROBE_TOOLS, add_generation_prompt=True),
         writes_calls=writes_calls,
+        reasons_in_text=bool(
+            reasoning and not shown_reasoning and _keeps_in_text(template, reasoning)
+        ),
         markup=_whole(template, results, PROBE_TOOLS, add_generation_prompt=True),
     )
 
@@ -123,8 +130,14 @@ def _find_reasoning(template: Template) -> Span | None:
         text = _reply(template, replace(turn, reasoning=_THOUGHT), enable_thinking=True)
         if match := re.search(rf"((?:{MARKER})\w*\s*){_THOUGHT}(\s*(?:{MARKER}))", text):
             return Span(match[1], match[2])
-    source = template.source
-    return next((pair for pair in _REASONING_PAIRS if pair.close in source), None)
+    return None
+
+
+def _keeps_in_text(template: Template, reasoning: Span) -> bool:
+    """Other templates cut it out, or put reasoning of their own before it."""
+    thought = Turn("assistant", f"{reasoning.open}{_THOUGHT}{reasoning.close}{_ANSWER}")
+    text = _reply(template, thought, Turn("user", "?"), enable_thinking=True)
+    return thought.text in text and text.count(reasoning.close) == 1
 
 
 def _find_calls(

@@ -30,6 +30,7 @@ class TemplateFormat:
     tool_display: ToolDisplay | None
     """None where the template does not show tools, so that our instructions must."""
     writes_calls: bool
+    reasons_in_text: bool
     markup: str
     """All text in which to look for the markers that this format uses."""
 

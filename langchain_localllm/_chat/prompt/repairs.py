@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from ..call_writer import write_calls
-from ..syntax import CallSyntax
+from ..syntax import CallSyntax, Span
 from ..turns import Turn, join
 from .instructions import results_as_text
 
@@ -74,6 +74,17 @@ def calls_as_text(turns: Sequence[Turn], syntax: CallSyntax, lead: str = "") -> 
             count += len(turn.calls)
             turn = replace(turn, text=f"{turn.text}\n{written}" if turn.text else lead + written)
         result.append(replace(turn, calls=()))
+    return result
+
+
+def reasoning_as_text(turns: Sequence[Turn], markers: Span) -> list[Turn]:
+    """Only since the user's last message. Without its plan, a model makes its calls again."""
+    asked = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
+    result = list(turns)
+    for at, turn in enumerate(turns[asked:], asked):
+        if turn.reasoning:
+            thought = f"{markers.open}\n{turn.reasoning.strip()}\n{markers.close}"
+            result[at] = replace(turn, text=join(thought, turn.text), reasoning="")
     return result
 
 
