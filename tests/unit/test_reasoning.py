@@ -28,6 +28,12 @@ def test_reasoning_is_a_block_with_its_token_count(path):
 
 
 @every_path
+def test_reasoning_that_is_closed_twice(path):
+    reply = path(chat_on(THINKER, "<ponder>abc</ponder>\n</ponder>\nIt ends with </ponder>."))
+    assert (thought_of(reply), reply.text) == ("abc", "It ends with </ponder>.")
+
+
+@every_path
 def test_reply_that_ends_mid_thought(path):
     reply = path(chat_on(ALWAYS_THINKS, "abcdef</think>Yes."), max_tokens=3)
     assert (thought_of(reply), reply.text) == ("abc", "")

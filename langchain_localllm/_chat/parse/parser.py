@@ -166,7 +166,10 @@ class ReplyParser:
     def _answer(self) -> bool:
         syntax = self._syntax
         preamble = syntax.preamble.open if syntax.preamble else ""
-        for marker, state in ((syntax.text_open, self._text), (preamble, self._preamble)):
+        markers = [(syntax.text_open, self._text), (preamble, self._preamble)]
+        if syntax.reasoning and self._is_prose and not self._has_text:
+            markers.append((self._closer, self._answer))  # A model may close its reasoning twice.
+        for marker, state in markers:
             if (found := self._take_marker(marker.strip(), marker)) is not False:
                 self._state = state if found else self._state
                 return bool(found)
