@@ -151,17 +151,15 @@ class Formatter:
         if (markers := syntax.reasoning) is None or start.reasoning == "over":
             return None
         opener, closer = markers.open.strip(), markers.close.strip() or markers.close
-        span = ReasoningSpan("" if start.reasoning == "open" else opener, closer)
-        if not budget:
-            return span
         # A model whose reasoning begins on a new line does not see it end in mid-line.
         has_lines = re.search(rf"{re.escape(opener)}(\n|\\n)", self.plain.markup)
         closing = f"\n{markers.close}" if has_lines and markers.close[0] != "\n" else markers.close
         after = grammar_from(
             ReplyStart("over", needs_space=not closing[-1].isspace()), after_cut=True
         )
-        return replace(
-            span,
+        return ReasoningSpan(
+            opener="" if start.reasoning == "open" else opener,
+            closer=closer,
             budget=budget,
             closing_tokens=tuple(model.vocabulary.encode_inside(closing)),
             first_of_closer=ATOM.findall(closer)[0],

@@ -176,7 +176,7 @@ class ChatOptions(GenerationOptions):
     reasoning_effort: NonEmpty | None = None
     """Such as "low" or "high", for templates such as gpt-oss's. "none" is off."""
     reasoning_budget: int | None = Field(default=None, ge=0)
-    """After this many tokens of reasoning, the model is made to answer."""
+    """Within this many tokens of reasoning, the model is made to answer."""
     chat_template_kwargs: dict[str, Any] | None = None
     """Variables for the chat template. A call's are added to the constructor's."""
     continue_final_message: bool | None = None

@@ -69,6 +69,33 @@ def test_budget_closes_the_reasoning(template, opener, kept, are_controls):
     assert (thought_of(reply), reply.text) == ("x" * kept, "yes")
 
 
+@pytest.mark.parametrize(
+    ("thought", "kept"),
+    [
+        ("One. And then two. And three and more", "One. And then two."),
+        ("One. And then 2.5 or more of them", "One. And then 2.5 or mor"),
+    ],
+)
+def test_budget_prefers_the_end_of_a_sentence(thought, kept):
+    reply = chat_on(ALWAYS_THINKS, thought).invoke("Hi", reasoning_budget=24, choices=["yes"])
+    assert (thought_of(reply), reply.text) == (kept, "yes")
+
+
+def test_reasoning_that_loops_is_closed():
+    doubt = "Wait, no, it is a number. "
+    chat = chat_on(THINKER, "<ponder>" + doubt * 30, max_tokens=400)
+    reply = chat.invoke("Hi", choices=["yes"])
+    assert (thought_of(reply), reply.text) == ((doubt * 4).strip(), "yes")
+    reply = chat.invoke("Hi", choices=["yes"], stop_on_repetition=True)
+    assert (reply.response_metadata["finish_reason"], reply.text) == ("repetition", "")
+
+
+def test_data_in_reasoning_and_words_in_an_answer_may_repeat():
+    data, song = "[0, 1], " * 40, "La la land. " * 40
+    reply = chat_on(THINKER, f"<ponder>{data}.</ponder>{song}", max_tokens=1000).invoke("Hi")
+    assert (thought_of(reply), reply.text) == (f"{data}.", song)
+
+
 def test_budget_never_splits_a_character():
     reply = chat_on(ALWAYS_THINKS, "雪" * 9).invoke("Hi", reasoning_budget=4, choices=["yes"])
     assert thought_of(reply) == "雪雪"

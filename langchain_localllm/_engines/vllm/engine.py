@@ -210,14 +210,14 @@ class VllmEngine(Engine):
 
     def _close_reasoning(self, sequence: _Sequence, closing: tuple[int, ...]) -> list[Delta]:
         """The engine cannot be made to write given tokens, so it starts anew after them."""
-        reply, budget = sequence.reply, sequence.reply.request.reasoning
+        reply, span = sequence.reply, sequence.reply.request.reasoning
         self._withdraw(sequence)
         deltas = []
         for token in closing:
             deltas.append(reply.append(SampledToken(token, 0.0)))
             if deltas[-1].is_final:
                 return deltas
-        sequence.params = self._params(reply, budget.answer_grammar if budget else None)
+        sequence.params = self._params(reply, span.answer_grammar if span else None)
         return deltas + self._submit(sequence)
 
     def _refusal(self, error: Exception) -> ModelInvalidRequestError:

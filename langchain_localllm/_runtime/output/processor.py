@@ -7,6 +7,7 @@ from copy import copy, deepcopy
 from ..request import Delta, FinishReason, Request, SampledToken
 from ..vocabulary import Vocabulary
 from .detokenizer import Detokenizer
+from .reasoning import ReasoningLimit
 from .repetition import LoopDetector
 from .stop_strings import ReplyStops
 
@@ -23,10 +24,15 @@ class OutputProcessor:
         self.matcher = grammar.start(request.stopping.tokens) if grammar else None
         self._detokenizer = Detokenizer(request, vocabulary)
         self._stop_strings = ReplyStops(request.stopping, request.reasoning)
-        self._uncapped = request.reasoning
         self._answer_at = 0  # Where reasoning that was closed for the model ends.
         limits = request.stopping.repetition
         self._loops = LoopDetector(limits, vocabulary.pieces) if limits else None
+        span = request.reasoning
+        self._reasoning = span and ReasoningLimit(span, vocabulary.pieces, ends_loops=not limits)
+
+    @property
+    def may_close_reasoning(self) -> bool:
+        return self._reasoning is not None
 
     @property
     def may_stop(self) -> bool:
@@ -57,17 +63,17 @@ class OutputProcessor:
         return Delta(text, (choice,))
 
     def overdue_closing(self) -> tuple[int, ...]:
-        """The tokens that must come next if reasoning has used its budget. They are given once."""
-        span = self._uncapped
-        inside_character = self._detokenizer.is_inside_character
-        if not (span and span.budget) or len(self.tokens) < span.budget or inside_character:
+        """The tokens that must come next if reasoning has to end. They are given once."""
+        span, limit = self.request.reasoning, self._reasoning
+        if not (span and limit):
             return ()
-        text = b"".join(map(self._detokenizer.piece, self.tokens)).decode(errors="replace").lstrip()
-        if span.opener.startswith(text) and text != span.opener:
-            return ()  # It is too early to tell whether the model reasons.
-        self._uncapped = None
-        if not text.startswith(span.opener) or span.first_of_closer in text:
+        for token in self.tokens[limit.count :]:
+            limit.add(token, self._detokenizer.piece(token))
+        if limit.is_over:
+            self._reasoning = None
+        if not limit.is_due or self._detokenizer.is_inside_character:
             return ()
+        self._reasoning = None
         self._answer_at = len(self.tokens) + len(span.closing_tokens)
         return span.closing_tokens
 
@@ -78,6 +84,7 @@ class OutputProcessor:
         other._detokenizer = copy(self._detokenizer)
         other._stop_strings = deepcopy(self._stop_strings)
         other._loops = copy(self._loops)
+        other._reasoning = None  # A search cannot be made to write given tokens.
         return other
 
     def _finish(self, reason: FinishReason, text: str, choice: SampledToken) -> Delta:

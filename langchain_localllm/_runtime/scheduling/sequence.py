@@ -41,8 +41,8 @@ class SequenceState:
         if not matcher:
             return draft, frozenset()
         draft, forced = matcher.fit(draft, most)
-        has_budget = request.reasoning and request.reasoning.budget  # It forces tokens of its own.
-        needs_all = has_budget or request.sampling.logprobs is not None
+        # Closing the reasoning forces tokens of its own.
+        needs_all = self.reply.may_close_reasoning or request.sampling.logprobs is not None
         return draft, frozenset() if needs_all else forced
 
     def advance(self, rows: Sequence[Logits], draft: Sequence[int]) -> tuple[list[Delta], int]:
