@@ -87,6 +87,7 @@ def test_call_that_the_model_means_is_not_lost(name, written, text):
         f"{BARE} is how I would ask.",
         BARE.replace("get_weather", "get_wealth"),
         BARE.replace('"Oslo"', "7"),
+        BARE[:-1] + ', "result": "Rain"}',
         '{"name": "Ann", "age": 3}',
         "```python\nprint(1)\n```",
     ],

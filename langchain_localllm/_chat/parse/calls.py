@@ -31,6 +31,8 @@ class Section:
     is_broken: bool = False
     """Whether the last call took all the remaining text with it."""
     is_closed: bool = False
+    says_more: bool = False
+    """Whether a call has keys that are no part of one, such as its result."""
     open_arguments: tuple[CallSyntax, int] | None = None
     """The syntax of a last call that is not complete, and where its arguments begin."""
 
@@ -132,6 +134,8 @@ class _SectionReader:
         if not (isinstance(name, str) and isinstance(arguments, dict)):
             return None
         self._cursor.position = ahead.position
+        own_keys = re.findall(r'"(\w+)":', syntax.call_open + syntax.name_close + syntax.call_close)
+        self._section.says_more |= bool(fields.keys() - {*own_keys, "id", "type"})
         return Call(name, arguments)
 
     def _problem_with(self, call: Call) -> str | None:

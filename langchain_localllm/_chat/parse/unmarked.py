@@ -56,6 +56,7 @@ class UnmarkedCalls:
         text = fenced[1] if fenced else answer
         section = read_section(text, self._syntaxes, self._tools)
         is_whole = all(word in self._closers for word in text[section.end :].split())
+        is_whole = is_whole and not section.says_more  # It reports on a call that has been made.
         is_allowed = self._tools.parallel or len(section.calls) == 1
         are_valid = section.is_closed and all(isinstance(call, Call) for call in section.calls)
         return section.calls if is_whole and is_allowed and are_valid else ()
