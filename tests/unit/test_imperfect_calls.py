@@ -97,6 +97,13 @@ def test_unmarked_text_that_is_not_wholly_a_valid_call_stays_text(written):
         assert (reply.text, reply.tool_calls, reply.invalid_tool_calls) == (written, [], [])
 
 
+@pytest.mark.parametrize("separator", ["\n", ",\n", ", "])
+def test_unmarked_calls_one_after_another(separator):
+    written = separator.join([BARE, BARE.replace("Oslo", "Lima")])
+    for reply in replies(QWEN, written):
+        assert (reply.text, calls_of(reply)) == ("", [OSLO, ("get_weather", {"city": "Lima"})])
+
+
 @pytest.mark.parametrize("options", [{"tool_choice": "none"}, {"max_tokens": len(BARE)}])
 def test_unmarked_call_that_is_forbidden_or_cut_stays_text(options):
     reply = chat_on(THINKER, BARE + " no").bind_tools([WEATHER], **options).invoke("Hi")

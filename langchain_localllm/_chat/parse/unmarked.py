@@ -32,7 +32,7 @@ _JSON_CALLS = [
         section_close=after,
     )
     for key in ("arguments", "parameters")
-    for before, separator, after in (("", "", ""), ("[", ",", "]"))
+    for before, separator, after in (("", "", ""), ("", ",", ""), ("[", ",", "]"))
 ]
 
 
