@@ -1,6 +1,5 @@
 """What this machine has."""
 
-import ctypes
 import math
 import platform
 import shutil
@@ -32,12 +31,6 @@ def free_memory() -> int:
         return available
     # The container's own count includes file pages, which the kernel would give back.
     return min(available, limit[0] - int(psutil.Process().memory_info().rss))
-
-
-def return_freed_heap() -> None:
-    """Until it is asked, glibc keeps each thread's heap as large as its busiest moment made it."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def is_amd_cpu() -> bool:

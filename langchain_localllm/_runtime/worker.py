@@ -16,6 +16,8 @@ from queue import Empty, SimpleQueue
 
 from langchain_core.exceptions import ModelError, ModelInvalidRequestError, ModelRateLimitError
 
+from langchain_localllm._common.heap import return_freed_heap
+
 from . import forks
 from .loaded import LoadedModel, ModelInfo
 from .request import Delta, Engine, Request, closed_error, timeout_error
@@ -121,6 +123,8 @@ class Worker:
         except BaseException as cause:
             make_error = partial(ModelError, f"The engine has stopped working: {cause!r}")
         self._shut_down(engine, make_error)
+        del engine
+        return_freed_heap()
 
     def _load(self, load: Callable[[], LoadedModel]) -> Engine | None:
         try:
@@ -146,7 +150,8 @@ class Worker:
             try:
                 command = self._commands.get(timeout=POLL_SECONDS if has_chores else None)
             except Empty:
-                has_chores = engine.do_chore()
+                if not (has_chores := engine.do_chore()):
+                    return_freed_heap()
                 continue
             if command is None:
                 return False

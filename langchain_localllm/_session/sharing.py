@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from langchain_localllm._common.heap import return_freed_heap
 from langchain_localllm._engines.spec import Loader
 from langchain_localllm._runtime import forks
 from langchain_localllm._runtime.loaded import Embedder, LoadedModel
@@ -106,6 +107,7 @@ class SharedEmbedder:
 def _close(embedder: Embedder[Any], lock: threading.Lock) -> None:
     lock.acquire()  # For good: at exit, a daemon thread may be about to embed again.
     embedder.close()
+    return_freed_heap()
 
 
 _embedders: weakref.WeakValueDictionary[Hashable, SharedEmbedder] = weakref.WeakValueDictionary()

@@ -90,6 +90,26 @@ def test_memory_follows_use():
     assert memory_after_a_call("") <= 1.15 * memory_after_a_call("n_ctx=4096")
 
 
+@pytest.mark.parametrize("end", ["chat.close()", "del chat; wait_for_closing_models()"])
+def test_what_a_model_frees_goes_back_to_the_system(end):
+    assert_runs(
+        f"""
+        import psutil, langchain_localllm as local
+        from langchain_localllm._common.heap import return_freed_heap
+        from langchain_localllm._runtime.worker import wait_for_closing_models
+        process = psutil.Process()
+        for _ in range(3):
+            chat = local.ChatLlamaCpp(model={LLAMA_CPP.model()!r})
+            chat.invoke("Hi", max_tokens=2)
+            {end}
+        closed = process.memory_info().rss
+        return_freed_heap()
+        withheld = closed - process.memory_info().rss
+        assert withheld < 10e6, withheld
+        """
+    )
+
+
 @pytest.mark.slow
 def test_long_prompt_fits_the_grown_cache():
     memory_after_a_call(

@@ -123,7 +123,7 @@ def _load(
             disk = open_disk(
                 _identity(path, projector, options, _has_long_rope(metadata) and layout.pool)
             )
-            engine = Scheduler(runner, vocabulary, drafts, hardware.return_freed_heap, disk)
+            engine = Scheduler(runner, vocabulary, drafts, disk)
         except BaseException:
             runner.close()
             raise

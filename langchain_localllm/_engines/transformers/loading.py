@@ -24,7 +24,6 @@ from langchain_localllm._runtime.scheduling.runner import LONGEST_PAUSE, Runner,
 from langchain_localllm._runtime.scheduling.scheduler import Scheduler
 from langchain_localllm._runtime.worker import THREAD_NAME
 
-from ..hardware import return_freed_heap
 from ..spec import Loader, detach
 from . import caches, generation_config, placement
 from .checkpoints import GENERATION_CONFIG, Checkpoint, load_checkpoint
@@ -129,7 +128,7 @@ def _load(
     )
     shaping = weights.version, weights.model.dtype, sorted(options.model_kwargs.items())
     disk = open_disk(repr([shaping, transformers.__version__]))
-    engine = Scheduler(runner, weights.vocabulary, on_idle=return_freed_heap, disk=disk)
+    engine = Scheduler(runner, weights.vocabulary, disk=disk)
     return LoadedModel(engine, info)
 
 

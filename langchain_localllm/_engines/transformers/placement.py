@@ -49,7 +49,6 @@ def return_cached_memory() -> None:
         torch.cuda.empty_cache()
     if torch.backends.mps.is_available():
         torch.mps.empty_cache()
-    hardware.return_freed_heap()
 
 
 def _main_device(device_map: Any) -> str:

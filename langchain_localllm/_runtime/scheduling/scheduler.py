@@ -2,7 +2,7 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
 
 from langchain_core.exceptions import ContextOverflowError, ModelError
@@ -32,10 +32,8 @@ class Scheduler:
         runner: Runner,
         vocabulary: Vocabulary,
         draft_runner: Runner | None = None,
-        on_idle: Callable[[], None] | None = None,
         disk: DiskCache | None = None,
     ) -> None:
-        self._on_idle = on_idle
         self._runner = runner
         self._config = runner.config
         self._vocabulary = vocabulary
@@ -79,11 +77,7 @@ class Scheduler:
         return events + self._record_all(batch, logits)
 
     def do_chore(self) -> bool:
-        if self._persistence and self._persistence.save_next():
-            return True
-        if self._on_idle:
-            self._on_idle()
-        return False
+        return self._persistence is not None and self._persistence.save_next()
 
     def close(self) -> None:
         if self._persistence:
