@@ -17,9 +17,18 @@ _FIRST_POOL, _FIRST_SLOTS = 2048, 8
 class GrowingContext:
     """It moves into a context of twice the cells or slots, until it has those of the layout."""
 
-    def __init__(self, create: Callable[[Layout], Context], layout: Layout, *, grows: bool) -> None:
+    def __init__(
+        self,
+        create: Callable[[Layout], Context],
+        layout: Layout,
+        *,
+        grows: bool,
+        slots_have_state: bool,
+    ) -> None:
         self._create, self._most = create, layout
-        self._layout = layout.within(_FIRST_POOL, _FIRST_SLOTS) if grows else layout
+        # A move makes its caller wait, so slots that take no cache are all there from the start.
+        slots = _FIRST_SLOTS if slots_have_state else layout.slots
+        self._layout = layout.within(_FIRST_POOL, slots) if grows else layout
         self.current = create(self._layout)
         if self._layout != layout and not self.current.is_unified:  # Its state cannot move.
             self.current.close()

@@ -189,11 +189,13 @@ def _start(
     measured = replace(measured, beside=lambda layout: beside(layout) + sight)
     weights, plan = _load_weights(path, options, measured, memory)
     on_gpu, layout = bool(plan.gpu_bytes), plan.layout
+    slots_have_state = weights.is_recurrent or bool(weights.window)
     context = GrowingContext(
         lambda now: Context(weights, parameters.for_context(options, now, on_gpu=on_gpu)),
         layout,
         # Growing holds the cache twice for a moment.
         grows=not on_gpu and is_roomy(plan, memory) and not _has_long_rope(metadata),
+        slots_have_state=slots_have_state,
     )
     prefill_tokens, budget = (
         parameters.prefill_tokens(options, on_gpu=on_gpu),
@@ -210,7 +212,7 @@ def _start(
         longest_pause=LONGEST_PAUSE,
         max_speculating=drafting if rollback or not weights.is_recurrent else 0,
         longest_rollback=rollback,
-        needs_snapshots=weights.is_recurrent or bool(weights.window),
+        needs_snapshots=slots_have_state,
     )
     # PLaMo 2 writes its state to the wrong place, or aborts, when a pass has several sequences.
     mixes = metadata["general.architecture"] != "plamo2"
