@@ -29,7 +29,7 @@ class Reply(RequestOutput[ChatGenerationChunk]):
             self._reasoning_tokens = len(self.choices)
         if delta.finish:
             chunks += self._parser.finish(cut=delta.finish != "stop")
-            self._warn_of_a_cut_call()
+            self._warn_of_a_cut()
             chunks.append(AIMessageChunk(content="", chunk_position="last", **self._metadata()))
         return [ChatGenerationChunk(message=chunk) for chunk in chunks]
 
@@ -38,11 +38,18 @@ class Reply(RequestOutput[ChatGenerationChunk]):
         finish_reason = message.response_metadata["finish_reason"]
         return ChatGeneration(message=message, generation_info={"finish_reason": finish_reason})
 
-    def _warn_of_a_cut_call(self) -> None:
+    def _warn_of_a_cut(self) -> None:
         if self._parser.has_cut_call:
             warnings.warn(
                 f"A call was cut off after {len(self.choices)} tokens, and will not run. "
                 "Raise `max_tokens`, or `n_ctx` if the context is full.",
+                stacklevel=2,
+            )
+        elif self._parser.has_only_thought_of_tools and self.last.finish == "length":
+            warnings.warn(
+                f"Reasoning took all {len(self.choices)} tokens, so there is no call or answer. "
+                "Set a `reasoning_budget`, or raise `max_tokens`, or `n_ctx` if the context is "
+                "full.",
                 stacklevel=2,
             )
 

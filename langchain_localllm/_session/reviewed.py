@@ -130,7 +130,7 @@ class ReviewedReply(Reply):
 
     def _release(self) -> Chunks:
         chunks, self._held = self._held or [], None
-        self._warn_of_a_cut_call()
+        self._warn_of_a_cut()
         return chunks
 
     def _answer(self) -> Chunks:
@@ -142,9 +142,9 @@ class ReviewedReply(Reply):
         self.next_request = replace(request, sampling=self.request.sampling)  # With its own seed.
         self.choices, self._parser = [], chat.new_parser()
 
-    def _warn_of_a_cut_call(self) -> None:
+    def _warn_of_a_cut(self) -> None:
         if self._held is None:
-            super()._warn_of_a_cut_call()
+            super()._warn_of_a_cut()
 
     def _spelled(self, choices: Sequence[SampledToken]) -> Written:
         """A forced token has no log-probability, and counts as certain."""

@@ -39,6 +39,20 @@ def test_reply_that_ends_mid_thought(path):
     assert (thought_of(reply), reply.text) == ("abc", "")
 
 
+@every_path
+def test_agent_whose_reasoning_takes_every_token_is_told(path):
+    bound = chat_on(ALWAYS_THINKS, "abcdef</think>Yes.").bind_tools(TOOLS)
+    with pytest.warns(UserWarning, match="all 3 tokens.*`reasoning_budget`.*`max_tokens`"):
+        assert path(bound, max_tokens=3).text == ""
+
+
+@pytest.mark.filterwarnings("error:Reasoning took")
+def test_reply_that_is_cut_after_its_reasoning_is_no_cause_for_a_warning():
+    bound = chat_on(ALWAYS_THINKS, "a</think>Yes, it is so.").bind_tools(TOOLS)
+    reply = bound.invoke("Hi", max_tokens=6)
+    assert reply.text.startswith("Y") and reply.response_metadata["finish_reason"] == "length"
+
+
 def test_switch_reaches_the_template():
     chat = chat_on(THINKER, "Yes.", reasoning=False)
     chat.invoke("Hi")

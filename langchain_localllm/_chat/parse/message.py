@@ -39,6 +39,7 @@ class MessageParser:
             syntax, start, tools, is_prose=answer is None, streams_calls=streams_calls
         )
         self._answer, self._grounds = answer, grounds
+        self._may_call = bool(tools and tools.callable_names)
         self._open: tuple[str, str] | None = None  # A call's id, and its arguments so far.
         self._texts: list[str] = []
         self._thoughts: list[str] = []
@@ -51,6 +52,10 @@ class MessageParser:
     @property
     def has_cut_call(self) -> bool:
         return any(isinstance(c, InvalidCall) and c.reason == CUT_OFF for _, c in self._calls)
+
+    @property
+    def has_only_thought_of_tools(self) -> bool:
+        return self._may_call and bool(self._thoughts) and not (self._texts or self._calls)
 
     def feed(self, text: str) -> list[AIMessageChunk]:
         began_reasoning = self._parser.is_reasoning
