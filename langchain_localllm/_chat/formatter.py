@@ -65,6 +65,7 @@ class PreparedChat:
     """The control tokens that the parser needs to see."""
     reasoning: ReasoningSpan | None
     outlines: Sequence[Outline]
+    opens_as_outlined: bool
     streams_calls: bool
     review: CallReview | None
     """Where the model may either call or answer a user's message."""
@@ -112,7 +113,11 @@ class Formatter:
         # A value may come from an image.
         grounds = Grounds(messages, tools) if options.review_calls and not prompt.images else None
         # A model that reasons first has weighed its call.
-        is_plain = messages[-1].type == "human" and start.reasoning != "open"
+        is_asked = messages[-1].type == "human"
+        is_plain = is_asked and start.reasoning != "open"
+        outlines = outlines_of(syntax, tools, answer)
+        # A result is followed by prose as often as by a call.
+        opens_at_once = start.reasoning == "over" and (is_asked or not may_answer)
         return PreparedChat(
             prompt=Prompt(*encoded.parts, preamble=preamble),
             grammar=grammar_from(start),
@@ -123,7 +128,8 @@ class Formatter:
             stops=[stop for stop in syntax.stops if answer is None or stop in vocabulary.added],
             markup=frozenset(t for text, t in vocabulary.controls.items() if text in literals),
             reasoning=self._reasoning(syntax, start, options.reasoning_budget, grammar_from, model),
-            outlines=outlines_of(syntax, tools, answer),
+            outlines=outlines,
+            opens_as_outlined=bool(outlines) and opens_at_once,
             streams_calls=options.stream_tool_calls,
             review=CallReview(grounds, tools, syntax, self.with_tools.is_instructed)
             if grounds and tools.callable_names and may_answer and is_plain

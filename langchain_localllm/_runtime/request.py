@@ -128,6 +128,8 @@ class Request:
     lora: Lora | None = None
     speculate: bool | None = None
     outlines: Sequence[Outline] = ()
+    opens_as_outlined: bool = False
+    """Whether that is likely enough to draft the opening before the first token is known."""
     scores_choices: bool = False
     """Whether sampled tokens need their log-probabilities even if none is reported."""
     given_reply: int = 0

@@ -67,7 +67,12 @@ class ChatRun(Run[ChatGenerationChunk]):
             request = build_request(
                 chat.prompt, options, model, lora, chat.grammar, chat.stops, chat.markup
             )
-            return replace(request, reasoning=chat.reasoning, outlines=chat.outlines)
+            return replace(
+                request,
+                reasoning=chat.reasoning,
+                outlines=chat.outlines,
+                opens_as_outlined=chat.opens_as_outlined,
+            )
 
         def second_opinion(review: CallReview) -> Request:
             briefly = ReplyOptions(variables=asked.variables, reasoning=False)

@@ -4,6 +4,7 @@ import pytest
 from langchain_core.exceptions import ModelInvalidRequestError
 
 from benchmarks.conversation_cases import OFFICE
+from langchain_localllm._runtime.scheduling.runner import LONGEST_DRAFT
 from tests.integration.test_architectures import CACHES, load_options
 from tests.support.calls import calls_of
 from tests.support.engines import LLAMA_CPP, TRANSFORMERS, assert_same_but_for_a_tie, info
@@ -72,7 +73,25 @@ def test_call_takes_a_few_passes_and_is_the_one_written_token_by_token(steps):
         steps.clear()
         assert calls_of(bound.invoke(request)) == calls_of(plain) != []
     assert len(steps) <= 8 < undrafted
-    assert any(entry.unread for [entry] in steps)
+    assert all(entry.rows > 1 for [entry] in steps) and any(entry.unread for [entry] in steps)
+
+
+@pytest.mark.parametrize(
+    ("runs_on", "name"), [*CACHES, (LLAMA_CPP, "llama"), (TRANSFORMERS, "llama")]
+)
+def test_opening_that_is_drafted_with_the_prompt_is_taken_back(runs_on, name, steps):
+    """Random weights never open a call."""
+    options = {**load_options(runs_on, name), "max_tokens": 4, "logprobs": True, "top_logprobs": 2}
+    with runs_on.chat(**options, prefix_cache_bytes=0, review_calls=False) as chat:
+        bound = chat.bind_tools(OFFICE.tools[:1])
+        plain = bound.invoke(SENTENCE, speculate=False)
+        undrafted = tokens_run(steps)
+        steps.clear()
+        drafted = bound.invoke(SENTENCE)
+    assert_same_but_for_a_tie(plain.response_metadata, drafted.response_metadata, 0.01)
+    assert tokens_run(steps) <= undrafted + LONGEST_DRAFT  # The prompt is not read again.
+    is_drafted = next(entry.rows for [entry] in steps if entry.rows) > 1
+    assert is_drafted or name in ("qwen3_5", "lfm2", "mamba")
 
 
 def test_drafts_stop_where_the_grammar_forbids_them(steps):

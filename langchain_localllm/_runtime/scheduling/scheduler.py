@@ -186,23 +186,21 @@ class Scheduler:
             s for s in prefilling if not 0 < running[s].steps_yielded <= _MOST_STEPS_YIELDED
         ]
         budget = self._pace.tokens if decoding else config.prefill_tokens
-        may_draft = not prefilling and len(decoding) <= config.max_speculating
+        are_few = len(decoding) + len(prefilling) <= config.max_speculating
         batch = []
         for slot in decoding:
             extra = budget if config.mixes_lengths or len(decoding) == 1 else 0
             # Half is left for the prefills, which forced tokens would otherwise starve.
             count = min(self._uncomputed(slot), 1 + (extra // 2 if prefilling else extra))
             budget -= count - 1
-            batch.append(self._entry(slot, count, may_draft=may_draft))
+            batch.append(self._entry(slot, count, may_draft=are_few and not prefilling))
         for slot in prefilling:
             # One that has waited long enough goes on, and leaves half to those behind it.
             is_sharing = slot in overtaken and slot != prefilling[-1]
             if budget > 0:
-                batch.append(
-                    self._entry(
-                        slot, self._prefill_share(slot, (budget + 1) // 2 if is_sharing else budget)
-                    )
-                )
+                count = self._prefill_share(slot, (budget + 1) // 2 if is_sharing else budget)
+                is_foreseen = running[slot].request.opens_as_outlined
+                batch.append(self._entry(slot, count, may_draft=is_foreseen and are_few))
                 budget -= len(batch[-1].tokens)
         # A forward pass has one LoRA.
         return sorted(batch, key=lambda entry: repr(entry.request.lora))
@@ -219,7 +217,7 @@ class Scheduler:
         held, snapshots = len(self._cache.keys[slot]), self._running[slot].snapshots
         return min([budget, self._uncomputed(slot), *(at - held for at in snapshots if at > held)])
 
-    def _entry(self, slot: int, count: int, *, may_draft: bool = False) -> BatchEntry:
+    def _entry(self, slot: int, count: int, *, may_draft: bool) -> BatchEntry:
         sequence, position = self._running[slot], len(self._cache.keys[slot])
         request = sequence.request
         tokens = sequence.tokens[position : request.prompt.piece_end(position, position + count)]
