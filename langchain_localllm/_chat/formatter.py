@@ -112,8 +112,8 @@ class Formatter:
         may_answer = not (answer or tools.must_call or syntax.text_open_is_required)
         # A value may come from an image.
         grounds = Grounds(messages, tools) if options.review_calls and not prompt.images else None
-        # A model that reasons first has weighed its call.
         is_asked = messages[-1].type == "human"
+        # A model that reasons first has weighed its call.
         is_plain = is_asked and start.reasoning != "open"
         outlines = outlines_of(syntax, tools, answer)
         # A result is followed by prose as often as by a call.
