@@ -8,6 +8,14 @@ TORCH := torch==2.13.0
 # Each worker keeps a run of neighbouring tests, which share a loaded model.
 IN_PARALLEL := --numprocesses 2 --dist worksteal
 
+# GCC 12 optimises away the stores that configure AMX tiles, and llama.cpp then crashes at the
+# first prompt. pip reuses a cached wheel whatever its flags were, so this one has its own cache.
+ifneq ($(shell grep -qs amx_int8 /proc/cpuinfo && $(CXX) -v 2>&1 | grep '^gcc version'),)
+export CFLAGS += -fno-tree-dse -fno-dse
+export CXXFLAGS += -fno-tree-dse -fno-dse
+export PIP_CACHE_DIR := $(HOME)/.cache/langchain-localllm-tests/pip-amx
+endif
+
 IS_GGUF := $(shell test -f "$(MODEL)" || echo "$(MODEL)" | grep -qiE 'gguf|:' && echo yes)
 DEMO_ENGINE := $(if $(IS_GGUF),llamacpp,transformers)
 
