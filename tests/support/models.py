@@ -1,5 +1,6 @@
 """Real models for tests and benchmarks, made once in a cache outside the checkout."""
 
+import json
 import os
 import subprocess
 import sys
@@ -10,7 +11,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from filelock import FileLock
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -28,10 +30,45 @@ CACHE = Path(
 ).expanduser()
 
 
+_OPTIONAL_FILES = """
+    generation_config.json tokenizer.json tokenizer_config.json special_tokens_map.json
+    added_tokens.json vocab.json vocab.txt merges.txt chat_template.jinja chat_template.json
+    preprocessor_config.json processor_config.json modules.json sentence_bert_config.json
+    config_sentence_transformers.json 1_Pooling/config.json model.safetensors.index.json
+"""
+
+
 @cache
 def checkpoint(repo):
-    wanted = ["*.json", "*.txt", "*.jinja", "model*.safetensors"]
-    return Path(snapshot_download(repo, allow_patterns=wanted, ignore_patterns=["o*/*", "runs/*"]))
+    """Fetch files by name, as `from_pretrained` does: a mirror may serve files but no listing."""
+
+    def list_files(path):
+        path.write_text(" ".join(name for name in _OPTIONAL_FILES.split() if _has(repo, name)))
+
+    folder = _fetch(repo, "config.json").parent
+    for name in made_once(f"{folder.name}.files", list_files).read_text().split():
+        _fetch(repo, name)
+    index = folder / "model.safetensors.index.json"
+    shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ()
+    for name in set(shards) or ["model.safetensors"]:
+        _fetch(repo, name)
+    return folder
+
+
+def _fetch(repo, name):
+    cached = try_to_load_from_cache(repo, name)
+    return Path(cached if isinstance(cached, str) else hf_hub_download(repo, name))
+
+
+def _has(repo, name):
+    try:
+        return bool(_fetch(repo, name))
+    except EntryNotFoundError as error:
+        # The client raises this for a mirror's plain 404, but also for a lost connection.
+        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+        if getattr(response, "status_code", None) != 404:
+            raise
+        return False
 
 
 def made_once(name, make):
