@@ -12,6 +12,8 @@ class Call:
     id: str = ""
     json: str = field(default="", compare=False)
     """The arguments as the model wrote them, where that was JSON."""
+    is_recovered: bool = field(default=False, compare=False)
+    """Whether it was read without its markers, from a code fence or from unclosed reasoning."""
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,10 @@ from hypothesis import strategies as st
 
 from langchain_localllm import ChatFormat
 from langchain_localllm._chat.formats.families import FAMILIES
-from langchain_localllm._chat.syntax import ATOM
-from tests.support.calls import calls_of, format_of, parse_in_pieces
+from langchain_localllm._chat.parse.parser import ReplyParser, Text
+from langchain_localllm._chat.schema.tools import Toolset
+from langchain_localllm._chat.syntax import ATOM, ReplyStart
+from tests.support.calls import TOOLS, calls_of, format_of, parse_in_pieces
 from tests.support.templates import THINKER
 
 FORMATS = {name: ChatFormat.from_template(THINKER, tool_format=name) for name in FAMILIES}
@@ -18,18 +20,50 @@ def outcome(message):
     return message.text, message.additional_kwargs, calls_of(message), invalid
 
 
-@pytest.mark.parametrize("name", FORMATS)
-@given(data=st.data(), cut=st.booleans(), prompt=st.sampled_from(["", "x", "<ponder>"]))
-def test_chunking_does_not_matter(name, data, cut, prompt):
-    chat_format = FORMATS[name]
+def replies_in(chat_format):
+    """Lists of pieces: markup, parts of a call, code fences and words."""
     example, markup = chat_format.call_example, format_of(chat_format).syntax.literals()
     fragments = [example, *markup.split("\n"), *ATOM.findall(example), " ", "\n", "word", "<"]
     fragment = st.sampled_from(fragments) | st.integers(0, len(example)).map(lambda n: example[:n])
-    pieces = data.draw(st.lists(fragment, max_size=8))
+    return st.lists(fragment | st.sampled_from(["`", "```\n", " ", "word"]), max_size=8)
+
+
+PROMPTS = st.sampled_from(["", "x", "<ponder>"])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@given(data=st.data(), cut=st.booleans(), prompt=PROMPTS)
+def test_chunking_does_not_matter(name, data, cut, prompt):
+    chat_format = FORMATS[name]
+    pieces = data.draw(replies_in(chat_format))
     text = "".join(pieces)
     whole = outcome(parse_in_pieces(chat_format, [text], prompt=prompt, cut=cut))
     assert outcome(parse_in_pieces(chat_format, pieces, prompt=prompt, cut=cut)) == whole
     assert outcome(parse_in_pieces(chat_format, text, prompt=prompt, cut=cut)) == whole
+
+
+@pytest.mark.parametrize("name", ["hermes", "llama3", "harmony", "qwen-react"])
+@given(data=st.data(), flags=st.tuples(*[st.booleans()] * 3), prompt=PROMPTS)
+def test_text_knows_where_it_stood(name, data, flags, prompt):
+    syntax, (cut, is_prose, fenced_calls) = format_of(FORMATS[name]).syntax, flags
+    pieces = data.draw(replies_in(FORMATS[name]))
+    fed, start, tools = "".join(pieces), ReplyStart.after(prompt, syntax), Toolset.of(TOOLS)
+    for way in (pieces, fed):
+        parser = ReplyParser(syntax, start, tools, is_prose=is_prose, fenced_calls=fenced_calls)
+        parts = [part for piece in way for part in parser.feed(piece)] + parser.finish(cut=cut)
+        end = 0
+        for part in (part for part in parts if isinstance(part, Text)):
+            assert part.start >= end
+            end = part.start + len(part.text)
+            assert fed[part.start : end] == part.text
+
+
+@pytest.mark.parametrize("length", [4, 30])
+def test_cut_call_has_the_given_reason(length):
+    chat_format = FORMATS["hermes"]
+    parser = ReplyParser(format_of(chat_format).syntax, ReplyStart(), Toolset.of(TOOLS))
+    parser.feed(chat_format.call_example[:length])
+    assert [call.reason for call in parser.finish(cut=True, reason="it looped")] == ["it looped"]
 
 
 @pytest.mark.parametrize("name", ["generic", "llama3", "glm4"])

@@ -8,7 +8,8 @@ from ..schema.answers import Answer, JsonAnswer
 from ..schema.tools import Toolset
 from ..syntax import ArgumentSyntax, CallSyntax, ReplyStart, ReplySyntax
 from .arguments import answer_grammar, argument_grammar
-from .lark import ANYTHING, Lark, either, in_class, optional, quoted
+from .lark import Lark, either, in_class, optional
+from .prose import ProseGrammar
 
 _GAP = r"/[ \n]/? /[ \n]/?"
 _NO_MARKUP = r"/ ?[^\s<\[{`]/"
@@ -23,12 +24,16 @@ def reply_grammar(
     *,
     prose_first: bool = False,
     after_cut: bool = False,
+    fenced_calls: bool = False,
 ) -> str | None:
-    """Lark for llguidance, or None if the model may write anything."""
+    """Lark for llguidance, or None if the model may write anything.
+
+    Inside Markdown code, a call's markers are free text unless `fenced_calls` is set.
+    """
     if not tools.schemas and answer is None:
         return None
     try:
-        grammar = _ReplyGrammar(syntax, tools, answer, Lark(controls))
+        grammar = _ReplyGrammar(syntax, tools, answer, controls, fenced_calls)
         if after_cut and grammar.may_lose_marker:
             return grammar.marked_or_prose()
         return grammar.prose_first() if prose_first else grammar.source(start)
@@ -40,12 +45,19 @@ def reply_grammar(
 
 class _ReplyGrammar:
     def __init__(
-        self, syntax: ReplySyntax, tools: Toolset, answer: Answer | None, lark: Lark
+        self,
+        syntax: ReplySyntax,
+        tools: Toolset,
+        answer: Answer | None,
+        controls: Mapping[str, int],
+        fenced_calls: bool,
     ) -> None:
         self._syntax = syntax
         self._tools = tools
         self._answer = answer
-        self._lark = lark
+        self._controls = controls
+        self._lark = Lark(controls)
+        self._fenced_calls = fenced_calls
         self._calls = syntax.calls if tools.callable_names else ()
         self._is_free = answer is None and not tools.must_call
         self._has_bare_prose = self._is_free and not syntax.text_open_is_required
@@ -106,8 +118,7 @@ class _ReplyGrammar:
         closer = optional(lark.literal(syntax.answer_closer))
         options = []
         if self._is_free:
-            after_prose = [self._after_prose(call) for call in self._calls if call.trigger]
-            options.append(f"{opener} {either([f'{self._prose()} {closer}', *after_prose])}")
+            options.append(f"{opener} {self._prose(closer)}")
         elif self._answer and not self._tools.must_call:
             options.append(f"{opener} {self._constrained(self._answer)} {closer}")
         if self._has_bare_prose:
@@ -125,20 +136,17 @@ class _ReplyGrammar:
 
     def _constrained(self, answer: Answer) -> str:
         if isinstance(answer, JsonAnswer):
-            if any(map(self._rivals_json, self._calls)):
-                return self._lark.json(answer.schema.enforced)
             return answer_grammar(self._lark, answer.schema)
         return self._lark.rule(f"%lark {{\n{answer.source}\n}}")
 
-    def _prose(self) -> str:
-        if self._calls:
-            return ANYTHING
-        # No call may be made, so none may be begun.
+    def _prose(self, closer: str) -> str:
+        """Free text, and the calls that a trigger may begin in it."""
         calls = self._syntax.calls
-        anywhere = [f"{ANYTHING} {quoted(call.trigger)}" for call in calls if call.trigger]
-        at_start = [rf"/\s*/ {quoted(head)}" for call in calls for head in self._heads(call)]
-        self._lark.define("PROSE", f"{ANYTHING} & ~({either(anywhere + at_start)} {ANYTHING})")
-        return "PROSE"
+        after = [(call.trigger, self._after_trigger(call)) for call in self._calls if call.trigger]
+        prose = ProseGrammar(self._lark, self._controls, calls, closer, after)
+        unmarked = [] if self._calls else [call for call in calls if not call.trigger]
+        banned = [head for call in unmarked for head in self._heads(call)]
+        return prose.without_code(banned) if self._fenced_calls else prose.with_code(banned)
 
     def _heads(self, call: CallSyntax) -> list[str]:
         """The shortest beginnings of an answer that can only be a call."""
@@ -146,9 +154,9 @@ class _ReplyGrammar:
             return [call.opening + name + call.after_name for name in self._tools.schemas]
         return [call.head]
 
-    def _after_prose(self, call: CallSyntax) -> str:
-        fence = optional(self._lark.literal("\n```"))
-        return f"{self._lark.until(call.trigger)} {self._section(call, len(call.trigger))} {fence}"
+    def _after_trigger(self, call: CallSyntax) -> str:
+        fence = optional(self._lark.literal("\n```")) if self._fenced_calls else ""
+        return self._lark.rule(f"{self._section(call, len(call.trigger))} {fence}")
 
     def _before_prose(self, call: CallSyntax) -> str:
         lark = self._lark

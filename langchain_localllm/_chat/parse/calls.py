@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from langchain_localllm._runtime.vocabulary import any_of
 
@@ -35,6 +35,10 @@ class Section:
     """Whether a call has keys that are no part of one, such as its result."""
     open_arguments: tuple[CallSyntax, int] | None = None
     """The syntax of a last call that is not complete, and where its arguments begin."""
+
+
+def as_recovered(calls: Sequence[Call | InvalidCall]) -> list[Call | InvalidCall]:
+    return [replace(call, is_recovered=True) if isinstance(call, Call) else call for call in calls]
 
 
 def read_section(text: str, syntaxes: Sequence[CallSyntax], tools: Toolset | None) -> Section:
@@ -97,6 +101,7 @@ class _SectionReader:
             call = other
         text = self._cursor.text[self._start : self._cursor.position].strip()
         problem = self._problem_with(call)
+        call = replace(call, is_recovered=any(self._syntax.wrapper))
         self._section.calls.append(InvalidCall(call.name, text, problem) if problem else call)
         self._start, self._name, self._section.open_arguments = self._cursor.position, None, None
 

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import regex
 
 from langchain_localllm._runtime.vocabulary import any_of
 
+from ..code_spans import CodeSpans
 from ..schema.tools import Toolset
 from ..syntax import CallSyntax, ReplyStart, ReplySyntax
 from ..turns import Call
-from .calls import ANY_NAME, InvalidCall, read_section
+from .calls import ANY_NAME, InvalidCall, as_recovered, read_section
 from .cursor import loose_pattern
 from .partial import arguments_so_far
 from .unmarked import FENCE, UnmarkedCalls
@@ -26,6 +27,8 @@ CUT_OFF = "cut off before it was complete"
 @dataclass(frozen=True)
 class Text:
     text: str
+    start: int = field(default=0, compare=False)
+    """Where the text begins, in characters of all that the parser was fed."""
 
 
 @dataclass(frozen=True)
@@ -55,13 +58,22 @@ class ReplyParser:
         *,
         is_prose: bool = True,
         streams_calls: bool = False,
+        fenced_calls: bool = False,
     ) -> None:
-        """Unless the answer `is_prose`, it is taken as it stands once it has begun."""
+        """Unless the answer `is_prose`, it is taken as it stands once it has begun.
+
+        A call inside Markdown code is text, unless `fenced_calls` is set.
+        """
         self._syntax = syntax
         self._tools = tools
         self._streams_calls = streams_calls
-        self._buffer = ""
+        self._fenced_calls = fenced_calls
+        self._code = CodeSpans()
+        self._is_fenced = False  # Whether the calls that are held stand inside code.
+        self._buffer = ""  # Always the end of what was fed.
+        self._fed = 0
         self._space = ""  # Held back, since markup may follow it.
+        self._space_end = 0
         self._drops_space = start.needs_space or start.reasoning == "open"
         self._has_text = False
         self._held: list[str] = []  # Calls, or what may turn out to be calls.
@@ -73,11 +85,11 @@ class ReplyParser:
         self._in_prose = regex.compile(any_of([*triggers, *syntax.hidden]).pattern)
         self._holds_space = is_prose and bool(triggers or syntax.hidden)
         heads = "|".join(self._head_pattern(call) for call in syntax.calls) or "(?!)"
-        fence = FENCE if is_prose and triggers else "(?!)"
+        fence = FENCE if fenced_calls and is_prose and triggers else "(?!)"
         self._call_head = regex.compile(f"(?:({fence})(?={any_of(triggers).pattern}))?(?:{heads})")
         self._unmarked = None
         if is_prose and tools and tools.callable_names and syntax.calls:
-            self._unmarked = UnmarkedCalls(syntax.calls[0], tools)
+            self._unmarked = UnmarkedCalls(syntax.calls[0], tools, fenced_calls=fenced_calls)
         if syntax.reasoning:
             self._closer = syntax.reasoning.close.strip() or syntax.reasoning.close
             openings = [
@@ -95,22 +107,27 @@ class ReplyParser:
 
     def feed(self, text: str) -> list[Part]:
         self._buffer += text
+        self._fed += len(text)
         while self._state():
             pass
         parts, self._parts = self._parts, []
         return parts
 
-    def finish(self, *, cut: bool = False) -> list[Part]:
-        """`cut` says that the model was stopped, so a half-written opening is not prose."""
+    def finish(self, *, cut: bool = False, reason: str = CUT_OFF) -> list[Part]:
+        """Return the remaining parts.
+
+        `cut` says that the model was stopped. A half-written call, or even half of its opening,
+        then becomes an `InvalidCall` with this `reason`.
+        """
         if cut and self._has_half_an_opening():
             self._begin_calls()
         self._ended, self._is_cut = True, cut
         parts = self.feed("")
         while self._state == self._calls:
-            self._read_calls(cut)
+            self._read_calls(reason if cut else None)
             parts += self.feed("")
         if self._space and not self._drops_space and not self.is_reasoning:
-            parts.append(Text(self._space))
+            parts.append(Text(self._space, self._space_end - len(self._space)))
         return parts
 
     # Each state reads what it can from the buffer, and returns whether to go on in another.
@@ -127,6 +144,8 @@ class ReplyParser:
         if match == self._closer:
             self._pass_markup(len(match))
             self._state = self._answer
+        elif match and self._is_example():
+            self._pass_text(len(match), Reasoning)
         elif match:
             self._state = self._call_in_reasoning
         return bool(match)
@@ -148,7 +167,7 @@ class ReplyParser:
             section = read_section(text[start:], self._syntax.calls, self._tools)
             if section.is_closed and not text[start + section.end :].strip():
                 self._emit(text[:start], Reasoning)
-                self._parts += section.calls
+                self._parts += as_recovered(section.calls)
                 break
         else:
             self._emit(text, Reasoning)
@@ -175,7 +194,7 @@ class ReplyParser:
                 return bool(found)
         head = self._call_head.match(self._buffer, partial=not self._ended)
         if head and not head.partial:
-            self._begin_calls(len(head[1] or ""))
+            self._begin_calls(len(head[1] or ""), is_fenced=bool(head[1]))
             return True
         pattern = self._unmarked.head if self._unmarked and not self._has_text else None
         unmarked = pattern and pattern.match(self._buffer, partial=not self._ended)
@@ -188,8 +207,10 @@ class ReplyParser:
         if not self._is_prose:
             return self._constrained()
         match = self._emit_until(self._in_prose, Text)
-        if match in self._triggers:
-            self._begin_calls()
+        if match in self._triggers and self._is_example():
+            self._pass_text(len(match), Text)
+        elif match in self._triggers:
+            self._begin_calls(is_fenced=self._fenced_calls and self._code.quotes_marker())
         elif match:
             self._pass_markup(len(match))
             self._state = self._answer
@@ -200,8 +221,8 @@ class ReplyParser:
         closer, text = self._syntax.answer_closer, self._buffer
         held = next(n for n in range(len(closer), -1, -1) if text.endswith(closer[:n]))
         end = len(text) if self._ended and held < len(closer) else len(text) - held
-        self._emit(text[:end], Text)
-        self._buffer = "" if self._ended else text[end:]
+        self._pass_text(end, Text)
+        self._buffer = "" if self._ended else self._buffer
         return False
 
     def _calls(self) -> bool:
@@ -239,7 +260,7 @@ class ReplyParser:
         name = section.open_arguments and section.calls[-1].name
         if not (section.open_arguments and name and name in tools.callable_names):
             return
-        self._parts += section.calls[self._calls_given : -1]
+        self._give(section.calls[self._calls_given : -1])
         self._calls_given = len(section.calls) - 1
         syntax, start = section.open_arguments
         self._parts.append(
@@ -259,7 +280,8 @@ class ReplyParser:
     def _take_marker(self, marker: str, full: str = "") -> bool | None:
         """Whether the buffer begins with `marker`, after whitespace. None until that is known."""
         stripped = self._buffer.lstrip()
-        self._space += self._buffer[: len(self._buffer) - len(stripped)]
+        if space := self._buffer[: len(self._buffer) - len(stripped)]:
+            self._space, self._space_end = self._space + space, self._fed - len(stripped)
         self._buffer = stripped
         # A bare word is only a marker together with the whitespace after it.
         marker = full.lstrip() if marker.isalpha() and full else marker
@@ -271,15 +293,22 @@ class ReplyParser:
     def _emit_until(self, pattern: regex.Pattern[str], kind: type[Text | Reasoning]) -> str:
         """Give out the text before the next match, and return the match if it is complete."""
         match = pattern.search(self._buffer, partial=not self._ended)
-        end = match.start() if match else len(self._buffer)
-        text, self._buffer = self._buffer[:end], self._buffer[end:]
-        self._emit(text, kind)
+        self._pass_text(match.start() if match else len(self._buffer), kind)
         return match[0] if match and not match.partial else ""
 
+    def _pass_text(self, length: int, kind: type[Text | Reasoning]) -> None:
+        text, self._buffer = self._buffer[:length], self._buffer[length:]
+        self._emit(text, kind)
+
     def _emit(self, text: str, kind: type[Text | Reasoning]) -> None:
+        """Give out the text that stands just before the buffer, but for its trailing space."""
+        self._code.add(text)
+        self._space_end = self._fed - len(self._buffer) if text else self._space_end
         body = text.rstrip() if self._holds_space or kind is Reasoning else text
         if body.strip() or (body and not self._drops_space):
-            self._parts.append(kind(body.lstrip() if self._drops_space else self._space + body))
+            shown = body.lstrip() if self._drops_space else self._space + body
+            start = self._space_end - len(text) + len(body) - len(shown)
+            self._parts.append(Text(shown, start) if kind is Text else Reasoning(shown))
             self._space, self._drops_space = "", False
             self._has_text |= kind is Text
         self._space += text[len(body) :]
@@ -287,30 +316,40 @@ class ReplyParser:
     def _pass_markup(self, length: int) -> None:
         self._buffer = self._buffer[length:]
         self._space, self._drops_space = "", not self._has_text
+        self._code = CodeSpans()
 
-    def _begin_calls(self, markup: int = 0) -> None:
+    def _is_example(self) -> bool:
+        """Whether the marker that begins the buffer is only text, since it stands inside code."""
+        return not self._fenced_calls and self._code.quotes_marker()
+
+    def _begin_calls(self, markup: int = 0, *, is_fenced: bool = False) -> None:
         self._pass_markup(markup)
-        self._state = self._calls
+        self._state, self._is_fenced = self._calls, is_fenced
+
+    def _give(self, calls: list[Call | InvalidCall]) -> None:
+        self._parts += as_recovered(calls) if self._is_fenced else calls
 
     def _has_half_an_opening(self) -> bool:
         if self._state == self._calls or self.is_reasoning or not self._buffer:
             return False
         if self._state == self._text:
-            return len(self._buffer) > 1 and any(t.startswith(self._buffer) for t in self._triggers)
+            is_begun = any(trigger.startswith(self._buffer) for trigger in self._triggers)
+            return len(self._buffer) > 1 and is_begun and not self._is_example()
         head = self._call_head.match(self._buffer, partial=True)
         return head is not None and self._state != self._maybe_unmarked and self._buffer[0] != "`"
 
-    def _read_calls(self, cut: bool) -> None:
+    def _read_calls(self, why_cut: str | None) -> None:
         text = self._take_held()
         section = read_section(text, self._syntax.calls, self._tools)
-        if section.is_broken and cut and isinstance(last := section.calls[-1], InvalidCall):
-            section.calls[-1] = replace(last, reason=CUT_OFF)
-        self._parts += section.calls[self._calls_given :]
+        if section.is_broken and why_cut and isinstance(last := section.calls[-1], InvalidCall):
+            section.calls[-1] = replace(last, reason=why_cut)
+        self._give(section.calls[self._calls_given :])
         rest = "" if section.is_broken else text[section.end :]
         self._calls_given, self._state = 0, self._text
-        self._buffer = "" if "```".startswith(rest.strip()) else rest
+        closing_fence = "```" if self._fenced_calls else ""
+        self._buffer = "" if closing_fence.startswith(rest.strip()) else rest
         first = self._syntax.calls[0]
         another = loose_pattern(first.separator + first.call_open)
-        if cut and self._buffer and regex.fullmatch(another, self._buffer, partial=True):
-            self._parts.append(InvalidCall(None, self._buffer.strip(), CUT_OFF))
+        if why_cut and self._buffer and regex.fullmatch(another, self._buffer, partial=True):
+            self._parts.append(InvalidCall(None, self._buffer.strip(), why_cut))
             self._buffer = ""

@@ -1,4 +1,4 @@
-"""Calls that a model has written without their markers, or in a code fence.
+"""Calls that a model has written without their markers, perhaps in a code fence.
 
 A wrong call is worse than a lost one. So such text is a call only if it is the whole answer, names
 tools that may be called, and fits their schemas.
@@ -15,7 +15,7 @@ from langchain_localllm._runtime.vocabulary import any_of
 from ..schema.tools import Toolset
 from ..syntax import MARKER, CallSyntax, TaggedArguments
 from ..turns import Call
-from .calls import InvalidCall, read_section
+from .calls import InvalidCall, as_recovered, read_section
 from .cursor import loose_pattern
 
 FENCE = r"(?:```\w*\s*)"
@@ -37,7 +37,7 @@ _JSON_CALLS = [
 
 
 class UnmarkedCalls:
-    def __init__(self, own: CallSyntax, tools: Toolset) -> None:
+    def __init__(self, own: CallSyntax, tools: Toolset, *, fenced_calls: bool) -> None:
         self._tools = tools
         self._syntaxes = [*_JSON_CALLS, _without_markers(own)]
         self._closers = own.call_close + own.section_close
@@ -47,11 +47,12 @@ class UnmarkedCalls:
             for s in self._syntaxes
         ]
         heads.append(r'\s*\[?\s*\{\s*"(?:arguments|parameters)"')
-        self.head = regex.compile(f"{FENCE}?(?:{'|'.join(heads)})")
+        fence = f"{FENCE}?" if fenced_calls else ""
+        self.head = regex.compile(f"{fence}(?:{'|'.join(heads)})")
         """Matches the start of an answer that may turn out to be such calls."""
 
     def read(self, answer: str) -> Sequence[Call | InvalidCall]:
-        """None, unless the whole answer is valid calls."""
+        """The calls of an answer that `head` has matched. Empty unless all of it is valid calls."""
         fenced = _FENCED.fullmatch(answer := answer.strip())
         text = fenced[1] if fenced else answer
         section = read_section(text, self._syntaxes, self._tools)
@@ -59,7 +60,7 @@ class UnmarkedCalls:
         is_whole = is_whole and not section.says_more  # It reports on a call that has been made.
         is_allowed = self._tools.parallel or len(section.calls) == 1
         are_valid = section.is_closed and all(isinstance(call, Call) for call in section.calls)
-        return section.calls if is_whole and is_allowed and are_valid else ()
+        return as_recovered(section.calls) if is_whole and is_allowed and are_valid else ()
 
 
 def _without_markers(call: CallSyntax) -> CallSyntax:
