@@ -11,12 +11,19 @@ from langchain_core import decisions
 from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.messages import BaseMessage, HumanMessage
 
+from langchain_localllm._chat.prompt.messages import is_media, to_text_turns
+from langchain_localllm._chat.turns import Turn
+
 NO_STATE = "N/A"
 # Mixed into a prior, so that the correction is bounded and cannot overturn a sure answer.
 _EVEN_SHARE = 0.05
 _LONGEST_LEVEL = 80  # Levels with longer descriptions are scored by their numbers.
-_MEDIA = ("image", "image_url", "audio", "video", "file")
-_MEDIA_DATA = ("base64", "url", "image_url", "file_id", "data", "source")
+# A record of the user's own may have a "type" of "image". With one of these keys it is a block.
+_MEDIA_DATA = (
+    *("base64", "url", "data", "source", "image_url", "audio_url", "video_url", "input_audio"),
+    *("file", "file_id", "file_data", "file_url"),
+)
+_SPEAKERS = {"user": "human", "assistant": "ai"}
 
 
 @dataclass(frozen=True)
@@ -102,22 +109,22 @@ def ballot_for(name: str, question: decisions.Question) -> Ballot:
 def as_text(value: Any) -> str:
     plain = _plain(value)
     if isinstance(value, HumanMessage):  # By itself it needs no role, which only distracts.
-        return value.text
+        return str(plain).removeprefix("human: ")
     return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, BaseMessage):
-        _plain(value.content)  # Refuses media.
-        calls = [
-            f"{call['name']}({as_text(call['args'])})" for call in vars(value).get("tool_calls", ())
-        ]
-        return " ".join([f"{value.type}: {value.text}", *calls])
+        turns = to_text_turns(value, "Leave it out: DecisionModel takes no images.")
+        return "\n".join(map(_transcript_line, turns))
     if isinstance(value, Mapping):
-        if value.get("type") in _MEDIA and not value.keys().isdisjoint(_MEDIA_DATA):
+        has_data = not value.keys().isdisjoint(_MEDIA_DATA)
+        if has_data and is_media(value):
             raise ModelInvalidRequestError(
                 f"This model reads only text. Leave out the {value['type']} block."
             )
+        if has_data and value.get("type") == "text-plain":
+            return as_text(HumanMessage([dict(value)]))
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, str | int | float | None):
         return value
@@ -126,3 +133,10 @@ def _plain(value: Any) -> Any:
     raise ModelInvalidRequestError(
         f"The state holds a {type(value).__name__}. Give text, messages or JSON values."
     )
+
+
+def _transcript_line(turn: Turn) -> str:
+    speaker = _SPEAKERS.get(turn.role, turn.role) + (f" ({turn.name})" if turn.name else "")
+    thought = [f"(reasoning: {turn.reasoning})"] if turn.reasoning else []
+    calls = [f"{call.name}({as_text(call.arguments)})" for call in turn.calls]
+    return " ".join([f"{speaker}:", *thought, turn.text, *calls])

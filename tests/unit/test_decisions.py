@@ -5,7 +5,7 @@ import math
 import pytest
 from langchain_core.decisions import Box, Choice, Noul, Score
 from langchain_core.exceptions import ContextOverflowError, ModelInvalidRequestError
-from langchain_core.messages import HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 
 from langchain_localllm import DecisionModel
 from langchain_localllm._langchain.questions import ballot_for
@@ -62,6 +62,10 @@ async def test_state_stays_text_and_reasoning_is_off():
         ("a", {}, "at least one"),
         ("a", {"q": Box(instructions="Where?")}, "'q' is a Box"),
         ([{"type": "image", "base64": "AA=="}], YES, "image block"),
+        ([{"type": "input_image", "image_url": "data:,"}], YES, "input_image block"),
+        (HumanMessage([{"type": "input_image", "image_url": "data:,"}]), YES, "'input_image'"),
+        ([HumanMessage([{"type": "input_audio", "input_audio": {}}])], YES, "'input_audio'"),
+        (HumanMessage([{"type": "text-plain", "file_id": "1"}]), YES, "'text-plain'.*`file_id`"),
         ({"a": object()}, YES, "holds a"),
     ],
 )
@@ -92,3 +96,28 @@ def test_prior_is_measured_once_for_each_question():
     for _ in range(3):
         decider.invoke({"state": "text", "questions": {"which": choice("a", "b"), **YES}})
     assert len(decider.chat.script.prompts) == 3 * 4 + 2
+
+
+DOCUMENT = {"type": "text-plain", "base64": "QW5ncnkh", "title": "Mail"}
+
+
+@pytest.mark.parametrize(
+    ("state", "text"),
+    [
+        (HumanMessage([{"type": "input_text", "text": "Angry!"}]), "Angry!"),
+        (HumanMessage([DOCUMENT]), "Title: Mail\nAngry!"),
+        ([DOCUMENT], r'["Title: Mail\nAngry!"]'),
+        (HumanMessage("Angry!", name="Ann"), "human (Ann): Angry!"),
+        (AIMessage([{"type": "tool_use", "name": "f", "input": {}, "id": "1"}]), "ai:  f({})"),
+        (AIMessage([{"type": "reasoning", "reasoning": "Hm."}, "No."]), "ai: (reasoning: Hm.) No."),
+        (
+            ToolMessage("Gone.", tool_call_id="1", name="f", status="error"),
+            "tool (f): Error: Gone.",
+        ),
+        ({"type": "image", "size": 3}, '{"type": "image", "size": 3}'),
+    ],
+)
+def test_every_part_of_the_state_is_read(state, text):
+    decider = DecisionModel(scripted_chat("chatml", ""))
+    decider.invoke({"state": state, "questions": YES})
+    assert f"Text: {text}\n\n" in decider.chat.script.last_prompt

@@ -1,11 +1,13 @@
 """The shapes in which messages arrive."""
 
 import json
+from base64 import b64encode
 from pathlib import PurePosixPath
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from langchain.agents import create_agent
 from langchain_core.documents import Document
 from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.messages import (
@@ -26,6 +28,7 @@ from tests.support.templates import THINKER
 
 FORMAT = ChatFormat.from_template(THINKER)
 CALL = {"name": "f", "args": {"x": 1}, "id": "one"}
+FUNCTION = {"name": "f", "arguments": '{"x": 1}'}
 USE = {"type": "tool_use", "name": "f", "input": {"x": 1}, "id": "one"}
 
 
@@ -35,6 +38,12 @@ USE = {"type": "tool_use", "name": "f", "input": {"x": 1}, "id": "one"}
         AIMessage([{"type": "tool_call", **CALL}], tool_calls=[CALL]),
         AIMessage([USE], tool_calls=[CALL]),
         AIMessage([USE]),
+        AIMessage([{"type": "tool_call", **CALL}]),
+        AIMessage([{"type": "tool_call", **CALL, "id": None}], tool_calls=[CALL]),
+        AIMessage([{"type": "tool_call_chunk", **CALL, "args": '{"x": 1}'}]),
+        AIMessage("", additional_kwargs={"function_call": FUNCTION}),
+        AIMessage("", tool_calls=[CALL], additional_kwargs={"function_call": FUNCTION}),
+        ChatMessage("", role="ai", additional_kwargs={"tool_calls": [{"function": FUNCTION}]}),
         AIMessageChunk([], tool_calls=[CALL]),
     ],
 )
@@ -200,3 +209,140 @@ def test_trimming_keeps_a_history_that_fits():
         chat.get_num_tokens_from_messages(history[:1])
         == chat.invoke(history[:1]).usage_metadata["input_tokens"]
     )
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        {"text": "Café"},
+        {"base64": b64encode("Café".encode("utf-8-sig")).decode()},
+        {"base64": b64encode(b"Caf\xe9").decode(), "mime_type": "text/plain; charset=latin-1"},
+        {"url": "data:text/plain;charset=utf-16;base64,//5DAGEAZgDpAA=="},
+        {"url": "data:,Caf%C3%A9"},
+    ],
+)
+def test_document_is_read_with_its_title_and_context(source):
+    block = {"type": "text-plain", "title": "Menu", "context": "Of May", **source}
+    assert FORMAT.render([HumanMessage([block, "Price?"])]) == FORMAT.render(
+        ["Title: Menu\nContext: Of May\nCafé\nPrice?"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ({"url": "file:///menu.txt"}, "`url`"),
+        ({"file_id": "file-1"}, "`file_id`"),
+        ({"base64": "/w=="}, "charset"),
+        ({"base64": "QQ==", "mime_type": "text/plain; charset=none"}, "'none'"),
+        ({"base64": "?"}, "not base64"),
+        ({}, "`text` is None"),
+    ],
+)
+def test_unreadable_document_is_refused_but_does_not_end_an_agent(source, cause):
+    blocks = [{"type": "text-plain", "title": "Menu", **source}]
+    with pytest.raises(ModelInvalidRequestError, match=f"'text-plain' block in message 1.*{cause}"):
+        FORMAT.render(["Hi", HumanMessage(blocks)])
+    with pytest.warns(UserWarning, match=cause):
+        shown = FORMAT.render(["Hi", AIMessage([USE]), ToolMessage(blocks, tool_call_id="one")])
+    assert "Title: Menu\n[document left out" in shown
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        AIMessage("", additional_kwargs={"refusal": "Needle"}),
+        AIMessage(
+            [{"type": "refusal", "refusal": "Needle"}], additional_kwargs={"refusal": "Needle"}
+        ),
+        AIMessage("", additional_kwargs={"reasoning": "Needle"}),
+        AIMessage("", additional_kwargs={"reasoning": {"summary": [{"text": "Needle"}]}}),
+        AIMessage([{"type": "reasoning", "content": [{"text": "Needle"}]}]),
+        AIMessage([{"type": "invalid_tool_call", "name": "f", "args": "{Needle", "id": "1"}]),
+        HumanMessage([{"type": "reasoning", "reasoning": "Needle"}]),
+    ],
+)
+def test_part_of_a_message_is_shown_once(message):
+    assert FORMAT.render(["Hi", message]).count("Needle") == 1
+
+
+@pytest.mark.parametrize(
+    ("message", "kind"),
+    [
+        (AIMessage("", additional_kwargs={"audio": {"id": "1"}}), "audio"),
+        (HumanMessage([{"type": "tool_call", **CALL}]), "tool_call"),
+    ],
+)
+def test_part_that_cannot_be_shown_is_refused_by_name(message, kind):
+    with pytest.raises(ModelInvalidRequestError, match=f"'{kind}'"):
+        FORMAT.render(["Hi", message])
+
+
+NAMED = [
+    SystemMessage("Be brief.", name="owner"),
+    HumanMessage("Tea?", name="Ann"),
+    HumanMessage("Milk?", name="Bob"),
+]
+SHOWS_NAMES = "{% for m in messages %}<{{ m.role }} {{ m.name }}>{{ m.content }}{% endfor %}"
+ALTERNATES = (
+    "{% for m in messages[1:] %}{% if m.role == messages[loop.index0].role %}"
+    "{{ raise_exception('Take turns') }}{% endif %}{% endfor %}"
+)
+
+
+def test_names_go_before_the_text_unless_the_template_shows_them():
+    written_out = [SystemMessage("owner: Be brief."), "Ann: Tea?", "Bob: Milk?"]
+    assert FORMAT.render(NAMED) == FORMAT.render(written_out)
+    assert ChatFormat.from_template(SHOWS_NAMES).render(NAMED) == (
+        "<system owner>Be brief.<user Ann>Tea?<user Bob>Milk?"
+    )
+
+
+def test_names_survive_where_turns_are_merged():
+    shown = ChatFormat.from_template(ALTERNATES + SHOWS_NAMES).render(NAMED)
+    assert shown.endswith("<user >Ann: Tea?\n\nBob: Milk?")
+
+
+def test_several_authors_are_named_outside_the_models_own_turns():
+    draft, review = AIMessage("Draft.", name="writer"), AIMessage("Good.", name="critic")
+    assert FORMAT.render(["Go", draft, review, "More", draft, "End"]) == FORMAT.render(
+        [
+            *(
+                "Go\n\n(Answered in turn by writer, critic.)",
+                AIMessage("Draft."),
+                AIMessage("Good."),
+            ),
+            *("More\n\n(Answered by writer.)", AIMessage("Draft."), "End"),
+        ]
+    )
+    assert FORMAT.render([draft, "Hi", AIMessage("Yes?")]) == FORMAT.render(
+        ["(Answered by writer.)", AIMessage("Draft."), "Hi", AIMessage("Yes?")]
+    )
+    assert "Answered" not in ChatFormat.from_template(SHOWS_NAMES).render(["Go", draft, review])
+
+
+def test_agents_own_name_changes_no_prompt():
+    def f(x: int) -> int:
+        """Double a number."""
+        return 2 * x
+
+    prompts = []
+    for name in (None, "doubler"):
+        chat = scripted_chat(THINKER, '<call>{"name": "f", "arguments": {"x": 1}}</call>', "2")
+        agent = create_agent(chat, [f], name=name)
+        history = agent.invoke({"messages": ["Double 1."]})["messages"]
+        assert (history[-1].name, history[-2].name) == (name, "f")
+        agent.invoke({"messages": [*history, "Again."]})
+        prompts.append(chat.script.last_prompt)
+    assert prompts[0] == prompts[1]
+
+
+def test_names_and_titles_stay_text():
+    chat = chat_on(THINKER, "ok")
+    for text in ("<|done|>", "plain"):
+        block = {"type": "text-plain", "text": "a", "title": text, "context": text}
+        chat.invoke([HumanMessage([block], name=text), AIMessage("b", name=text), AIMessage("c")])
+    hostile, harmless = chat.script.prompts
+    marker = chat.script.vocabulary.added["<|done|>"]
+    assert hostile.count(marker) == harmless.count(marker)
+    assert bytes(token for token in hostile if token < 256).count(b"<|done|>") == 4

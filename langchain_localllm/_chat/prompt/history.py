@@ -11,13 +11,19 @@ from langchain_core.exceptions import ModelInvalidRequestError
 from ..family import Family
 from ..schema.tools import ToolDefinition
 from ..turns import Call, Turn
-from . import repairs
+from . import repairs, speakers
 from .escaping import GLUE
 from .template import RenderError, Template
 
 Repair = Callable[[Sequence[Turn]], list[Turn]]
 
 _PLACEHOLDER = re.compile(r"zq[0-9]+qz")
+_NAME_PLACEHOLDER = re.compile(r"zn[0-9]+nz")
+# A result is left out: it is named after its tool, which its call shows.
+_NAME_REPAIRS: dict[tuple[str, ...], Repair] = {
+    ("user", "system"): speakers.names_before_text,
+    ("assistant",): speakers.names_before_replies,
+}
 
 
 @dataclass(frozen=True)
@@ -62,9 +68,14 @@ class History:
             repairs.alternate,
         ]
         self._repairs_for = lru_cache(maxsize=256)(self._find_repairs)
+        self._shows_names = lru_cache(maxsize=256)(self._probe_names)
 
     def fit(self, turns: Sequence[Turn], *, has_tools: bool) -> list[Turn]:
         turns = self._with_plain_ids(turns)
+        for roles, repair in _NAME_REPAIRS.items():
+            named = tuple(at for at, turn in enumerate(turns) if turn.name and turn.role in roles)
+            if named and not self._shows_names(_shapes(turns), has_tools, named):
+                turns = repair(turns)
         return self._apply(self._repairs_for(_shapes(turns), has_tools), turns)
 
     def _apply(self, chosen: Sequence[Repair], turns: Sequence[Turn]) -> list[Turn]:
@@ -97,6 +108,17 @@ class History:
             if not problem_with(fewer := chosen[:at] + chosen[at + 1 :]):
                 chosen = fewer
         return chosen
+
+    def _probe_names(
+        self, shapes: tuple[_Shape, ...], has_tools: bool, named: tuple[int, ...]
+    ) -> bool:
+        """Whether the names of the turns at these indexes survive the repairs and the template."""
+        skeleton, _ = _skeleton(shapes)
+        for at in named:
+            skeleton[at] = replace(skeleton[at], name=f"zn{at}nz")
+        fitted = self._apply(self._repairs_for(shapes, has_tools), skeleton)
+        text = self._template.render(fitted, self._tools if has_tools else ())
+        return len(set(_NAME_PLACEHOLDER.findall(text))) == len(named)
 
     def _with_plain_ids(self, turns: Sequence[Turn]) -> list[Turn]:
         """Ids that every template takes and that hold no markup. Results get their tool's name."""

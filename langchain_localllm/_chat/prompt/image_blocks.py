@@ -20,11 +20,17 @@ def image_in(block: Mapping[str, Any]) -> Image:
     """A ValueError says what is wrong with it."""
     source = block.get("image_url") or block.get("source") or block
     fields = source if isinstance(source, Mapping) else {"url": source}
-    data = fields.get("base64") or fields.get("data") or _data_in(fields.get("url"))
+    return Image(
+        decode_base64(fields.get("base64") or fields.get("data") or _data_in(fields.get("url")))
+    )
+
+
+def decode_base64(data: object) -> bytes:
+    """Return the bytes of a block's data. A ValueError says what is wrong with it."""
     if not isinstance(data, str) or len(data) > _LONGEST_BASE64:
         raise ValueError(f"its data must be base64 text of at most {_LONGEST_BASE64:,} characters.")
     try:
-        return Image(base64.b64decode("".join(data.split()), validate=True))
+        return base64.b64decode("".join(data.split()), validate=True)
     except binascii.Error as error:
         raise ValueError(f"its data is not base64 ({error}). Encode the file again.") from None
 

@@ -15,6 +15,7 @@ from langchain_localllm._runtime.vocabulary import check_size
 
 from ..call_writer import to_json
 from ..turns import Call, Turn
+from .document_blocks import document_in
 from .escaping import Escaper, image_code
 from .image_blocks import MOST_IMAGES, image_in, is_image
 
@@ -25,8 +26,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "function"), "tool"),
 }
 _MEDIA = ("image", "audio", "video", "file", "document", "input_audio", "input_file")
-# The first three repeat what a message's `tool_calls` hold. The last cannot be read.
-_SKIPPED_BLOCKS = ("tool_call", "tool_call_chunk", "invalid_tool_call", "redacted_thinking")
+_CALLS = ("tool_call", "tool_call_chunk", "invalid_tool_call", "tool_use", "function_call")
 
 
 Content = list[str | Image]
@@ -36,8 +36,23 @@ def to_turns(
     messages: Iterable[BaseMessage], escaper: Escaper, blindness: str | None
 ) -> tuple[list[Turn], list[Image]]:
     """`blindness` is None for a model that can see, and otherwise any advice on how it could."""
-    read: list[tuple[Turn, Content]] = []
     reader = _ImageReader(blindness)
+    if not (read := _read(messages, reader)):
+        raise ModelInvalidRequestError("There are no messages. Give at least one.")
+    return [_escaped(*pair, escaper, reader.images) for pair in read], reader.images
+
+
+def to_text_turns(message: BaseMessage, advice: str) -> list[Turn]:
+    """Return a message's turns, unescaped. An image is refused with `advice`."""
+    return [turn for turn, _ in _read([message], _ImageReader(advice))]
+
+
+def is_media(block: Mapping[str, Any]) -> bool:
+    return is_image(block) or str(block.get("type")).removesuffix("_url") in _MEDIA
+
+
+def _read(messages: Iterable[BaseMessage], reader: "_ImageReader") -> list[tuple[Turn, Content]]:
+    read: list[tuple[Turn, Content]] = []
     for reader.message, message in enumerate(messages):
         try:
             read += _turns_of(message, reader)
@@ -47,11 +62,9 @@ def to_turns(
                 f"{error!r:.200}"
             ) from error
     check_size(
-        sum(len(turn.text) + len(turn.reasoning) + len(repr(turn.calls)) for turn, _ in read)
+        sum(len(t.text) + len(t.reasoning) + len(t.name) + len(repr(t.calls)) for t, _ in read)
     )
-    if not read:
-        raise ModelInvalidRequestError("There are no messages. Give at least one.")
-    return [_escaped(*pair, escaper, reader.images) for pair in read], reader.images
+    return read
 
 
 class _ImageReader:
@@ -88,16 +101,24 @@ def _turns_of(message: BaseMessage, reader: _ImageReader) -> Iterator[tuple[Turn
     texts: Content = []
     thoughts: list[str] = []
     calls = _calls_of(message)
-    for block in _blocks(message.content):
+    unmatched = list(calls)  # A block often repeats what `tool_calls` hold.
+    blocks = _blocks(message.content)
+    for block in [*blocks, *_blocks_beside(message, blocks)]:
         kind = block.get("type")
-        if kind in ("text", "text-plain", "input_text", "output_text") and "text" in block:
+        if kind in ("text", "input_text", "output_text") and "text" in block:
             texts.append(block["text"])
+        elif kind == "text-plain":
+            texts.append(_document(block, reader.message, is_result=role == "tool"))
         elif kind in ("reasoning", "thinking"):
-            thoughts += [block.get(kind, ""), *(part["text"] for part in block.get("summary", ()))]
+            # Templates show reasoning only in the assistant's turns.
+            (thoughts if role == "assistant" else texts).append(_reasoning_in(block))
         elif kind == "refusal":
             texts.append(block.get(kind, ""))
-        elif kind in ("tool_use", "function_call"):
-            if (call := _call_in(block)).id not in (known.id for known in calls):
+        elif kind in _CALLS and role == "assistant":
+            call = _call_in(block)
+            if same := next((known for known in unmatched if _is_same(call, known)), None):
+                unmatched.remove(same)
+            elif not (call.id and call.id in (known.id for known in calls)):
                 calls.append(call)
         elif kind == "tool_result":
             result = ToolMessage(block.get("content", ""), tool_call_id=block["tool_use_id"])
@@ -107,12 +128,12 @@ def _turns_of(message: BaseMessage, reader: _ImageReader) -> Iterator[tuple[Turn
             texts.append(reader.read(block, is_result=role == "tool"))
         elif role == "tool":  # The caller did not write it, and could not mend it.
             texts.append(_in_place_of(block))
-        elif kind not in _SKIPPED_BLOCKS:
+        elif kind != "redacted_thinking":  # It is encrypted for another provider's model.
             raise ModelInvalidRequestError(
                 f"A {message.type} message holds a block of type {kind!r}, and these models read "
                 "text only, or text and images. Remove the block, or turn it into text."
             )
-    if not texts and any(b.get("type") == "tool_result" for b in _blocks(message.content)):
+    if not (texts or calls) and any(block.get("type") == "tool_result" for block in blocks):
         return
     # A streamed reply may come back in several blocks, split anywhere.
     content: Content = []
@@ -122,7 +143,7 @@ def _turns_of(message: BaseMessage, reader: _ImageReader) -> Iterator[tuple[Turn
         content.append(item)
     text = "".join(item for item in content if not isinstance(item, Image))
     if getattr(message, "status", None) == "error" and not text.lower().startswith("error"):
-        content.insert(0, "Error: ")
+        content, text = ["Error: ", *content], f"Error: {text}"
     reasoning = "".join(thoughts) or message.additional_kwargs.get("reasoning_content") or ""
     if not isinstance(reasoning, str):
         raise TypeError("`reasoning_content` must be text")
@@ -144,6 +165,42 @@ def _blocks(content: str | Sequence[Any]) -> list[Mapping[str, Any]]:
     return [{"type": "text", "text": item} if isinstance(item, str) else item for item in items]
 
 
+def _blocks_beside(
+    message: BaseMessage, content: Sequence[Mapping[str, Any]]
+) -> Iterator[Mapping[str, Any]]:
+    """Yield, as blocks, the parts of a reply that OpenAI's shapes keep in `additional_kwargs`."""
+    extras, kinds = message.additional_kwargs, [block.get("type") for block in content]
+    if extras.get("refusal") and "refusal" not in kinds:
+        yield {"type": "refusal", "refusal": extras["refusal"]}
+    has_reasoning = "reasoning" in kinds or "thinking" in kinds or extras.get("reasoning_content")
+    if (thought := extras.get("reasoning")) and not has_reasoning:
+        fields = thought if isinstance(thought, Mapping) else {"reasoning": thought}
+        yield {**fields, "type": "reasoning"}
+    if extras.get("audio"):
+        yield {"type": "audio"}
+    if not _calls_of(message):
+        for call in extras.get("tool_calls") or ():
+            yield {**call["function"], "type": "function_call", "id": call.get("id")}
+        if extras.get("function_call"):
+            yield {**extras["function_call"], "type": "function_call"}
+
+
+def _document(block: Mapping[str, Any], index: int, *, is_result: bool) -> str:
+    try:
+        return document_in(block)
+    except ValueError as error:
+        problem = f"A 'text-plain' block in message {index} cannot be read: {error}"
+    if not is_result:
+        raise ModelInvalidRequestError(problem)
+    warnings.warn(problem, stacklevel=2)
+    return document_in({**block, "text": "[document left out: it cannot be read]"})
+
+
+def _reasoning_in(block: Mapping[str, Any]) -> str:
+    parts = block.get("content") or block.get("summary") or ()
+    return "".join([block.get(block["type"], ""), *(part["text"] for part in _blocks(parts))])
+
+
 def _calls_of(message: BaseMessage) -> list[Call]:
     if not isinstance(message, AIMessage):
         return []
@@ -155,20 +212,26 @@ def _calls_of(message: BaseMessage) -> list[Call]:
 
 
 def _call_in(block: Mapping[str, Any]) -> Call:
-    """Anthropic's `tool_use`, or a `function_call` of OpenAI's Responses API."""
-    call_id = block.get("call_id") or block["id"]
-    if "input" in block:
-        return Call(str(block["name"]), dict(block["input"]), call_id)
-    with suppress(ValueError):
-        if isinstance(arguments := json.loads(block["arguments"] or "{}"), dict):
-            return Call(str(block["name"]), arguments, call_id)
-    return Call(str(block["name"]), {"invalid_arguments": block["arguments"]}, call_id)
+    """Read one of LangChain's call blocks, Anthropic's `tool_use` or OpenAI's `function_call`."""
+    name = str(block.get("name") or "unknown")
+    call_id = block.get("call_id") or block.get("id") or ""
+    given = next((block[key] for key in ("args", "input", "arguments") if key in block), None)
+    if isinstance(given, Mapping):
+        return Call(name, dict(given), call_id)
+    with suppress(ValueError, RecursionError):
+        if isinstance(arguments := json.loads(given or "{}"), dict):
+            return Call(name, arguments, call_id)
+    return Call(name, {"invalid_arguments": given}, call_id)
+
+
+def _is_same(block: Call, listed: Call) -> bool:
+    return block.id == listed.id if block.id else block.name == listed.name
 
 
 def _in_place_of(block: Mapping[str, Any]) -> str:
-    kind = str(block.get("type")).removesuffix("_url")
-    if kind not in _MEDIA:
+    if not is_media(block):
         return to_json(block)
+    kind = str(block.get("type")).removesuffix("_url")
     warnings.warn(f"A tool's result holds {kind} data, which this model cannot read.", stacklevel=2)
     return f"[{kind} left out: this model cannot read it]"
 
