@@ -1,18 +1,20 @@
 """Text completions."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
 from typing import Any, Literal, overload
 
 from langchain_core.exceptions import ModelInvalidRequestError
-from langchain_core.outputs import LLMResult
+from langchain_core.outputs import Generation, LLMResult
 
 from langchain_localllm._common import public
 from langchain_localllm._langchain.llm import LocalLLM
 from langchain_localllm._session.completion import TokenPrompt, infill_prompt
 from langchain_localllm._session.options import TextOptions
+from langchain_localllm._session.requests import _alternatives
 
 from .shapes import Completion, Json, finish_reason, usage_of
+from .text_logprobs import text_logprobs
 
 _KIND = "text_completion"
 
@@ -43,12 +45,27 @@ class TextCompletion(Completion):
     def __init__(self, llm: LocalLLM, request: Json) -> None:
         self._llm, self._prompts = llm, _prompts(llm, request.pop("prompt", None))
         super().__init__(llm, request, TextOptions.model_fields)
-        lease = llm._lease()
-        if request.get("suffix") and not infill_prompt(lease.info.vocabulary, "", ""):
+        vocabulary = llm._lease().info.vocabulary
+        if request.get("suffix") and not infill_prompt(vocabulary, "", ""):
             raise ModelInvalidRequestError(
                 "This model has no tokens to fill a gap. Leave out `suffix`."
             )
-        self._n = 1
+        # An engine's request ends with a token. Where none is wanted, that one is left out.
+        self._writes_nothing = self.options.get("max_tokens") == 0
+        if self._writes_nothing:
+            self.options["max_tokens"] = 1
+        options = llm._options(TextOptions, self.options)
+        self._echoes = bool(options.echo)
+        if self._echoes and (count := _alternatives(options)) is not None:
+            if options.suffix:
+                raise ModelInvalidRequestError(
+                    "`echo` with `logprobs` scores the prompt, which a `suffix` would change. "
+                    "Leave one of them out."
+                )
+            self.options["prompt_logprobs"] = count
+        self._bos_token, self._history_length = vocabulary.bos_token, len(llm._history() or ())
+        self._n = options.n or 1
+        self._texts: dict[int, str] = defaultdict(str)
         self._usages: dict[int, Any] = {}
 
     def generate(self, *, is_async: bool) -> Any:
@@ -56,30 +73,61 @@ class TextCompletion(Completion):
         return generate(self._prompts, **self.options)
 
     def response(self, result: LLMResult) -> Json:
-        flat = [
-            (prompt, generation.text, generation.generation_info or {})
-            for prompt, own in zip(self._prompts, result.generations, strict=True)
-            for generation in own
-        ]
-        choices = [_choice(index, *generation) for index, generation in enumerate(flat)]
-        usage = usage_of([info["usage_metadata"] for *_, info in flat], len(result.generations[0]))
-        return self.shape(_KIND, choices, usage=usage)
+        flat = [generation for own in result.generations for generation in own]
+        choices = [self._choice(index, generation) for index, generation in enumerate(flat)]
+        return self.shape(_KIND, choices, usage=self._usage())
 
     def streams(self, *, is_async: bool) -> list[Any]:
         # The public `stream` gives only text, without the finish reason and the usage.
         stream = self._llm._astream if is_async else self._llm._stream
         each = self.for_each_choice(self._llm._options(TextOptions, self.options))
-        self._n = len(each)
         return [stream(prompt, **options) for prompt in self._prompts for options in each]
 
     def chunks_of(self, index: int, piece: Any) -> Iterator[Json]:
-        if info := piece.generation_info or {}:
-            self._usages[index] = info["usage_metadata"]
-        yield self.shape(_KIND, [_choice(index, self._prompts[index // self._n], piece.text, info)])
+        if piece.generation_info or not self._writes_nothing:
+            yield self.shape(_KIND, [self._choice(index, piece)])
 
     def usage_chunk(self) -> Json:
-        usages = [self._usages[index] for index in sorted(self._usages)]
-        return self.shape(_KIND, [], usage=usage_of(usages, self._n))
+        return self.shape(_KIND, [], usage=self._usage())
+
+    def _usage(self) -> Json:
+        return usage_of([self._usages[index] for index in sorted(self._usages)], self._n)
+
+    def _choice(self, index: int, piece: Generation) -> Json:
+        """Return a whole generation or a chunk of one. The last chunk has all log-probabilities."""
+        prompt, text, info = self._prompts[index // self._n], piece.text, piece.generation_info
+        if info and self._writes_nothing:
+            text, info = str(prompt) if self._echoes else "", _without_reply(info)
+        self._texts[index] += text
+        choice = {"index": index, "text": text, "finish_reason": None, "logprobs": None}
+        if not info:
+            return choice
+        self._usages[index] = info["usage_metadata"]
+        logprobs = self._logprobs(prompt, self._texts[index], info) if "logprobs" in info else None
+        return choice | {
+            "finish_reason": finish_reason(info["finish_reason"]),
+            "logprobs": logprobs,
+        }
+
+    def _logprobs(self, prompt: str, text: str, info: Mapping[str, Any]) -> Json:
+        written = info["logprobs"]["content"]
+        if not self._echoes:
+            return text_logprobs(prompt, [], text, written)
+        # Only the tokens of the echoed text: not those of earlier calls, nor a BOS that we added.
+        read = info["prompt_logprobs"]["content"][self._history_length :]
+        if read and read[0]["token"] == self._bos_token and not prompt.startswith(self._bos_token):
+            read = read[1:]
+        return text_logprobs(prompt, read, text[len(prompt) :], written)
+
+
+def _without_reply(info: Mapping[str, Any]) -> Json:
+    usage = info["usage_metadata"]
+    return {
+        **info,
+        **({"logprobs": {"content": []}} if "logprobs" in info else {}),
+        "finish_reason": "length",
+        "usage_metadata": {**usage, "output_tokens": 0, "total_tokens": usage["input_tokens"]},
+    }
 
 
 def _prompts(llm: LocalLLM, prompt: Any) -> list[str]:
@@ -96,26 +144,3 @@ def _from_ids(llm: LocalLLM, ids: list[int]) -> TokenPrompt:
     prompt = TokenPrompt(llm.detokenize(ids))
     prompt.ids = ids
     return prompt
-
-
-def _choice(index: int, prompt: str, text: str, info: Mapping[str, Any]) -> Json:
-    reason = finish_reason(info["finish_reason"]) if info else None
-    return {
-        "index": index,
-        "text": text,
-        "finish_reason": reason,
-        "logprobs": _logprobs(prompt, info),
-    }
-
-
-def _logprobs(prompt: str, info: Mapping[str, Any]) -> Json | None:
-    if "logprobs" not in info:
-        return None
-    entries = info["logprobs"]["content"]
-    tokens = [entry["token"] for entry in entries]
-    return {
-        "tokens": tokens,
-        "token_logprobs": [entry["logprob"] for entry in entries],
-        "top_logprobs": [{o["token"]: o["logprob"] for o in e["top_logprobs"]} for e in entries],
-        "text_offset": list(accumulate(map(len, tokens), initial=len(prompt)))[:-1],
-    }

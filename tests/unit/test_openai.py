@@ -9,12 +9,14 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from langchain_localllm import create_chat_completion, create_completion
+from langchain_localllm._server.text_logprobs import text_logprobs
 from tests.support.calls import WEATHER
 from tests.support.scripted import ByteVocabulary, scripted_chat, scripted_llm
 from tests.support.templates import THINKER
 
 HI = [{"role": "user", "content": "Hi"}]
 USAGE = {"stream": True, "stream_options": {"include_usage": True}}
+COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 CALL = '<call>{"name": "get_weather", "arguments": {"city": "Oslo"}}</call>'
 
 
@@ -208,3 +210,46 @@ def test_token_ids_are_the_prompt():
     usage = create_completion(llm, prompt=[ord("a"), ord("b")])["usage"]
     list(create_completion(llm, prompt=[[ord("a"), ord("b")]], stream=True))
     assert llm.script.prompts == [[ord("a"), ord("b")]] * 2 and usage["prompt_tokens"] == 2
+
+
+def test_parts_of_a_character_have_their_own_names_and_share_an_offset():
+    [choice] = create_completion(scripted_llm("é🦊!"), prompt="Hi", logprobs=5)["choices"]
+    found = choice["logprobs"]
+    assert found["tokens"] == [*(f"bytes:\\x{byte:x}" for byte in "é🦊".encode()), "!"]
+    assert found["text_offset"] == [2, 2, 3, 3, 3, 3, 4]
+    for token, logprob, top in zip(*map(found.get, COLUMNS[:3]), strict=True):
+        assert len(top) == 5 and top[token] == logprob
+
+
+def entry(piece, logprob=-1.0, others=()):
+    return {"bytes": list(piece), "logprob": logprob, "top_logprobs": list(others)}
+
+
+def test_written_token_is_always_listed_and_hides_no_other():
+    twin, other = entry(b"a", -0.5), entry(b"b", -2.0)
+    found = text_logprobs("", [], "a", [entry(b"a", -9.0, [twin, other])])
+    assert found["top_logprobs"] == [{"bytes:\\x61": -0.5, "b": -2.0, "a": -9.0}]
+
+
+@pytest.mark.parametrize(
+    ("text", "pieces", "offsets"),
+    [
+        ("Hi there", [b" Hi", b" there"], [0, 2]),  # SentencePiece adds a space.
+        ("ab", [b"a", b"<|hidden|>", b"b"], [0, 1, 1]),
+        ("cafe\u0301 now", [b"caf", "é".encode(), b" now"], [0, 3, 5]),
+        ("a\ufffdb", [b"a", b"\xf0", b"b"], [0, 1, 2]),
+    ],
+)
+def test_offsets_where_tokens_do_not_spell_the_text(text, pieces, offsets):
+    assert text_logprobs("", [], text, list(map(entry, pieces)))["text_offset"] == offsets
+
+
+@pytest.mark.parametrize("echo", [False, True])
+def test_no_token_is_returned_if_none_is_wanted(echo):
+    llm, request = scripted_llm("one"), {"prompt": "Hi", "max_tokens": 0, "echo": echo}
+    result = create_completion(llm, **request)
+    chunk, last = create_completion(llm, **request, **USAGE)
+    [choice] = result["choices"]
+    assert (choice["text"], choice["finish_reason"]) == ("Hi" if echo else "", "length")
+    assert chunk["choices"] == [choice]
+    assert result["usage"]["completion_tokens"] == last["usage"]["completion_tokens"] == 0
