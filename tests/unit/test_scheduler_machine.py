@@ -94,6 +94,7 @@ class Machine(RuleBasedStateMachine):
         places = [*slots._free, *slots._idle_sizes, *self.scheduler._running]
         assert sorted(places) == list(range(self.runner.config.slots))
         assert {slot: held for slot, held in slots.keys.items() if held} == self.runner.slots
+        assert slots._planned_snapshots.keys() <= self.scheduler._running.keys()
         idle = sum(len(slots.keys[slot]) for slot in slots._idle_sizes)
         assert idle <= self.runner.config.prefix_cache_bytes
 

@@ -1,12 +1,20 @@
-"""The prefix cache: which tokens each of a runner's slots holds, and which slots to keep."""
+"""The prefix cache: which tokens each of a runner's slots holds, and which slots to keep.
+
+A recurrent or sliding-window cache cannot rewind, so it is reused from snapshots: idle copies of
+a slot, taken in mid-prefill where later prompts are likely to diverge.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ..prompt import CacheKey
+from ..prompt import CacheKey, Prompt
 from ..request import Lora
 from .runner import ForksCache, RewindsCache, Runner
 
+# Waiting for a shared prefix, or taking a snapshot of one, must save this many tokens.
+MIN_SAVED_TOKENS = 16
+# A template opens the reply within this many tokens, and may render them differently next turn.
+_PROMPT_TAIL = 16
 _COMPARED_AT_ONCE = 64
 
 
@@ -31,7 +39,9 @@ class PrefixCache:
         self._free = list(reversed(range(runner.config.slots)))
         self._idle_sizes: dict[int, int] = {}  # least recently used first
         self._loras: dict[int, Lora | None] = {}
-        self._common: set[int] = set()  # Snapshots that several conversations go on from.
+        self._needs_snapshots = runner.config.needs_snapshots
+        self._planned_snapshots: dict[int, dict[int, bool]] = {}  # slot -> length -> is shared
+        self._shared: set[int] = set()  # Snapshots that several conversations continue from.
         self.keys: dict[int, list[CacheKey]] = {}
         self.unsaved: dict[int, Lora | None] = {}
         """The idle slots that have not been offered to the disk."""
@@ -52,14 +62,54 @@ class PrefixCache:
         length = overlaps[source]
         if source in self._idle_sizes:
             cannot_fork = not self._forker or (not self._free and len(self._idle_sizes) == 1)
-            if cannot_fork or (length == len(self.keys[source]) and source not in self._common):
+            if cannot_fork or (length == len(self.keys[source]) and source not in self._shared):
                 del self._idle_sizes[source]
-                self._common.discard(source)
+                self._shared.discard(source)
                 self.unsaved.pop(source, None)
                 self.rewind(source, length)
                 return source
             self._idle_sizes[source] = self._idle_sizes.pop(source)
         return self._copy(source, length)
+
+    def begin_prefill(self, slot: int, prompt: Prompt, overlap: int) -> None:
+        """Plan the snapshots of a new prompt that shares `overlap` tokens with an earlier one."""
+        cached = len(self.keys[slot])
+        for length in (overlap, prompt.preamble):
+            if length - cached >= MIN_SAVED_TOKENS:
+                self.expect_reuse(slot, prompt, length)
+        if (tail := len(prompt) - _PROMPT_TAIL) >= max(cached, MIN_SAVED_TOKENS):
+            self.expect_reuse(slot, prompt, tail, shared=False)
+        self._take_due_snapshot(slot)
+
+    def expect_reuse(self, slot: int, prompt: Prompt, length: int, *, shared: bool = True) -> None:
+        """Plan a snapshot at `length` if the runner needs one. Close ones merge into the first."""
+        if self._needs_snapshots:
+            planned = self._planned_snapshots.setdefault(slot, {})
+            length = prompt.unsplittable_at(length).stop
+            near = {n: planned.pop(n) for n in [*planned] if abs(n - length) < MIN_SAVED_TOKENS}
+            planned[min([length, *near])] = shared or any(near.values())
+
+    def chunk_length(self, slot: int, limit: int) -> int:
+        """How many tokens to prefill next: `limit`, or fewer if a snapshot is due before that."""
+        cached, planned = len(self.keys[slot]), self._planned_snapshots.get(slot, ())
+        return min([limit, *(length - cached for length in planned if length > cached)])
+
+    def append(self, slot: int, keys: Sequence[CacheKey]) -> None:
+        """Record tokens that the runner has added to a slot, and take a snapshot if one is due."""
+        self.keys[slot] += keys
+        self._take_due_snapshot(slot)
+
+    def reusable(self, saved: list[CacheKey], wanted: list[CacheKey]) -> int:
+        """How many tokens of `wanted` a saved cache supplies. A snapshot serves only whole."""
+        length = common_length(saved, wanted)
+        return 0 if self._needs_snapshots and length < len(saved) else length
+
+    def pop_unsaved(self) -> tuple[int, Lora | None]:
+        """Remove and return the unsaved slot that is most worth saving, with its LoRA."""
+        # A snapshot is most useful where prompts diverge, which is early.
+        pick = min if self._needs_snapshots else max
+        slot = pick(self.unsaved, key=lambda slot: len(self.keys[slot]))
+        return slot, self.unsaved.pop(slot)
 
     def rewind(self, slot: int, length: int, *, is_draft: bool = False) -> None:
         """If its cache cannot go back that far, the slot is emptied."""
@@ -74,16 +124,9 @@ class PrefixCache:
         self._runner.release(slot)
         self.keys[slot] = []
 
-    def snapshot(self, slot: int, *, is_common: bool) -> None:
-        """Keep what a running slot holds now."""
-        if self._runner.config.prefix_cache_bytes and (self._free or self._idle_sizes):
-            copy = self._copy(slot, len(self.keys[slot]))
-            if is_common:
-                self._common.add(copy)
-            self.keep(copy)
-
     def keep(self, slot: int) -> None:
         """Make a slot idle, within the budget."""
+        self._planned_snapshots.pop(slot, None)
         held, lora = self.keys[slot], self._loras[slot]
         is_known = any(self.keys[s] == held and self._loras[s] == lora for s in self._idle_sizes)
         budget = self._runner.config.prefix_cache_bytes
@@ -107,12 +150,22 @@ class PrefixCache:
         return True
 
     def release(self, slot: int) -> None:
+        self._planned_snapshots.pop(slot, None)
         self._idle_sizes.pop(slot, None)
         self.unsaved.pop(slot, None)
-        self._common.discard(slot)
+        self._shared.discard(slot)
         del self.keys[slot], self._loras[slot]
         self._free.append(slot)
         self._runner.release(slot)
+
+    def _take_due_snapshot(self, slot: int) -> None:
+        shared = self._planned_snapshots.get(slot, {}).pop(len(self.keys[slot]), None)
+        has_room = self._runner.config.prefix_cache_bytes and (self._free or self._idle_sizes)
+        if shared is not None and has_room:
+            copy = self._copy(slot, len(self.keys[slot]))
+            if shared:
+                self._shared.add(copy)
+            self.keep(copy)
 
     def _can_resume(self, slot: int, length: int) -> bool:
         return self._rewinder is not None and self._rewinder.can_resume(slot, length)

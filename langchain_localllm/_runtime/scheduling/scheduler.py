@@ -13,15 +13,11 @@ from .disk_cache import DiskCache
 from .outline_drafter import OutlineDrafter
 from .pace import PrefillPace
 from .persistence import Persistence
-from .prefix_cache import PrefixCache, common_length
+from .prefix_cache import MIN_SAVED_TOKENS, PrefixCache, common_length
 from .runner import LONGEST_DRAFT, BatchEntry, CacheFullError, Rows, Runner, SavesCache
 from .sequence import SequenceState
 from .speculative import Drafter, DraftModel, ModelDrafter, PromptLookupDrafter
 
-# Waiting for a common prefix, or a snapshot of one, must save this many tokens.
-_WORTH_KEEPING = 16
-# A template opens the reply within this many tokens, and may write them otherwise next turn.
-_PROMPT_TAIL = 16
 # A prefill gives way to later requests this many times as short, for at most this many steps.
 _MUCH_SHORTER, _MOST_STEPS_YIELDED = 4, 32
 
@@ -42,8 +38,7 @@ class Scheduler:
         self._pace = PrefillPace(self._config)
         self._persistence = None
         if disk and isinstance(runner, SavesCache):
-            rewinds = not self._config.needs_snapshots
-            self._persistence = Persistence(disk, runner, self._cache, rewinds=rewinds)
+            self._persistence = Persistence(disk, runner, self._cache)
         # A request that has never run has no sequence yet, so a long queue costs little memory.
         self._waiting: OrderedDict[Request, SequenceState | None] = OrderedDict()
         self._running: dict[int, SequenceState] = {}  # by slot, oldest first
@@ -121,18 +116,14 @@ class Scheduler:
 
     def _waits_for_prefix(self, sequence: SequenceState) -> bool:
         """Whether a running sequence is about to prefill the same tokens."""
+        lora = sequence.request.lora
         for slot, other in self._running.items():
-            if (
-                self._uncomputed(slot) > _WORTH_KEEPING
-                and other.request.lora == sequence.request.lora
-            ):
+            if self._uncomputed(slot) > MIN_SAVED_TOKENS and other.request.lora == lora:
+                common = common_length(other.cache_keys, sequence.cache_keys)
                 # The last token is always run, since its logits are needed.
-                common = min(
-                    common_length(other.cache_keys, sequence.cache_keys), len(other.tokens) - 1
-                )
-                common = min(common, len(sequence.tokens) - 1)
-                if common - len(self._cache.keys[slot]) >= _WORTH_KEEPING:
-                    self._plan_snapshot(other, common, is_common=True)
+                common = min(common, len(other.tokens) - 1, len(sequence.tokens) - 1)
+                if common - len(self._cache.keys[slot]) >= MIN_SAVED_TOKENS:
+                    self._cache.expect_reuse(slot, other.request.prompt, common)
                     return True
         return False
 
@@ -144,30 +135,10 @@ class Scheduler:
         if self._persistence:
             self._persistence.restore(slot, prompt, sequence.cache_keys[:-1], lora)
         self._running[slot] = sequence
-        held, sequence.prefill_length = len(self._cache.keys[slot]), self._uncomputed(slot)
-        if sequence.reply.tokens:
-            return
-        sequence.reply.cached_tokens = held
-        if (known := max(overlaps.values(), default=0)) - held >= _WORTH_KEEPING:
-            self._plan_snapshot(sequence, known, is_common=True)
-        if prompt.preamble - held >= _WORTH_KEEPING:
-            self._plan_snapshot(sequence, prompt.preamble, is_common=True)
-        if (tail := len(sequence.tokens) - _PROMPT_TAIL) >= max(held, _WORTH_KEEPING):
-            self._plan_snapshot(sequence, tail, is_common=False)
-        self._take_snapshot(slot)
-
-    def _plan_snapshot(self, sequence: SequenceState, length: int, *, is_common: bool) -> None:
-        """Of two that lie close together, the earlier serves for both."""
-        if self._config.needs_snapshots:
-            length = sequence.request.prompt.unsplittable_at(length).stop
-            near = [other for other in sequence.snapshots if abs(other - length) < _WORTH_KEEPING]
-            were_common = [sequence.snapshots.pop(other) for other in near]
-            sequence.snapshots[min([length, *near])] = is_common or any(were_common)
-
-    def _take_snapshot(self, slot: int) -> None:
-        is_common = self._running[slot].snapshots.pop(len(self._cache.keys[slot]), None)
-        if is_common is not None:
-            self._cache.snapshot(slot, is_common=is_common)
+        sequence.prefill_length = self._uncomputed(slot)
+        if not sequence.reply.tokens:  # Otherwise it was preempted, and is being recomputed.
+            sequence.reply.cached_tokens = len(self._cache.keys[slot])
+            self._cache.begin_prefill(slot, prompt, max(overlaps.values(), default=0))
 
     def _uncomputed(self, slot: int) -> int:
         return len(self._running[slot].tokens) - len(self._cache.keys[slot])
@@ -198,7 +169,8 @@ class Scheduler:
             # One that has waited long enough goes on, and leaves half to those behind it.
             is_sharing = slot in overtaken and slot != prefilling[-1]
             if budget > 0:
-                count = self._prefill_share(slot, (budget + 1) // 2 if is_sharing else budget)
+                share = min((budget + 1) // 2 if is_sharing else budget, self._uncomputed(slot))
+                count = self._cache.chunk_length(slot, share)
                 is_foreseen = running[slot].request.opens_as_outlined
                 batch.append(self._entry(slot, count, may_draft=is_foreseen and are_few))
                 budget -= len(batch[-1].tokens)
@@ -212,10 +184,6 @@ class Scheduler:
         return is_long and any(
             _MUCH_SHORTER * self._running[s].prefill_length <= left for s in later
         )
-
-    def _prefill_share(self, slot: int, budget: int) -> int:
-        held, snapshots = len(self._cache.keys[slot]), self._running[slot].snapshots
-        return min([budget, self._uncomputed(slot), *(at - held for at in snapshots if at > held)])
 
     def _entry(self, slot: int, count: int, *, may_draft: bool) -> BatchEntry:
         sequence, position = self._running[slot], len(self._cache.keys[slot])
@@ -238,18 +206,16 @@ class Scheduler:
 
     def _record(self, entry: BatchEntry, rows: Rows) -> list[Event]:
         slot, sequence = entry.slot, self._running[entry.slot]
-        held = self._cache.keys[slot]
         draft = entry.tokens[len(entry.tokens) + 1 - entry.rows :] if entry.rows else []
-        held += sequence.cache_keys[len(held) : len(held) + len(entry.tokens) - len(draft)]
-        held += draft
+        end = entry.position + len(entry.tokens) - len(draft)
+        self._cache.append(slot, [*sequence.cache_keys[entry.position : end], *draft])
         if not entry.rows:
-            self._take_snapshot(slot)
             return []
         try:
             deltas, right = sequence.advance(rows, draft)
             if draft:
                 sequence.drafter.record(len(draft), right)
-                self._cache.rewind(slot, len(held) - len(draft) + right, is_draft=True)
+                self._cache.rewind(slot, end + right, is_draft=True)
         except Exception as error:
             return [self._fail(slot, error)]
         if deltas[-1].is_final:

@@ -19,8 +19,6 @@ class SequenceState:
         self.tokens = list(request.prompt.tokens)
         self.cache_keys = list(request.prompt.cache_keys)
         self.drafter = drafter
-        self.snapshots: dict[int, bool] = {}
-        """The lengths at which to keep a snapshot, and whether other conversations share each."""
         self.reply = OutputProcessor(request, vocabulary)
         self.prefill_length = 0
         """What the prefix cache left of the prompt."""

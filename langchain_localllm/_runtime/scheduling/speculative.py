@@ -76,7 +76,7 @@ class DraftModel:
         guesses: list[int] = []
         while len(guesses) < most:
             [[logits]] = self.runner.forward([BatchEntry(slot, len(held), pending, 1, request)])
-            held += pending
+            self._cache.append(slot, pending)
             is_sure = 1 / np.exp(logits - logits.max()).sum() >= _SURE_ENOUGH
             if len(held) < len(tokens) or not is_sure:
                 break
