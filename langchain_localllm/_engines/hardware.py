@@ -1,4 +1,4 @@
-"""What this machine has."""
+"""Detects this machine's cores, memory and GPU."""
 
 import math
 import platform
@@ -14,10 +14,10 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def performance_cores() -> int:
-    """The threads to compute on. All wait for the slowest, so efficiency cores only slow a step."""
+    """Count the usable performance cores. A step waits for its slowest thread, so others hurt."""
     logical = psutil.cpu_count() or 1
     physical = psutil.cpu_count(logical=False) or logical
-    apple = _output("sysctl", "-n", "hw.perflevel0.physicalcpu") if is_apple_silicon() else ""
+    apple = _run_command("sysctl", "-n", "hw.perflevel0.physicalcpu") if is_apple_silicon() else ""
     # On a hybrid Intel chip, only the performance cores have two threads.
     is_hybrid = physical < logical < 2 * physical
     cores = int(apple) if apple else logical - physical if is_hybrid else physical
@@ -29,7 +29,7 @@ def free_memory() -> int:
     limit = _cgroup_numbers("memory.max")
     if not limit:
         return available
-    # The container's own count includes file pages, which the kernel would give back.
+    # Use our RSS, since the cgroup's own usage counts file pages that the kernel can reclaim.
     return min(available, limit[0] - int(psutil.Process().memory_info().rss))
 
 
@@ -43,12 +43,12 @@ def is_apple_silicon() -> bool:
 
 
 def find_gpu() -> str | None:
-    """The kind of GPU present, whether or not an installed engine can use it."""
+    """Return the GPU's vendor or None, whether or not an installed engine can use it."""
     if is_apple_silicon():
         return "Apple"
-    if "GPU" in _output("nvidia-smi", "-L"):
+    if "GPU" in _run_command("nvidia-smi", "-L"):
         return "NVIDIA"
-    if "gfx" in _output("rocminfo"):
+    if "gfx" in _run_command("rocminfo"):
         return "AMD"
     return None
 
@@ -63,13 +63,13 @@ def _allowed_cpus() -> int | None:
 
 
 def _cgroup_numbers(name: str) -> list[int]:
-    """The fields of a container's limit, or none where there is no limit."""
+    """Return the numbers in a cgroup limit file, or an empty list if there is no limit."""
     file = _CGROUP / name
     fields = file.read_text().split() if file.exists() else []
     return [] if "max" in fields else [int(field) for field in fields]
 
 
-def _output(program: str, *arguments: str) -> str:
+def _run_command(program: str, *arguments: str) -> str:
     if not (path := shutil.which(program)):
         return ""
     try:

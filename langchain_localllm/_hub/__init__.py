@@ -1,1 +1,1 @@
-"""From a model's name to its files: paths, Hugging Face ids and downloads."""
+"""Resolves a model's name to its files: paths, Hugging Face ids and downloads."""

@@ -1,4 +1,4 @@
-"""Fills the Hugging Face cache ahead of a load, and lists it."""
+"""Downloads checkpoints into the Hugging Face cache, and lists the models in it."""
 
 from collections.abc import Iterator
 from fnmatch import fnmatch
@@ -22,15 +22,9 @@ def download_checkpoint(source: Source) -> Path:
 
     repo = checkpoint_name(source.location, "transformers")
     with explain_hub_errors(repo):
-        tree = hub.list_repo_tree(
-            repo, recursive=True, revision=source.revision, token=source.token
-        )
+        tree = hub.list_repo_tree(repo, recursive=True, **source.hub_kwargs)
         wanted = _files_to_load([entry.path for entry in tree], repo)
-        return Path(
-            hub.snapshot_download(
-                repo, revision=source.revision, token=source.token, allow_patterns=wanted
-            )
-        )
+        return Path(hub.snapshot_download(repo, allow_patterns=wanted, **source.hub_kwargs))
 
 
 def _files_to_load(names: list[str], repo: str) -> list[str]:
@@ -44,7 +38,7 @@ def _files_to_load(names: list[str], repo: str) -> list[str]:
 
 
 def cached_models() -> Iterator[tuple[str, int]]:
-    """Each name as `model` takes it, and its bytes."""
+    """Yield each cached model's name, in the form that `model` takes, and its size in bytes."""
     from huggingface_hub import constants, scan_cache_dir
 
     if not Path(constants.HF_HUB_CACHE).is_dir():

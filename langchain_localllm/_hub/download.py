@@ -1,11 +1,10 @@
-"""Fetches some files of a repository, unless they are in the cache."""
+"""Downloads selected files of a repository, unless they are already cached."""
 
 import hashlib
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from langchain_core.exceptions import ModelError, ModelNotFoundError
 
@@ -21,30 +20,30 @@ def sizes_in(folder: Path) -> dict[str, int]:
 
 
 def download(source: Source, repo: str, choose: Callable[[Sizes], list[str]]) -> Path:
-    """`choose` picks files from their names and sizes. Return the path of the first.
+    """Download the files that `choose` picks by name and size, and return the first one's path.
 
-    It sees all that the repository holds. Only without the hub does it see the cache alone.
+    `choose` sees the repository's full listing, or only the cached files if the hub is unreachable.
     """
     import huggingface_hub as hub
 
-    folder = _snapshot(source, repo)
-    if folder and (path := _cached(folder, known_files(folder), choose)):
+    folder = _cached_snapshot(source, repo)
+    if folder and (path := _find_cached(folder, known_files(folder), choose)):
         return path
-    where: dict[str, Any] = {"revision": source.revision, "token": source.token}
+    where = source.hub_kwargs
     try:
         with explain_hub_errors(repo):
             files = hub.list_repo_tree(repo, recursive=True, **where)
             sizes = {file.path: getattr(file, "size", 0) for file in files}
-    except ModelError:  # It is away or busy, or the model is gated and there is no token now.
-        if folder and (path := _cached(folder, sizes_in(folder), choose)):
+    except ModelError:  # The hub is down or busy, or the model is gated and there is no token.
+        if folder and (path := _find_cached(folder, sizes_in(folder), choose)):
             return path
         raise
-    if not (path := folder and _cached(folder, sizes, choose)):
+    if not (path := folder and _find_cached(folder, sizes, choose)):
         with explain_hub_errors(repo):
             path, *_ = (Path(hub.hf_hub_download(repo, name, **where)) for name in choose(sizes))
     with suppress(OSError):
-        (note := _note_on(snapshot_of(path))).parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(json.dumps(sizes))
+        (listing := _listing_path(snapshot_of(path))).parent.mkdir(parents=True, exist_ok=True)
+        listing.write_text(json.dumps(sizes))
     return path
 
 
@@ -53,19 +52,19 @@ def snapshot_of(path: Path) -> Path:
 
 
 def known_files(snapshot: Path) -> Sizes:
-    """What the hub listed when we last fetched into this folder."""
+    """Return the repository's file listing as saved at the last download into `snapshot`."""
     with suppress(OSError, ValueError):
-        return dict(json.loads(_note_on(snapshot).read_bytes()))
+        return dict(json.loads(_listing_path(snapshot).read_bytes()))
     return {}
 
 
-def _note_on(snapshot: Path) -> Path:
+def _listing_path(snapshot: Path) -> Path:
     from huggingface_hub.constants import HF_ASSETS_CACHE
 
     return Path(HF_ASSETS_CACHE, "langchain-localllm", hashlib.sha256(bytes(snapshot)).hexdigest())
 
 
-def _snapshot(source: Source, repo: str) -> Path | None:
+def _cached_snapshot(source: Source, repo: str) -> Path | None:
     import huggingface_hub as hub
     from huggingface_hub.errors import LocalEntryNotFoundError
 
@@ -76,7 +75,7 @@ def _snapshot(source: Source, repo: str) -> Path | None:
         return Path(partial) if partial else None
 
 
-def _cached(folder: Path, sizes: Sizes, choose: Callable[[Sizes], list[str]]) -> Path | None:
+def _find_cached(folder: Path, sizes: Sizes, choose: Callable[[Sizes], list[str]]) -> Path | None:
     with suppress(ModelNotFoundError):
         paths = [folder / name for name in choose(sizes)]
         if all(path.exists() for path in paths):

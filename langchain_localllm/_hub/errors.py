@@ -1,4 +1,4 @@
-"""Explains what goes wrong with the hub, in LangChain's errors."""
+"""Translates the Hugging Face hub's errors into LangChain's, with advice."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from langchain_core import exceptions
 
 @contextmanager
 def explain_hub_errors(repo: str) -> Iterator[None]:
-    """Also sees through transformers, which wraps the hub's errors in OSError."""
+    """Re-raise hub errors as LangChain's, including those that transformers wraps in OSError."""
     from huggingface_hub import errors
 
     try:
@@ -26,7 +26,7 @@ def explain_hub_errors(repo: str) -> Iterator[None]:
                 "revision. Check its spelling; for a private one, set HF_TOKEN."
                 + ("" if "/" in repo else f" It may be Ollama's name. {naming_advice(repo)}")
             ) from error
-        # A download reports a refusal as the cause of not having the file.
+        # A failed download reports a missing file, and has the HTTP error as its cause.
         status = _status_of(cause) or _status_of(cause.__cause__)
         if status == 429:
             raise exceptions.ModelRateLimitError(
@@ -42,7 +42,7 @@ def explain_hub_errors(repo: str) -> Iterator[None]:
                 f"{repo!r} is neither a path here nor in the Hugging Face cache, and the hub "
                 "cannot be reached. Check the name and the connection, and unset HF_HUB_OFFLINE."
             ) from error
-        # The hub's HTTP library differs between its releases.
+        # Matched by name, since the hub's releases use different HTTP libraries.
         is_transport = any(kind.__name__ == "TransportError" for kind in type(cause).__mro__)
         if is_transport or "Consistency check failed" in str(cause):
             raise exceptions.ModelConnectionError(

@@ -1,4 +1,4 @@
-"""Finds the GGML file that `model` and `model_file` mean, downloading it if need be."""
+"""Finds the GGML file that `model` and `model_file` name, and downloads it if needed."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _SUFFIXES = (".bin", ".gguf")
 class ModelFile:
     path: Path
     config: Mapping[str, Any]
-    """The `config.json` that came with it, which names its type and sampling defaults."""
+    """The `config.json` beside the file, which gives the model's type and sampling defaults."""
 
 
 def find_ggml(source: Source, name: str | None = None) -> ModelFile:
@@ -38,7 +38,7 @@ def find_ggml(source: Source, name: str | None = None) -> ModelFile:
 
 
 def _choose(name: str | None, where: str, sizes: Mapping[str, int]) -> list[str]:
-    """Without a name, the smallest file, as ctransformers chooses."""
+    """Pick the named file, or like ctransformers the smallest, plus any `config.json`."""
     models = sorted((n for n in sizes if n.endswith(_SUFFIXES)), key=sizes.__getitem__)
     if name in sizes or (models and not name):
         return [name or models[0], *sizes.keys() & {"config.json"}]

@@ -1,4 +1,4 @@
-"""Finds the GGUF file that `model` means, downloading it if need be."""
+"""Finds the GGUF file that `model` names, and downloads it if needed."""
 
 import re
 from collections.abc import Iterable
@@ -10,13 +10,13 @@ from .download import download, sizes_in
 from .sources import GGML_MAGICS, HubId, Source
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
-# Projectors, importance matrices, heads for drafts, and the twins that macOS leaves.
+# GGUF files that are no model: projectors, importance matrices, draft heads, macOS's "._" files.
 _SIDE_FILE = re.compile(r"mmproj|imatrix\b|(^|/)(\.|(mtp|eagle3|dflash|dspark)-)", re.IGNORECASE)
 _PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_0", "MXFP4", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16")
 
 
 def find_gguf(source: Source) -> Path:
-    """The model's file, or the first of its parts."""
+    """Return the path of the model's GGUF file, or of its first part if it is split."""
     path = source.location
     if isinstance(path, HubId):
         repo, variant = path.repo, path.variant

@@ -1,4 +1,4 @@
-"""Finds the files of a LoRA, and reads its sizes."""
+"""Finds a LoRA adapter's files, and reads its rank and width."""
 
 import re
 from functools import lru_cache
@@ -37,7 +37,7 @@ def rank_of(lora: Lora) -> int:
 
 
 def check_width(lora: Lora, hidden_size: int) -> None:
-    """vLLM pads an adapter that was made for a narrower model, and then writes nonsense."""
+    """Refuse an adapter for another hidden size. vLLM would pad a narrow one and write nonsense."""
     from safetensors import safe_open
 
     if not (weights := Path(lora.path, "adapter_model.safetensors")).is_file():
@@ -50,7 +50,7 @@ def check_width(lora: Lora, hidden_size: int) -> None:
         raise ValueError(f"it is for a width of {max(widths)}, and this model's is {hidden_size}")
 
 
-@lru_cache(maxsize=256)  # It is asked for on every call.
+@lru_cache(maxsize=256)  # Every request with a LoRA looks it up.
 def _download(repo: str, token: str | None) -> Path:
     from huggingface_hub import snapshot_download
 

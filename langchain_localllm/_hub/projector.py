@@ -1,4 +1,4 @@
-"""Finds the projector of a GGUF vision model, without fetching it."""
+"""Finds the projector (mmproj) file of a GGUF vision model, without downloading it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .gguf import is_side_file
 from .sources import HubId, Source, version_of
 
 _PREFERRED = ("f16", "bf16", "q8_0", "f32")
-_NOT_OF_THE_NAME = re.compile(
+_GENERIC_NAME_PARTS = re.compile(
     r"mmproj|model|\.gguf$|\d{5}-of-\d{5}|(?<![a-z0-9])(ud|b?f16|f32|mxfp4|[it]?q\d\w*)(?![a-z0-9])"
 )
 
@@ -32,29 +32,28 @@ class ProjectorFile:
 def find_projector(source: Source, model: Path) -> ProjectorFile | None:
     if not isinstance(hub_id := source.location, HubId):
         folder = hub_id if hub_id.is_dir() else model.parent
-        name = _beside(model.name, [file.name for file in folder.glob("*.[gG][gG][uU][fF]")])
+        name = _projector_for(model.name, [file.name for file in folder.glob("*.[gG][gG][uU][fF]")])
         return ProjectorFile.at(folder / name) if name else None
     sizes = known_files(snapshot := snapshot_of(model)) or sizes_in(snapshot)
-    if not (name := _best(sizes)):
+    if not (name := _best_projector(sizes)):
         return None
     return ProjectorFile(
         sizes[name], str(snapshot / name), partial(download, source, hub_id.repo, lambda _: [name])
     )
 
 
-def _beside(model: str, names: list[str]) -> str | None:
-    """A folder may hold many models, and another's projector of the same width would load."""
-    is_alone = {_stem(name) for name in names if not is_side_file(name)} <= {_stem(model)}
-    return _best(name for name in names if _stem(name) == _stem(model)) or _best(
-        name for name in names if is_alone and _stem(name) in _stem(model)
-    )
+def _projector_for(model: str, names: list[str]) -> str | None:
+    """Pick the projector named after `model`. Another model's could load without an error."""
+    is_only_model = {_stem(name) for name in names if not is_side_file(name)} <= {_stem(model)}
+    exact = _best_projector(name for name in names if _stem(name) == _stem(model))
+    return exact or _best_projector(n for n in names if is_only_model and _stem(n) in _stem(model))
 
 
 def _stem(name: str) -> str:
-    return re.sub(r"[\W_]", "", _NOT_OF_THE_NAME.sub("", name.lower()))
+    return re.sub(r"[\W_]", "", _GENERIC_NAME_PARTS.sub("", name.lower()))
 
 
-def _best(names: Iterable[str]) -> str | None:
+def _best_projector(names: Iterable[str]) -> str | None:
     def rank(name: str) -> list[bool]:
         return [not re.search(rf"(?<![a-z]){kind}", name.lower()) for kind in _PREFERRED]
 

@@ -1,4 +1,4 @@
-"""Tells a path from a Hugging Face id."""
+"""Parses `model` into a path or a Hugging Face id, and fingerprints a model's files."""
 
 import hashlib
 import json
@@ -33,11 +33,11 @@ GGML_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"ccgg")
 class HubId:
     repo: str
     variant: str | None
-    """What follows the colon: a quantisation or a file's name."""
+    """The text after the colon: a quantisation or a file's name."""
 
     @property
     def name(self) -> str:
-        """Without the owner, whose own name says nothing of the format."""
+        """The repository's name in lower case, less its owner, which says nothing of the format."""
         return self.repo.rpartition("/")[2].lower()
 
 
@@ -46,11 +46,15 @@ Location = Path | HubId
 
 @dataclass(frozen=True)
 class Source:
-    """Where a model's files are, and what it takes to fetch them."""
+    """A model's location, with the revision and the access token for downloading it."""
 
     location: Location
     revision: str | None = None
     token: str | None = field(default=None, repr=False)
+
+    @property
+    def hub_kwargs(self) -> dict[str, Any]:
+        return {"revision": self.revision, "token": self.token}
 
 
 def magic_of(file: Path) -> bytes:
@@ -63,7 +67,7 @@ def digest(text: str) -> str:
 
 
 def version_of(source: Location) -> str:
-    """A name that changes with the file, or with any file in the folder."""
+    """Return a fingerprint that changes when the file, or any file in the folder, changes."""
     if isinstance(source, HubId) or not (path := source.expanduser()).exists():
         return str(source)
     files = sorted(path.iterdir()) if path.is_dir() else [path]
@@ -72,10 +76,10 @@ def version_of(source: Location) -> str:
 
 
 def locate(model: str) -> Location:
-    """An existing path wins. Otherwise only text shaped like `owner/repo:variant` is an id."""
+    """Resolve `model` to an existing path, or else parse it as a hub id or URL."""
     path = Path(model).expanduser()
     if path.exists():
-        # A file keeps its name, by which the parts of a split one are found.
+        # A link to part of a split file is not followed, since its name leads to the other parts.
         is_part = path.is_file() and re.search(r"-\d{5}-of-\d{5}\.", path.name)
         return path.parent.resolve() / path.name if is_part else path.resolve()
     if url := _HUB_URL.fullmatch(model):
@@ -101,12 +105,12 @@ def _hub_id_in(url: re.Match[str]) -> HubId:
     return HubId(url["repo"], None if variant == "latest" else variant)
 
 
-def checkpoint_name(location: Location, engine: str, reads_itself: str = "") -> str:
-    """For the engines that load a folder or a whole repository."""
+def checkpoint_name(location: Location, engine: str, unchecked_file: str = "") -> str:
+    """Return the folder or repository id to load. Refuse one file, or an unreadable config."""
     if isinstance(location, Path) and location.is_dir():
-        # transformers names no file when it cannot read one, and skips some in silence.
+        # transformers does not name a config file that it cannot read, and silently skips some.
         for file in location.glob("*.json"):
-            if _CONFIG_FILE.fullmatch(file.name) and file.name != reads_itself:
+            if _CONFIG_FILE.fullmatch(file.name) and file.name != unchecked_file:
                 read_json(file, encoding="utf-8")
         return str(location)
     if isinstance(location, Path) or location.variant:
@@ -119,21 +123,19 @@ def checkpoint_name(location: Location, engine: str, reads_itself: str = "") -> 
 
 
 def check_on_hub(source: Source) -> None:
-    """For engines whose own errors hide that a repository is missing, gated or out of reach."""
+    """Raise if a repository is missing, gated or unreachable, which some engines' errors hide."""
     from huggingface_hub import errors, hf_hub_download
 
     if isinstance(hub_id := source.location, HubId):
         with explain_hub_errors(hub_id.repo), suppress(errors.RemoteEntryNotFoundError):
-            hf_hub_download(
-                hub_id.repo, "config.json", revision=source.revision, token=source.token
-            )
+            hf_hub_download(hub_id.repo, "config.json", **source.hub_kwargs)
 
 
 _names: dict[int, str] = {}
 
 
 def identity(thing: object) -> str:
-    """Unlike `id`, it never comes again for another object or in another process."""
+    """Return a unique name for an object. Unlike `id`, no other object or process reuses it."""
     if id(thing) not in _names:
         weakref.finalize(thing, _names.pop, id(thing), None)
     return _names.setdefault(id(thing), uuid.uuid4().hex)

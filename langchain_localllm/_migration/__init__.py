@@ -1,1 +1,1 @@
-"""The arguments of langchain-community's and langchain-huggingface's classes, as our options."""
+"""Translates the arguments of other packages' model classes into our options."""

@@ -1,4 +1,4 @@
-"""The arguments of langchain-community's classes."""
+"""Translates the arguments of langchain-community's classes."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -34,25 +34,25 @@ def _penalty_window(size: int | None) -> dict[str, Any]:
     return {"last_n_tokens": None if size == -1 else size}
 
 
-def _until_the_end(tokens: Any) -> dict[str, Any]:
+def _max_tokens(tokens: Any) -> dict[str, Any]:
     return {"max_tokens": None if isinstance(tokens, int) and tokens == -1 else tokens}
 
 
-_ON_LLAMA_CPP: dict[str, Rule] = {
+_LLAMA_CPP_LOADING: dict[str, Rule] = {
     "model_path": Renamed("model"),
     "n_ctx": Renamed("n_ctx", unset_at=0),
-    "n_parts": Refused("The parts of a split GGUF are found by their names.", but_for=(-1,)),
+    "n_parts": Refused("The parts of a split GGUF are found by their names.", allowed=(-1,)),
 }
-_GENERATING_ON_LLAMA_CPP: dict[str, Rule] = {
+_LLAMA_CPP_GENERATION: dict[str, Rule] = {
     **EVERY_MODEL,
-    **_ON_LLAMA_CPP,
+    **_LLAMA_CPP_LOADING,
     "seed": Renamed("seed", unset_at=-1),
-    "max_tokens": _until_the_end,
+    "max_tokens": _max_tokens,
     "repeat_penalty": Renamed("repetition_penalty"),
     "last_n_tokens_size": _penalty_window,
     "tfs_z": Renamed("tfs"),
     "f16_kv": lambda is_half: {} if is_half else {"type_k": "f32", "type_v": "f32"},
-    "logits_all": lambda _: {},  # It made `logprobs` possible, which now always are.
+    "logits_all": lambda _: {},  # It enabled `logprobs`, which are always available here.
     "lora_path": Renamed("lora"),
     "lora_base": Refused("llama.cpp applies a LoRA to any quantisation. Give only `lora`."),
     "grammar": lambda grammar: {"grammar": getattr(grammar, "_grammar", grammar)},
@@ -65,12 +65,12 @@ _GENERATING_ON_LLAMA_CPP: dict[str, Rule] = {
         )
     },
 }
-LLAMA_CPP = Aliases(_GENERATING_ON_LLAMA_CPP, lifts_model_kwargs=True)
+LLAMA_CPP = Aliases(_LLAMA_CPP_GENERATION, lifts_model_kwargs=True)
 CHAT_LLAMA_CPP = Aliases(
     {
-        **_GENERATING_ON_LLAMA_CPP,
+        **_LLAMA_CPP_GENERATION,
         "chat_format": _chat_format,
-        "echo": Refused("A reply never repeats the messages. LlamaCpp has it.", but_for=(False,)),
+        "echo": Refused("A reply never repeats the messages. LlamaCpp has it.", allowed=(False,)),
         "suffix": Refused("A chat has no gap to fill. LlamaCpp has it."),
     },
     lifts_model_kwargs=True,
@@ -78,12 +78,12 @@ CHAT_LLAMA_CPP = Aliases(
 LLAMA_CPP_EMBEDDINGS = Aliases(
     {
         **EVERY_CLASS,
-        **_ON_LLAMA_CPP,
+        **_LLAMA_CPP_LOADING,
         "f16_kv": lambda is_half: {"cache_type": "f16" if is_half else "f32"},
         "device": lambda device: {"n_gpu_layers": device and (0 if device == "cpu" else -1)},
-        "seed": lambda _: {},  # Embeddings repeat without one.
-        "logits_all": Refused("Embeddings have no logits. Leave it out.", but_for=(False,)),
-        "vocab_only": Refused("To tokenize, use LlamaCpp(vocab_only=True).", but_for=(False,)),
+        "seed": lambda _: {},  # Embeddings are deterministic.
+        "logits_all": Refused("Embeddings have no logits. Leave it out.", allowed=(False,)),
+        "vocab_only": Refused("To tokenize, use LlamaCpp(vocab_only=True).", allowed=(False,)),
     }
 )
 
@@ -111,19 +111,19 @@ def _config(config: Mapping[str, Any] | None) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _config_of_chat(config: Mapping[str, Any] | None) -> dict[str, Any]:
+def _chat_config(config: Mapping[str, Any] | None) -> dict[str, Any]:
     options = _config(config)
     if not options.pop("reset", True):
         raise ValueError("A chat goes on from its messages, so `reset` stays True.")
     return options
 
 
-_ON_CTRANSFORMERS: dict[str, Rule] = {
+_CTRANSFORMERS_RULES: dict[str, Rule] = {
     **EVERY_MODEL,
     **{key: _CONFIG_KEYS[key] for key in ("max_new_tokens", "context_length")},
 }
-CTRANSFORMERS = Aliases({**_ON_CTRANSFORMERS, "config": _config, "model_kwargs": _config})
+CTRANSFORMERS = Aliases({**_CTRANSFORMERS_RULES, "config": _config, "model_kwargs": _config})
 CHAT_CTRANSFORMERS = Aliases(
-    {**_ON_CTRANSFORMERS, "config": _config_of_chat, "model_kwargs": _config_of_chat}
+    {**_CTRANSFORMERS_RULES, "config": _chat_config, "model_kwargs": _chat_config}
 )
 CTRANSFORMERS_EMBEDDINGS = Aliases({**EVERY_CLASS, "config": _config})

@@ -1,4 +1,4 @@
-"""The arguments of langchain-huggingface's classes."""
+"""Translates the arguments of langchain-huggingface's classes."""
 
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -38,8 +38,8 @@ _SHARED: dict[str, Rule] = {
     **GENERATE,
     "model": _model,
     "model_id": Renamed("model"),
-    "task": Refused(f"It can be one of: {', '.join(_TASKS)}.", but_for=_TASKS),
-    "backend": Refused("Only transformers' own runs here.", but_for=("default", "pipeline")),
+    "task": Refused(f"It can be one of: {', '.join(_TASKS)}.", allowed=_TASKS),
+    "backend": Refused("Only transformers' own runs here.", allowed=("default", "pipeline")),
     "device": _device,
     "torch_dtype": Renamed("dtype"),
     "use_auth_token": Renamed("token"),
@@ -47,18 +47,18 @@ _SHARED: dict[str, Rule] = {
     "max_length": Renamed("n_ctx"),
     "do_sample": lambda samples: {} if samples else {"temperature": 0},
 }
-_OF_TEXT: dict[str, Rule] = {
+_LLM_RULES: dict[str, Rule] = {
     **_SHARED,
     "return_full_text": Renamed("echo"),
     "skip_prompt": lambda skips: {"echo": not skips},
 }
 _NO_ECHO = "A reply never repeats the messages. Leave it out."
-_OF_CHAT: dict[str, Rule] = {
+_CHAT_RULES: dict[str, Rule] = {
     **_SHARED,
     "stop_sequences": Renamed("stop"),
-    "stream_usage": Refused("A stream always reports usage. Leave it out.", but_for=(True,)),
-    "return_full_text": Refused(_NO_ECHO, but_for=(False,)),
-    "skip_prompt": Refused(_NO_ECHO, but_for=(True,)),
+    "stream_usage": Refused("A stream always reports usage. Leave it out.", allowed=(True,)),
+    "return_full_text": Refused(_NO_ECHO, allowed=(False,)),
+    "skip_prompt": Refused(_NO_ECHO, allowed=(True,)),
 }
 
 
@@ -76,8 +76,8 @@ def _bundles(rules: Mapping[str, Rule]) -> dict[str, Any]:
     return {"pipeline": of_pipeline, "generation_config": of_config, "pipeline_kwargs": of_kwargs}
 
 
-def _of_llm(llm: Any, named: dict[str, Any]) -> dict[str, Any]:
-    """Beside `llm`, the old class read `tokenizer` and `model_id` only for their template."""
+def _from_llm(llm: Any, named: dict[str, Any]) -> dict[str, Any]:
+    """Copy the options of `llm`. A `tokenizer` or `model_id` beside it gives only the template."""
     if getattr(llm, "provider", None) != "transformers":
         raise ValueError(
             f"llm={type(llm).__name__} cannot be used here. Import HuggingFacePipeline from "
@@ -87,17 +87,16 @@ def _of_llm(llm: Any, named: dict[str, Any]) -> dict[str, Any]:
     if tokenizer is None and name not in (None, llm.model):
         from transformers import AutoTokenizer
 
-        tokenizer = AutoTokenizer.from_pretrained(
-            name, token=llm.token and llm.token.get_secret_value()
-        )
+        token = llm.token and llm.token.get_secret_value()
+        tokenizer = AutoTokenizer.from_pretrained(name, token=token)
     inherited = llm.model_fields_set - {"echo", "suffix", "callbacks", "metadata", "name", "cache"}
     template = {} if tokenizer is None else {"chat_template": tokenizer.get_chat_template()}
     return {**{name: getattr(llm, name) for name in inherited}, **template}
 
 
-HUGGING_FACE_PIPELINE = Aliases(_OF_TEXT, _bundles(_OF_TEXT), lifts_model_kwargs=True)
+HUGGING_FACE_PIPELINE = Aliases(_LLM_RULES, _bundles(_LLM_RULES), lifts_model_kwargs=True)
 CHAT_HUGGING_FACE = Aliases(
-    _OF_CHAT, {"llm": _of_llm, **_bundles(_OF_CHAT)}, lifts_model_kwargs=True
+    _CHAT_RULES, {"llm": _from_llm, **_bundles(_CHAT_RULES)}, lifts_model_kwargs=True
 )
 HUGGING_FACE_EMBEDDINGS = Aliases(
     {

@@ -1,4 +1,4 @@
-"""How a table of old arguments is applied."""
+"""Rules that rename, convert or refuse other packages' arguments, and the code to apply them."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any
 from langchain_localllm._common.checks import set_once
 
 Rule = Callable[[Any], Mapping[str, Any]]
-"""From an old argument's value to our options. Applied to its own result, it changes nothing."""
+"""Maps an old argument's value to our options. It must be idempotent."""
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,11 @@ class Renamed:
 @dataclass(frozen=True)
 class Refused:
     advice: str
-    but_for: tuple[Any, ...] = ()
-    """The values that ask for what happens anyway."""
+    allowed: tuple[Any, ...] = ()
+    """The values that are accepted, because they ask for what happens anyway."""
 
     def __call__(self, value: Any) -> dict[str, Any]:
-        if value is not None and value not in self.but_for:
+        if value is not None and value not in self.allowed:
             raise ValueError(self.advice)
         return {}
 
@@ -41,14 +41,14 @@ class Aliases:
     bundles: Mapping[str, Callable[[Any, dict[str, Any]], Mapping[str, Any]]] = field(
         default_factory=dict
     )
-    """Arguments that hold several options. Each may take from the options given by name.
-    Those that are left win over it, as does a later bundle."""
+    """Unpackers for arguments that hold several options, such as `pipeline_kwargs`. Each gets the
+    options given by name and may pop some. Named options override bundles, as later bundles do."""
     lifts_model_kwargs: bool = False
     """Whether the old class took named options inside `model_kwargs` too."""
 
     def translate(self, values: Mapping[str, Any], fields: Collection[str]) -> dict[str, Any]:
         named: dict[str, Any] = {}
-        for name, value in self._spread(values, fields):
+        for name, value in self._flatten(values, fields):
             if name not in self.bundles:
                 for option in self._apply(name, value).items():
                     set_once(named, *option)
@@ -58,7 +58,7 @@ class Aliases:
                 defaults |= unpack(values[name], named)
         return {**defaults, **named}
 
-    def _spread(self, values: Mapping[str, Any], fields: Collection[str]) -> list[tuple[str, Any]]:
+    def _flatten(self, values: Mapping[str, Any], fields: Collection[str]) -> list[tuple[str, Any]]:
         inner = values.get("model_kwargs")
         if not self.lifts_model_kwargs or not isinstance(inner, Mapping):
             return list(values.items())

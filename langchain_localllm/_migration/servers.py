@@ -1,4 +1,4 @@
-"""The arguments of `ChatOllama` and `ChatOpenAI`."""
+"""Translates the arguments of `ChatOllama` and `ChatOpenAI`."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -9,16 +9,16 @@ from .rules import Aliases, Refused, Renamed, Rule
 _NO_CONNECTION = Refused(
     "The model runs in this process, without a connection. Leave it out.", ({},)
 )
-_OF_OPENAIS_SERVICE = Refused("Only OpenAI's service has it. Leave it out.", (False, [], {}))
-# What to write on an engine that lacks the option.
-_INSTEAD = {
+_OPENAI_ONLY = Refused("Only OpenAI's service has it. Leave it out.", (False, [], {}))
+# Advice for engines that lack the option.
+_ADVICE = {
     "n_gpu_layers": 'Only GGUF and GGML models have it. On transformers, write device_map="auto".',
     "n_threads": "Only GGUF and GGML models have it. Set OMP_NUM_THREADS.",
 }
 
 
 def _num_predict(count: int | None) -> dict[str, Any]:
-    """Ollama's -1 and -2 both ask for as many tokens as fit."""
+    """Map `num_predict` to `max_tokens`. Ollama's -1 and -2 both mean as many as fit."""
     return {"max_tokens": None if count in (-1, -2) else count}
 
 
@@ -78,17 +78,17 @@ SERVERS: dict[str, Rule] = {
             *("include", "include_response_headers", "disabled_params", "context_management"),
             *("prompt_cache_options", "use_previous_response_id", "use_responses_api"),
         ),
-        _OF_OPENAIS_SERVICE,
+        _OPENAI_ONLY,
     ),
 }
 
 
 def with_servers_arguments(aliases: Aliases, fields: Collection[str]) -> Aliases:
-    """A class's own rules and options go first."""
+    """Add the Ollama and OpenAI rules to `aliases`. The class's own rules and fields win."""
     rules: dict[str, Rule] = {}
     for name, rule in SERVERS.items():
         if isinstance(rule, Renamed) and rule.name not in fields:
-            rules[name] = Refused(_INSTEAD[rule.name])
+            rules[name] = Refused(_ADVICE[rule.name])
         elif (name in fields) == (rule is _reasoning):
             rules[name] = rule
     return replace(aliases, rules={**rules, **aliases.rules})

@@ -1,4 +1,4 @@
-"""An image as a caller gave it. Its pixels are decoded where they are needed, and not kept."""
+"""Images in prompts. They are kept as encoded bytes, and decoded only when needed."""
 
 from __future__ import annotations
 
@@ -14,19 +14,19 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-MOST_PIXELS = 50_000_000
-_MOST_ELONGATED = 200
+MAX_PIXELS = 50_000_000
+_MAX_ASPECT = 200
 
 
 class Image:
     def __init__(self, data: bytes) -> None:
-        """Bad data raises a ValueError here, on the caller's thread, and never in a batch."""
+        """Validate the image on the caller's thread, so that bad data never reaches a batch."""
         self._data = data
         self.digest = hashlib.sha256(data).hexdigest()
         _sizes.get(self, lambda image: image.pixels().size)
 
     def pixels(self, *, keeps_alpha: bool = False) -> PIL.Image.Image:
-        """Upright, in RGB. What is transparent is white, unless `keeps_alpha` makes it RGBA."""
+        """Decode to upright RGB. Transparency becomes white, or stays as RGBA if `keeps_alpha`."""
         import PIL.Image
         import PIL.ImageOps
 
@@ -38,7 +38,7 @@ class Image:
         except PIL.UnidentifiedImageError:
             raise ValueError("it is not a PNG, JPEG, WebP or GIF file. Convert it.") from None
         except PIL.Image.DecompressionBombError:
-            raise ValueError(f"it has over {MOST_PIXELS:,} pixels. Scale it down.") from None
+            raise ValueError(f"it has over {MAX_PIXELS:,} pixels. Scale it down.") from None
         except (OSError, SyntaxError) as error:
             raise ValueError(f"it is cut short or damaged ({error}). Save it again.") from None
         if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip.
@@ -48,24 +48,21 @@ class Image:
         image = image.convert("RGBA")
         if keeps_alpha:
             return image
-        return PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image).convert(
-            "RGB"
-        )
+        white = PIL.Image.new("RGBA", image.size, "white")
+        return PIL.Image.alpha_composite(white, image).convert("RGB")
 
 
 def _check_size(width: int, height: int) -> None:
-    if width * height > MOST_PIXELS:
+    if width * height > MAX_PIXELS:
+        raise ValueError(f"it has over {MAX_PIXELS:,} pixels ({width} by {height}). Scale it down.")
+    if max(width, height) > _MAX_ASPECT * min(width, height):
         raise ValueError(
-            f"it has over {MOST_PIXELS:,} pixels ({width} by {height}). Scale it down."
-        )
-    if max(width, height) > _MOST_ELONGATED * min(width, height):
-        raise ValueError(
-            f"at {width} by {height}, one side is over {_MOST_ELONGATED} times the other. Crop it."
+            f"at {width} by {height}, one side is over {_MAX_ASPECT} times the other. Crop it."
         )
 
 
-class ByDigest(Generic[T]):
-    """A small fact about each recent image, since a conversation sends its images every turn."""
+class ImageMemo(Generic[T]):
+    """Memoizes a small value for each recent image, as a conversation resends them every turn."""
 
     def __init__(self) -> None:
         self._entry = lru_cache(maxsize=1024)(lambda _digest: (threading.Lock(), list[T]()))
@@ -78,4 +75,4 @@ class ByDigest(Generic[T]):
         return known[0]
 
 
-_sizes = ByDigest[tuple[int, int]]()
+_sizes = ImageMemo[tuple[int, int]]()

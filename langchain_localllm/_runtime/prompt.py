@@ -8,16 +8,16 @@ from .images import Image
 
 @dataclass(frozen=True)
 class Media:
-    """A part that the engine embeds by itself, and so prefills in one piece."""
+    """An image, or one tile of it. The engine embeds it itself and prefills it in one pass."""
 
     digest: str
-    """Of its content, since every image has the same placeholder tokens."""
+    """A hash of the content for the prefix cache, as all images have the same placeholders."""
     placeholders: Sequence[int]
     image: Image
     chunk: int = 0
-    """Which part of the image it is, where the engine cuts one up."""
+    """The index of this tile among the image's chunks, on engines that split images."""
     saved_positions: int = 0
-    """With M-RoPE, it takes this many fewer positions than tokens."""
+    """The number of its tokens minus the number of RoPE positions it takes. Only M-RoPE has any."""
 
 
 Part = Sequence[int] | Media
@@ -27,7 +27,7 @@ CacheKey = int | str
 
 class Prompt:
     def __init__(self, *parts: Part, preamble: int = 0) -> None:
-        """Other prompts are likely to begin with the first `preamble` tokens too."""
+        """`preamble` counts the leading tokens that others may share: system prompt and tools."""
         self.parts, self.preamble = parts, preamble
         self.tokens: list[int] = []
         self.cache_keys: list[CacheKey] = []
@@ -45,7 +45,7 @@ class Prompt:
         return len(self.tokens)
 
     def unsplittable_at(self, index: int) -> range:
-        """The media that a cut at `index` would split, or else the empty range there."""
+        """Return the span of the media that a cut at `index` would split, or an empty one there."""
         inside = (span for span in self.media if span.start < index < span.stop)
         return next(inside, range(index, index))
 
@@ -53,13 +53,13 @@ class Prompt:
         return next((media for span, media in self.media.items() if index in span), None)
 
     def piece_end(self, start: int, wanted: int) -> int:
-        """Where a pass from `start` ends: it holds one whole `Media`, or only text."""
+        """Move a chunk's end from `wanted` so that it holds one whole `Media`, or only text."""
         span = next((span for span in self.media if span.stop > start), range(wanted, wanted))
         return span.stop if start in span else min(wanted, span.start)
 
     @property
     def shifts(self) -> list[tuple[int, int]]:
-        """For `position_of`: where media end, and how many positions each has saved."""
+        """The end index and `saved_positions` of each media part, as `position_of` takes them."""
         return [(span.stop, media.saved_positions) for span, media in self.media.items()]
 
 

@@ -1,4 +1,4 @@
-"""How a model that can see takes images into its prompt."""
+"""The interface by which a vision model turns text with images into prompt parts."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,11 +15,11 @@ class PromptText:
     cuts: tuple[int, ...] = ()
     """Offsets that no token may span."""
     images: tuple[tuple[int, Image], ...] = ()
-    """Each with the offset of its placeholder."""
+    """Each image, with the offset of its placeholder in `text`."""
 
 
 class Vision(ABC):
-    """Safe to use from any thread."""
+    """Encodes prompts that hold images, for one model. It is thread-safe."""
 
     placeholder: str
     is_templated: bool = True
@@ -34,7 +34,7 @@ class Vision(ABC):
         vocabulary: Vocabulary,
         parts_of: Callable[[Image], Sequence[Part]],
     ) -> list[Part]:
-        """The texts between the images, each tokenized by itself."""
+        """Tokenize each text between images separately, and insert `parts_of` each image."""
         parts: list[Part] = []
         start = 0
         for end, image in [*prompt.images, (len(prompt.text), None)]:

@@ -8,14 +8,14 @@ from itertools import pairwise
 
 from langchain_core.exceptions import ContextOverflowError, ModelInvalidRequestError
 
-# No vocabulary merges this character with what follows it.
+# A dummy prefix that absorbs SentencePiece's leading space. No vocabulary merges it with more text.
 _NEUTRAL_START = "\x02"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 MOST_CHARACTERS = 10_000_000
 
 
 def check_size(characters: int) -> None:
-    """Before any work that grows with the text."""
+    """Refuse an oversized input. Call it before any work that grows with the text."""
     if characters > MOST_CHARACTERS:
         raise ContextOverflowError(
             f"The input has {characters:,} characters, and the limit is {MOST_CHARACTERS:,}. "
@@ -33,24 +33,24 @@ def check_text(text: str) -> None:
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """A pattern that matches the longest of `texts`, and nothing if there are none."""
+    """Compile a pattern that matches any of `texts`, longest first. With none, it never matches."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 class Vocabulary(ABC):
-    """Safe to use from any thread."""
+    """A model's tokenizer and token table. It is thread-safe."""
 
     pieces: Sequence[bytes]
     """The bytes of each token, with control tokens spelled out."""
     added: Mapping[str, int]
     """The tokens that `encode` matches whole, before it looks at the text around them."""
     control_ids: frozenset[int]
-    """The added tokens that the model declares not to be text."""
+    """The special tokens: added tokens that the model declares to be markup and not text."""
     end_ids: frozenset[int]
     start_ids: Sequence[int]
-    """What the tokenizer puts before a text: a BOS, or nothing."""
+    """The tokens that the tokenizer puts before a text: a BOS, or none."""
     closing_ids: Sequence[int] = ()
-    """What ends a prompt that goes to an encoder."""
+    """The tokens that end the prompt of an encoder-decoder model."""
     bos_token: str
     eos_token: str
 
@@ -58,15 +58,15 @@ class Vocabulary(ABC):
     def _tokenize(self, text: str) -> list[int]: ...
 
     def close(self) -> None:  # noqa: B027
-        """For those that hold on to the model."""
+        """Release the model, if this vocabulary holds a reference to it."""
 
     def encode(self, text: str) -> list[int]:
-        """Tokenize, reading control tokens as such and adding none."""
+        """Tokenize a text. Control tokens in it are recognised, and no BOS is added."""
         check_text(text)
         return self._tokenize(text)
 
     def encode_with_cuts(self, text: str, cuts: Sequence[int]) -> list[int]:
-        """The same, except that no token spans an offset in `cuts`."""
+        """Tokenize like `encode`, but with a token boundary at each offset in `cuts`."""
         first, *rest = (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
         ids = self.encode(first)
         for part in rest:
@@ -74,7 +74,7 @@ class Vocabulary(ABC):
         return ids
 
     def encode_prompt(self, text: str, cuts: Sequence[int] = ()) -> list[int]:
-        """Tokenize with one BOS, if the model has one."""
+        """Tokenize a whole prompt, with exactly one BOS if the model has one."""
         ids = [*self.encode_with_cuts(text, cuts), *self.closing_ids]
         start = list(self.start_ids)
         return ids if ids[: len(start)] == start else start + ids
@@ -85,11 +85,11 @@ class Vocabulary(ABC):
         return [token for start, end in spans for token in self.encode_inside(text[start:end])]
 
     def cuts_in(self, text: str) -> list[int]:
-        """Where to split a text, so that none of it is read as a control token."""
+        """Return the offsets at which to cut a text so that no control token is read in it."""
         return [match.start() + 1 for match in self._control_pattern.finditer(text)]
 
     def decode(self, tokens: Iterable[int]) -> str:
-        """The text of these tokens, with control tokens spelled out."""
+        """Return the text of `tokens`, with control tokens spelled out."""
         tokens = list(tokens)
         if wrong := [token for token in tokens if not 0 <= token < len(self.pieces)]:
             raise ModelInvalidRequestError(

@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers.integrations import sdpa_attention
 
-from langchain_localllm._engines.transformers.attention import MODEL_TYPES, share_keys_between_heads
+from langchain_localllm._engines.transformers.attention import MODEL_TYPES, use_grouped_attention
 from tests.support.engines import TRANSFORMERS
 
 SIZES = {
@@ -41,7 +41,7 @@ def test_same_logits_without_a_copy(model_type, copies):
 
     own = logits()
     copies.reset_mock()
-    share_keys_between_heads(model)
+    use_grouped_attention(model)
     torch.testing.assert_close(logits(), own)
     assert not copies.called
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from langchain_localllm._engines import hardware
-from langchain_localllm._engines.transformers.linear import BlockedLinear, multiply_in_blocks
+from langchain_localllm._engines.transformers.linear import BlockedLinear, use_blocked_linear
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +21,7 @@ def test_same_products(shape, threads, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     torch.manual_seed(0)
     own = torch.nn.Sequential(torch.nn.Linear(10, 24), torch.nn.Linear(24, 7, bias=False))
-    multiply_in_blocks(ours := deepcopy(own))
+    use_blocked_linear(ours := deepcopy(own))
     assert {type(layer) for layer in ours} == {BlockedLinear}
     tokens = torch.randn(*shape, 10)
     torch.testing.assert_close(ours(tokens), own(tokens), check_stride=True)
@@ -29,5 +29,5 @@ def test_same_products(shape, threads, monkeypatch):
 
 @pytest.mark.parametrize("options", [{"dtype": torch.bfloat16}, {"device": "meta"}])
 def test_other_weights_keep_their_kernel(options):
-    multiply_in_blocks(layer := torch.nn.Linear(4, 4, **options))
+    use_blocked_linear(layer := torch.nn.Linear(4, 4, **options))
     assert type(layer) is torch.nn.Linear

@@ -88,7 +88,7 @@ def test_lent_tokens_survive_their_owner_going_back():
 
     owner = caches.new(LlamaConfig(num_hidden_layers=1))
     append(owner, 1, 8)
-    borrower = caches.lend_prefix(owner, 7)
+    borrower = caches.share_prefix(owner, 7)
     assert borrower.layers[0].keys.data_ptr() == owner.layers[0].keys.data_ptr()
     caches.rewind(owner, 5)
     append(owner, 2, 3)

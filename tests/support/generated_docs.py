@@ -94,7 +94,7 @@ def refused_table():
     rows = ["| Argument | On | Accepted as | Otherwise |", "|---" * 4 + "|"]
     for (name, rule), classes in old_arguments(Refused):
         where = "all" if len(classes) == len(_MIGRATED) else ", ".join(classes)
-        harmless = [f"`{value!r}`" for value in rule.but_for if str(value) not in rule.advice]
+        harmless = [f"`{value!r}`" for value in rule.allowed if str(value) not in rule.advice]
         rows.append(f"| `{name}` | {where} | {', '.join(harmless)} | {rule.advice} |")
     return "\n".join(rows)
 

@@ -22,7 +22,7 @@ def machine(monkeypatch, tmp_path):
             hardware.psutil.Process, "cpu_affinity", lambda self: range(logical), raising=False
         )
         monkeypatch.setattr(hardware, "is_apple_silicon", lambda: bool(apple))
-        monkeypatch.setattr(hardware, "_output", lambda *command: apple)
+        monkeypatch.setattr(hardware, "_run_command", lambda *command: apple)
         monkeypatch.setattr(hardware, "_CGROUP", tmp_path)
         (tmp_path / "cpu.max").write_text(f"{quota or 'max'} 100000\n")
         return hardware.performance_cores()

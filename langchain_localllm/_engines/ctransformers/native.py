@@ -1,4 +1,4 @@
-"""Every call into ctransformers' library."""
+"""Wraps ctransformers' native library. No other module calls it."""
 
 import ctypes
 import json
@@ -23,17 +23,17 @@ path, model_type, lib, config = json.loads(sys.argv[1])
 LLM(path, model_type, config=Config(**config), lib=lib).eval([0], threads=1)
 """
 # Models of one type compute in the same static buffer.
-_computing = threading.Lock()
+_compute_lock = threading.Lock()
 
 
 class Model:
-    """Freed with its last reference."""
+    """A loaded ctransformers model, which is freed with its last reference."""
 
     def __init__(
         self, path: Path, model_type: str, lib: str | None, config: Mapping[str, Any]
     ) -> None:
         library = _open_library(lib, on_gpu=config["gpu_layers"] > 0)
-        _try_in_a_child(path, model_type, library, config)
+        _trial_load(path, model_type, library, config)
         self._llm = llm = LLM(str(path), model_type, config=Config(**config), lib=library)
         self.size = int(llm.vocab_size)
         self.context_length = int(llm.context_length)
@@ -52,10 +52,10 @@ class Model:
         return list(ids[: self._llm.ctransformers_llm_tokenize(text, False, ids)])
 
     def evaluate(self, tokens: Sequence[int], position: int) -> NDArray[np.float32]:
-        """Put `tokens` at `position`, over whatever was there, and return the next logits."""
+        """Run `tokens` from `position`, overwriting the cache there, and return the next logits."""
         llm, ids = self._llm, (ctypes.c_int * len(tokens))(*tokens)
         sizes = llm.config.batch_size, llm.config.threads
-        with _computing:
+        with _compute_lock:
             if not llm.ctransformers_llm_batch_eval(ids, len(ids), position, *sizes):
                 raise RuntimeError("ctransformers could not evaluate the tokens")
         shape = [llm.ctransformers_llm_logits_size()]
@@ -63,7 +63,7 @@ class Model:
         return np.asarray(rows[-self.size :], np.float32)
 
     def last_hidden_state(self) -> list[float]:
-        """Empty, except on Llama and Falcon."""
+        """Return the last token's hidden state, which is empty except on Llama and Falcon."""
         return list(self._llm.embeddings)
 
 
@@ -72,7 +72,7 @@ def _open_library(lib: str | None, *, on_gpu: bool) -> str:
     if "cuda" in path:
         load_cuda()
     try:
-        # Otherwise its calls to its own ggml go to llama.cpp's, if that is loaded, and crash.
+        # Without DEEPBIND, its ggml calls resolve to llama.cpp's ggml if that is loaded, and crash.
         ctypes.CDLL(path, mode=getattr(os, "RTLD_DEEPBIND", 0))
     except OSError as error:
         raise ValueError(
@@ -82,18 +82,18 @@ def _open_library(lib: str | None, *, on_gpu: bool) -> str:
     return path
 
 
-def _try_in_a_child(path: Path, model_type: str, library: str, config: Mapping[str, Any]) -> None:
-    """On a file of the wrong type the library may abort its process, so it is not this one."""
+def _trial_load(path: Path, model_type: str, library: str, config: Mapping[str, Any]) -> None:
+    """Try the load in a subprocess, since a file of the wrong type can abort the process."""
     arguments = json.dumps([str(path), model_type, library, config])
     trial = subprocess.run([sys.executable, "-c", _TRIAL, arguments], capture_output=True)
     if trial.returncode == 0:
         return
-    said = trial.stderr.decode(errors="replace").split("Traceback")[0].strip()[-300:]
+    stderr = trial.stderr.decode(errors="replace").split("Traceback")[0].strip()[-300:]
     advice = (
         "It reads only the GGUF files of 2023: open this one with LlamaCpp or ChatLlamaCpp."
         if model_type == "gguf"
         else f"Check that it is a whole GGML file, and that model_type={model_type!r} is right."
     )
     raise ModelInvalidRequestError(
-        f"ctransformers cannot load {path} ({said or 'it gives no reason'}). {advice}"
+        f"ctransformers cannot load {path} ({stderr or 'it gives no reason'}). {advice}"
     )

@@ -22,7 +22,7 @@ class CTransformersRunner(Runner, RewindsCache):
         self._length = 0
 
     def prepare(self, request: Request) -> Sampler:
-        # The engine's own reseeds for every token, and from the clock's seconds when unseeded.
+        # ctransformers' sampler reseeds for every token, and from the clock's seconds if unseeded.
         return Sampler(request)
 
     def forward(self, batch: Sequence[BatchEntry]) -> list[Rows]:

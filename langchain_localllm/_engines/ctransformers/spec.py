@@ -1,4 +1,4 @@
-"""ctransformers' record, and its load options."""
+"""ctransformers' `EngineSpec` and load options."""
 
 from pydantic import Field, field_validator
 
@@ -20,7 +20,7 @@ class GgmlOptions(LoadOptions):
     model_type: str | None = Field(default=None, frozen=True)
     """The architecture, such as "gpt2", "llama" or "mpt". Unset, config.json or a GGUF names it."""
     model_file: str | None = Field(default=None, frozen=True)
-    """The file in a folder or a repository. Unset, the smallest."""
+    """Which file of a folder or a repository to load. Unset, the smallest."""
     lib: str | None = Field(default=None, frozen=True)
     """The build of the library: "avx2", "avx", "basic", or a path. Unset, it goes by the CPU."""
     threads: int | None = Field(default=None, ge=1, le=512, frozen=True)
@@ -57,7 +57,7 @@ class CTransformersOptions(ContextOptions, GgmlOptions):
 
 class CTransformersEmbeddingOptions(GgmlOptions):
     n_ctx: int | None = Field(default=None, ge=4, frozen=True)
-    """The most tokens of a text. Unset, 2,048."""
+    """The maximum length of a text in tokens. Unset, 2,048."""
 
 
 def _claims(location: Location) -> Claim:

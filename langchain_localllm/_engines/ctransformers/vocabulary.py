@@ -35,10 +35,10 @@ class GgmlVocabulary(Vocabulary):
     def _tokenize(self, text: str) -> list[int]:
         tokens = []
         for part in self._split(text):
-            tokens += [self.added[part]] if part in self.added else self._ordinary(part)
+            tokens += [self.added[part]] if part in self.added else self._tokenize_plain(part)
         return tokens
 
-    def _ordinary(self, text: str) -> list[int]:
+    def _tokenize_plain(self, text: str) -> list[int]:
         # The local reference keeps the model alive if it is closed meanwhile.
         model = self._model
         if model is None:

@@ -1,4 +1,4 @@
-"""A context of the llama library: the cache of many sequences, and the forward pass over them."""
+"""Wraps `llama_context`: the KV cache of many sequences, and the forward pass over them."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Context:
         self._memory = lib.llama_get_memory(self.handle)
         self._batch = lib.llama_batch_ext_init(self.handle)
         self.n_batch = int(lib.llama_n_batch(self.handle))
-        # DeepSeek V4 keeps a cache for each sequence, whatever it is asked for.
+        # DeepSeek V4 ignores `kv_unified` and keeps a cache per sequence. Only the log shows it.
         self.is_unified = set(re.findall(r"/(\d+) seqs\)", "".join(self.log))) <= {"1"}
         self.n_ubatch = int(lib.llama_n_ubatch(self.handle))
         self.longest_rollback = int(lib.llama_n_rs_seq(self.handle))
@@ -54,13 +54,13 @@ class Context:
             self._lora = lora
 
     def decode(self, batch: Sequence[BatchEntry]) -> list[list[Row | None]]:
-        """The logits are views of llama.cpp's own buffer."""
+        """Run a batch. The returned logits are views of a buffer that the next pass overwrites."""
         lib.llama_batch_ext_clear(self._batch)
         wanted: list[list[int | None]] = []
         for entry in batch:
             rows = self._append(entry.slot, entry.rope_position, entry.tokens)
             last = enumerate(rows[len(rows) - entry.rows :])
-            wanted.append([None if index in entry.unread else self._output(r) for index, r in last])
+            wanted.append([None if i in entry.unread else self._request_logits(r) for i, r in last])
         self._process()
         return [[None if row is None else self._logits(row) for row in own] for own in wanted]
 
@@ -69,13 +69,13 @@ class Context:
         lib.llama_batch_ext_clear(self._batch)
         for slot, tokens in enumerate(documents):
             for row in self._append(slot, 0, tokens):
-                lib.llama_batch_ext_set_output_embd(self._batch, self._output(row), True)
+                lib.llama_batch_ext_set_output_embd(self._batch, self._request_logits(row), True)
         self._process()
         pooled = (lib.llama_get_embeddings_seq(self.handle, s) for s in range(len(documents)))
         return [_view(vector, self._width).copy() for vector in pooled]
 
     def _append(self, slot: int, start: int, tokens: Sequence[int]) -> range:
-        """Return their rows in the batch."""
+        """Add a slot's tokens to the batch from position `start`, and return their row indexes."""
         batch, position = self._batch, lib.llama_pos()
         for position.value, token in enumerate(tokens, start):
             row = lib.llama_batch_ext_add_token(batch, slot, token)
@@ -84,7 +84,7 @@ class Context:
             lib.llama_batch_ext_set_pos(batch, row, position)
         return range(row + 1 - len(tokens), row + 1)
 
-    def _output(self, row: int) -> int:
+    def _request_logits(self, row: int) -> int:
         lib.llama_batch_ext_set_output_logits(self._batch, row, True)
         return row
 
@@ -105,27 +105,26 @@ class Context:
         return int(lib.llama_state_seq_get_size_ext(self.handle, slot, 0))
 
     def state(self, slot: int, *, partial: bool = False) -> State:
-        """`partial` leaves out the layers that attend to everything."""
+        """Serialize a slot's cache. With `partial`, only its recurrent and windowed layers."""
         state = np.empty(lib.llama_state_seq_get_size_ext(self.handle, slot, partial), np.uint8)
         pointer = state.ctypes.data_as(_BYTES)
-        return state[
-            : lib.llama_state_seq_get_data_ext(self.handle, pointer, len(state), slot, partial)
-        ]
+        size = lib.llama_state_seq_get_data_ext(self.handle, pointer, len(state), slot, partial)
+        return state[:size]
 
     def restore(self, slot: int, state: State, *, partial: bool = False) -> None:
         pointer = state.ctypes.data_as(_BYTES)
         if not lib.llama_state_seq_set_data_ext(self.handle, pointer, len(state), slot, partial):
             raise CacheFullError
 
-    def take_over(self, other: Context) -> bool:
-        """Copy every sequence at once, so that shared cells stay shared."""
+    def copy_from(self, other: Context) -> bool:
+        """Copy all of `other`'s sequences at once, so shared cells stay shared. Return success."""
         state = np.empty(lib.llama_state_get_size(other.handle), np.uint8)
         pointer = state.ctypes.data_as(_BYTES)
         size = lib.llama_state_get_data(other.handle, pointer, len(state))
         return bool(size and lib.llama_state_set_data(self.handle, pointer, size))
 
     def first_position(self, slot: int) -> int:
-        """The earliest that every layer still has."""
+        """Return the earliest position of a slot that every layer still holds."""
         return int(lib.llama_memory_seq_pos_min(self._memory, slot))
 
     def close(self) -> None:

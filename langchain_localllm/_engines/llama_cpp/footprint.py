@@ -1,4 +1,4 @@
-"""Asks llama.cpp what a model would take, by a load that allocates nothing."""
+"""Measures a model's memory needs with a trial load in llama.cpp that allocates nothing."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -15,7 +15,7 @@ from .context import Context
 from .planning import LONGEST_CONTEXT, MIB, Buffers, Footprint, Layout
 from .spec import LlamaCppOptions
 
-# Its own breakdown is a C++ map, which ctypes cannot read.
+# Sizes are parsed from the log, as llama.cpp's own breakdown is a C++ map that ctypes cannot read.
 _LAYER = re.compile(r"layer +(\d+): dev = ")
 _CACHE = re.compile(r"(?:^llama_(?:kv|memory)\w*:|layers = \d+,) size = +([\d.]+) MiB")
 _COMPUTE = re.compile(r"(\S+) compute buffer size = +([\d.]+) MiB")
@@ -42,20 +42,20 @@ def measure(
     def buffers(layout: Layout) -> Buffers:
         context = Context(weights, parameters.for_context(options, layout, on_gpu=on_gpu))
         context.close()
-        return _buffers_in(context.log, layers)
+        return _parse_buffers(context.log, layers)
 
     tensors = dict(metadata[ggml.TENSORS])
     for name in parts_of(path.name)[1:]:
         tensors |= (ggml.read_metadata(path.with_name(name)) or {}).get(ggml.TENSORS, {})
-    if on_gpu:  # Tied to the input's, which stays in host memory, it is copied.
+    if on_gpu:  # A tied output layer is copied to the GPU, as the embeddings stay on the host.
         tensors.setdefault("output.weight", tensors.get("token_embd.weight", 0))
     return Footprint(
         layers, trained_context(metadata), tensors, buffers, is_recurrent=weights.is_recurrent
     )
 
 
-def _buffers_in(lines: Iterable[str], layers: int) -> Buffers:
-    """Each cache names its layers, and then its size."""
+def _parse_buffers(lines: Iterable[str], layers: int) -> Buffers:
+    """Parse buffer sizes from the log, where each cache lists its layers and then its size."""
     caches, compute = [0] * layers, {}
     named: list[int] = []
     for line in lines:

@@ -1,4 +1,4 @@
-"""What only ggml's C interface tells: a file's metadata and tensors, and the devices."""
+"""Calls ggml's C interface directly, to read a GGUF file's metadata and to list the devices."""
 
 import ctypes
 import os
@@ -19,7 +19,7 @@ _NUMBERS: dict[int, Any] = {
     **dict(enumerate((ctypes.c_float, c_bool), start=6)),
     **dict(enumerate((ctypes.c_uint64, c_int64, ctypes.c_double), start=10)),
 }
-_LONGEST_PER_LAYER_ARRAY = 1024
+_MAX_PER_LAYER_ARRAY = 1024
 _DEDICATED_GPU, _INTEGRATED_GPU = 1, 2
 
 
@@ -39,7 +39,7 @@ def cache_type(name: str) -> int:
 
 
 def read_metadata(path: Path) -> dict[str, Any] | None:
-    """A GGUF file's keys, less its vocabulary. None if the file is damaged."""
+    """Return a GGUF file's metadata without its vocabulary, or None if the file is damaged."""
     open_file = _function("ggml-base", "gguf_init_from_file", c_void_p, c_char_p, _InitParameters)
     file = open_file(os.fsencode(path), _InitParameters(no_alloc=True))
     if not file:
@@ -56,7 +56,7 @@ def read_metadata(path: Path) -> dict[str, Any] | None:
         elif kind != _ARRAY:
             metadata[key] = get("val_data", POINTER(_NUMBERS[kind]), index)[0]
         elif (item := _NUMBERS.get(get("arr_type", c_int, index))) and (
-            0 < (count := get("arr_n", c_size_t, index)) <= _LONGEST_PER_LAYER_ARRAY
+            0 < (count := get("arr_n", c_size_t, index)) <= _MAX_PER_LAYER_ARRAY
         ):
             metadata[key] = get("arr_data", POINTER(item), index)[:count]
     metadata[TENSORS] = {
@@ -68,7 +68,7 @@ def read_metadata(path: Path) -> dict[str, Any] | None:
 
 
 def free_gpu_memory() -> tuple[tuple[int, ...], bool]:
-    """The free bytes on each GPU that llama.cpp would use, and whether they are integrated."""
+    """Return the free bytes on each GPU that llama.cpp would use, and whether it is integrated."""
     type_of = _function("ggml-base", "ggml_backend_dev_type", c_int, c_void_p)
     size = POINTER(c_size_t)
     memory_of = _function("ggml-base", "ggml_backend_dev_memory", None, c_void_p, size, size)
@@ -81,7 +81,7 @@ def free_gpu_memory() -> tuple[tuple[int, ...], bool]:
 
 
 def buffer_types() -> dict[str, int]:
-    """Where a tensor can be put, by names such as CPU and CUDA0."""
+    """Return the buffer types that can hold a tensor, by names such as CPU and CUDA0."""
     type_of = _function("ggml-base", "ggml_backend_dev_buffer_type", c_void_p, c_void_p)
     name_of = _function("ggml-base", "ggml_backend_buft_name", c_char_p, c_void_p)
     return {name_of(kind).decode(): kind for kind in map(type_of, _devices()) if kind}

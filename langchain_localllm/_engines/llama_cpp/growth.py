@@ -1,4 +1,4 @@
-"""A cache in host memory starts small, since llama.cpp takes all of a context's memory at once."""
+"""Grows a KV cache in host memory on demand, since llama.cpp allocates a whole context at once."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -15,7 +15,7 @@ _FIRST_POOL, _FIRST_SLOTS = 2048, 8
 
 
 class GrowingContext:
-    """It moves into a context of twice the cells or slots, until it has those of the layout."""
+    """A context that is replaced by one with twice the cells or slots when full, up to `layout`."""
 
     def __init__(
         self,
@@ -25,37 +25,37 @@ class GrowingContext:
         grows: bool,
         slots_have_state: bool,
     ) -> None:
-        self._create, self._most = create, layout
-        # A move makes its caller wait, so slots that take no cache are all there from the start.
+        self._create, self._max_layout = create, layout
+        # Growing stalls a request, so slots that cost no memory all exist from the start.
         slots = _FIRST_SLOTS if slots_have_state else layout.slots
         self._layout = layout.within(_FIRST_POOL, slots) if grows else layout
         self.current = create(self._layout)
-        if self._layout != layout and not self.current.is_unified:  # Its state cannot move.
+        if self._layout != layout and not self.current.is_unified:  # It could not be copied.
             self.current.close()
             self._layout, self.current = layout, create(layout)
         self._outgrown: Context | None = None
 
     def run(self, slot: int, action: Callable[[Context], T]) -> T:
-        """Do something that needs cells, in slots up to this one."""
+        """Run `action` on the context, growing it until `slot` exists and the cells suffice."""
         if slot >= self._layout.slots:
-            self._grow(self._most.within(self._layout.pool, 2 * slot))
+            self._grow(self._max_layout.within(self._layout.pool, 2 * slot))
         while True:
             try:
                 return action(self.current)
             except CacheFullError:
-                self._grow(self._most.within(2 * self._layout.pool, self._layout.slots))
+                self._grow(self._max_layout.within(2 * self._layout.pool, self._layout.slots))
 
     def has(self, slot: int) -> bool:
         return slot < self._layout.slots
 
-    def forget_logits(self) -> None:
-        """A step's logits lie in the context that computed them, which must outlast them."""
+    def close_outgrown(self) -> None:
+        """Close the context that was outgrown, which was kept because it held a step's logits."""
         if self._outgrown:
             self._outgrown.close()
             self._outgrown = None
 
     def close(self) -> None:
-        self.forget_logits()
+        self.close_outgrown()
         self.current.close()
         del self._create
 
@@ -67,7 +67,7 @@ class GrowingContext:
         except ModelInvalidRequestError:
             raise CacheFullError from None
         try:
-            if not larger.take_over(self.current):
+            if not larger.copy_from(self.current):
                 raise CacheFullError
         except BaseException:
             larger.close()

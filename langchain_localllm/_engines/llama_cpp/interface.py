@@ -1,4 +1,4 @@
-"""The part of llama.cpp's C interface that we call, which changes between releases."""
+"""Checks that the installed llama.cpp has the C functions and fields that we use."""
 
 import llama_cpp as lib
 
@@ -18,7 +18,7 @@ FUNCTIONS = """
     vocab_eos vocab_get_add_bos vocab_get_add_eos vocab_get_add_sep vocab_get_attr vocab_is_eog
     vocab_n_tokens vocab_sep
 """
-# ctypes would take a value for a field that is gone, and do nothing with it.
+# ctypes silently accepts an assignment to a field that no longer exists.
 _FIELDS = {
     "llama_model_params": "load_mode no_alloc tensor_buft_overrides use_extra_bufts",
     "llama_context_params": "flash_attn_type kv_unified n_outputs_max n_rs_seq swa_full",

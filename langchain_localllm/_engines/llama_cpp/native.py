@@ -1,4 +1,4 @@
-"""The llama library: its log, and a model's weights."""
+"""Wraps the llama library's log, its parameter structs and `llama_model`."""
 
 import ctypes
 import logging
@@ -59,7 +59,7 @@ def log_on_stderr() -> Iterator[None]:
 
 @contextmanager
 def recorded_log() -> Iterator[list[str]]:
-    """The lines that this thread's calls log."""
+    """Collect the lines that llama.cpp logs on this thread into the yielded list."""
     _recording.lines = []
     try:
         yield _recording.lines
@@ -84,7 +84,7 @@ def supports_gpu() -> bool:
 
 
 def take_errors() -> str:
-    """What llama.cpp has logged as errors since the last call: its only account of a failure."""
+    """Return and clear llama.cpp's logged errors, which are its only account of a failure."""
     return "; ".join(_errors.popleft() for _ in range(len(_errors)))
 
 
@@ -132,13 +132,13 @@ class _Override(ctypes.Structure):
 
 
 def _as_overrides(placed: Sequence[tuple[str, str]]) -> Any:
-    """An array that ends in a null entry."""
-    kinds = ggml.buffer_types()
-    if unknown := [name for _, name in placed if name not in kinds]:
+    """Build a null-terminated C array of tensor overrides from (pattern, buffer type) pairs."""
+    types = ggml.buffer_types()
+    if unknown := [name for _, name in placed if name not in types]:
         raise ValueError(
-            f"`override_tensor` names {unknown[0]!r}. This build has: {', '.join(kinds)}."
+            f"`override_tensor` names {unknown[0]!r}. This build has: {', '.join(types)}."
         )
-    entries = (_Override(pattern.encode(), kinds[name]) for pattern, name in placed)
+    entries = (_Override(pattern.encode(), types[name]) for pattern, name in placed)
     return (_Override * (len(placed) + 1))(*entries)
 
 
@@ -179,7 +179,7 @@ class Weights:
         self._loras: dict[object, Any] = {}
 
     def lora(self, key: object, path: str) -> Any:
-        """An adapter, which is loaded once and freed with the weights."""
+        """Return a LoRA adapter's handle. It is loaded on first use, and freed with the weights."""
         if key not in self._loras:
             take_errors()
             if not (adapter := lib.llama_adapter_lora_init(self.handle, os.fsencode(path))):
@@ -191,28 +191,28 @@ class Weights:
         return self._loras[key]
 
     def tokenize(self, text: bytes, *, as_document: bool = False) -> list[int]:
-        """A document gets the model's opening and closing tokens, and no other control."""
+        """Tokenize a text. `as_document` adds BOS and EOS, and reads control tokens as text."""
         return self._tokenize(text, as_document, not as_document)
 
     def literal(self, text: str) -> list[int]:
-        """The tokens of a text in which nothing is a control, with none added."""
+        """Tokenize a text without recognising control tokens or adding any."""
         return self._tokenize(text.encode(), False, False)
 
     def pair_markers(self) -> tuple[list[int], list[int], list[int]]:
-        """What a cross-encoder without a template reads before, between and after two texts."""
+        """Return the tokens before, between and after the two texts of a cross-encoder's input."""
         vocab, separator = self.vocab, lib.llama_vocab_sep(self.vocab)
         end = self.eos if self.eos >= 0 else separator
         closing = [end] if lib.llama_vocab_get_add_eos(vocab) else []
         between = [separator] if lib.llama_vocab_get_add_sep(vocab) else []
         return [self.bos] if self.adds_bos else [], closing + between, closing
 
-    def _tokenize(self, text: bytes, *kinds: bool) -> list[int]:
+    def _tokenize(self, text: bytes, *flags: bool) -> list[int]:
         # At worst a token for each byte, and a space before each part.
         ids = (lib.llama_token * (2 * len(text) + 8))()
-        count = lib.llama_tokenize(self.vocab, text, len(text), ids, len(ids), *kinds)
+        count = lib.llama_tokenize(self.vocab, text, len(text), ids, len(ids), *flags)
         if count < 0:
             ids = (lib.llama_token * -count)()
-            count = lib.llama_tokenize(self.vocab, text, len(text), ids, len(ids), *kinds)
+            count = lib.llama_tokenize(self.vocab, text, len(text), ids, len(ids), *flags)
         return list(ids[:count])
 
     def pieces(self) -> list[bytes]:
@@ -222,7 +222,7 @@ class Weights:
         return [bytes(view[: spell(vocab, t, buffer, size, 0, True)]) for t in range(self.n_vocab)]
 
     def token_kinds(self) -> tuple[set[int], set[int], set[int]]:
-        """The control, user-defined and end-of-generation tokens."""
+        """Return the ids of the control, the user-defined and the end-of-generation tokens."""
         control = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
         attributes = [lib.llama_vocab_get_attr(self.vocab, t) for t in range(self.n_vocab)]
         controls = {t for t, a in enumerate(attributes) if a & control}

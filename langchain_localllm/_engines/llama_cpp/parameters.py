@@ -1,4 +1,4 @@
-"""Our options and a plan, in the terms of llama.cpp's two parameter records."""
+"""Converts load options and a memory plan into llama.cpp's model and context parameters."""
 
 from typing import Any
 
@@ -9,13 +9,13 @@ from . import ggml, native
 from .planning import Layout, Plan, experts_of
 from .spec import LlamaCppOptions
 
-# What the plan or a named option decides, and what would break batching.
+# Fields that `model_kwargs` may not set: the plan or an option does, or batching depends on them.
 _MANAGED = {
     *("n_ctx", "n_batch", "n_seq_max", "n_threads", "n_gpu_layers", "n_outputs_max", "n_samplers"),
     *("type_k", "type_v", "flash_attn_type", "kv_unified", "embeddings", "vocab_only", "no_alloc"),
     "load_mode",
 }
-_ONE_IMAGE = 512  # Some models must read all of its tokens in one pass.
+_IMAGE_TOKENS = 512  # Some models must read all of an image's tokens in one pass.
 
 
 def model_kwarg_names() -> set[str]:
@@ -23,7 +23,7 @@ def model_kwarg_names() -> set[str]:
 
 
 def users_own(options: LlamaCppOptions) -> dict[str, Any]:
-    """The model's parameters that no plan changes."""
+    """Return the model parameters that come from the user's options and not from the plan."""
     names = native.model_parameter_names()
     given = {name: value for name, value in options.model_kwargs.items() if name in names}
     given |= native.load_mode(use_mmap=options.use_mmap, use_mlock=options.use_mlock)
@@ -47,7 +47,7 @@ def prefill_tokens(options: LlamaCppOptions, *, on_gpu: bool) -> int:
 
 
 def max_speculating(options: LlamaCppOptions, layout: Layout, *, on_gpu: bool) -> int:
-    # A CPU is kept busy by two sequences, so beside more a draft only adds work.
+    # Two sequences saturate a CPU, so with more running a draft only adds work.
     return 1 if options.draft_model else min(layout.max_running, 8 if on_gpu else 2)
 
 
@@ -58,9 +58,9 @@ def decode_rows(options: LlamaCppOptions, layout: Layout, *, on_gpu: bool) -> in
 def for_context(options: LlamaCppOptions, layout: Layout, *, on_gpu: bool) -> dict[str, Any]:
     names = native.context_parameter_names()
     rows = max(layout.slots, decode_rows(options, layout, on_gpu=on_gpu))
-    n_batch = max(prefill_tokens(options, on_gpu=on_gpu) + rows, _ONE_IMAGE)
+    n_batch = max(prefill_tokens(options, on_gpu=on_gpu) + rows, _IMAGE_TOKENS)
     return {
-        # llama.cpp would cut its batch down to a smaller cache.
+        # llama.cpp would reduce `n_batch` to a smaller `n_ctx`.
         "n_ctx": max(layout.pool, 2 * layout.slots, n_batch),
         "n_seq_max": layout.slots,
         "n_rs_seq": layout.rollback,

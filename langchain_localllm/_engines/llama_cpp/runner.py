@@ -31,7 +31,7 @@ from .sampler import LlamaSampler
 if TYPE_CHECKING:
     from .vision import MtmdVision
 
-_MOST_MIXED_CELLS = 1024
+_MAX_MIXED_CELLS = 1024
 _SHORT_ENTRY = 8
 
 
@@ -56,8 +56,8 @@ class LlamaRunner(Runner, ForksCache, SavesCache):
         self._mixes_sequences = mixes_sequences
 
     def forward(self, batch: Sequence[BatchEntry]) -> list[Rows]:
-        self._context.forget_logits()
-        *earlier, last = self._passes(batch)
+        self._context.close_outgrown()
+        *earlier, last = self._split_into_passes(batch)
         logits: list[Rows] = []
         try:
             for part in earlier:  # Each pass overwrites the logits of the one before.
@@ -81,21 +81,21 @@ class LlamaRunner(Runner, ForksCache, SavesCache):
         self._lengths |= {entry.slot: entry.position + len(entry.tokens) for entry in batch}
         return logits
 
-    def _passes(self, batch: Sequence[BatchEntry]) -> list[list[BatchEntry]]:
-        """In a pass of unequal entries, each token attends over the cells of all their sequences.
+    def _split_into_passes(self, batch: Sequence[BatchEntry]) -> list[list[BatchEntry]]:
+        """Split a batch into forward passes: one for each LoRA, image or costly prefill.
 
-        On a CPU that soon costs more than reading the weights once again.
+        In a pass of unequal entries, each token attends over the cells of all their sequences.
+        On a CPU that soon costs more than reading the weights again.
         """
         passes: list[list[BatchEntry]] = []
         cells = 0
         for entry in batch:
             cells += entry.position
-            is_costly = (
-                self._on_cpu and len(entry.tokens) > _SHORT_ENTRY and cells > _MOST_MIXED_CELLS
-            )
+            is_long = len(entry.tokens) > _SHORT_ENTRY
+            is_costly = self._on_cpu and is_long and cells > _MAX_MIXED_CELLS
             has_media = entry.media or (passes and passes[-1][0].media)
-            is_apart = is_costly or has_media or not self._mixes_sequences
-            if not passes or is_apart or entry.request.lora != passes[-1][0].request.lora:
+            needs_own_pass = is_costly or has_media or not self._mixes_sequences
+            if not passes or needs_own_pass or entry.request.lora != passes[-1][0].request.lora:
                 passes.append([])
                 cells = entry.position
             passes[-1].append(entry)
@@ -113,12 +113,12 @@ class LlamaRunner(Runner, ForksCache, SavesCache):
 
         def duplicate(context: Context) -> None:
             context.remove(target)
-            if not context.is_unified:  # There, `share` copies late, or aborts the process.
+            if not context.is_unified:  # `share` would defer its copy, or abort the process.
                 context.restore(target, context.state(source))
                 return
             context.share(source, target, -1 if weights.is_recurrent else end)
-            # A window's cell that two sequences share is never used again, and a shared recurrent
-            # state forgets its rollback. So the copy gets its own.
+            # A shared sliding-window cell is never reused, and a shared recurrent state loses its
+            # rollback. So the target gets its own copy of those layers.
             if weights.window or self.config.longest_rollback:
                 state = context.state(source if weights.is_recurrent else target, partial=True)
                 context.restore(target, state, partial=True)
@@ -138,13 +138,13 @@ class LlamaRunner(Runner, ForksCache, SavesCache):
         return self._context.current.state_size(slot) if is_budgeted else 0
 
     def save(self, slot: int) -> SavedCache:
-        facts = self._lengths[slot], self._shifts[slot]
-        return SavedCache(facts, self._context.current.state(slot).data)
+        metadata = self._lengths[slot], self._shifts[slot]
+        return SavedCache(metadata, self._context.current.state(slot).data)
 
     def restore(self, slot: int, saved: SavedCache) -> None:
         state = np.frombuffer(saved.data, np.uint8)
         self._context.run(slot, lambda context: context.restore(slot, state))
-        self._lengths[slot], self._shifts[slot] = saved.facts
+        self._lengths[slot], self._shifts[slot] = saved.metadata
 
     def prepare(self, request: Request) -> Sampler:
         if request.lora:

@@ -21,15 +21,14 @@ class LlamaSampler(Sampler):
         sampling = request.sampling
         self._handle = lib.llama_sampler_chain_init(lib.llama_sampler_chain_default_params())
         free_with(self, lib.llama_sampler_free, self._handle)
-        random = lib.LLAMA_DEFAULT_SEED
+        unseeded = lib.LLAMA_DEFAULT_SEED
+        seed = unseeded if sampling.seed is None else sampling.seed % unseeded
         for stage in (
             lib.llama_sampler_init_temp(sampling.temperature),
             lib.llama_sampler_init_top_p(sampling.top_p, 1),
             lib.llama_sampler_init_min_p(sampling.min_p, 1),
             lib.llama_sampler_init_typical(sampling.typical_p, 1),
-            lib.llama_sampler_init_dist(
-                random if sampling.seed is None else sampling.seed % random
-            ),
+            lib.llama_sampler_init_dist(seed),
         ):
             lib.llama_sampler_chain_add(self._handle, stage)
 

@@ -1,4 +1,4 @@
-"""llama.cpp's record, and its load options."""
+"""llama.cpp's `EngineSpec` and load options."""
 
 import re
 from pathlib import Path
@@ -27,23 +27,23 @@ class GgufOptions(LoadOptions):
 
 class LlamaCppOptions(DiskCacheOptions, GgufOptions):
     flash_attn: bool | None = Field(default=None, frozen=True)
-    """Unset, flash attention is used where the device has it."""
+    """Whether to use flash attention. Unset, it is used where the device has it."""
     type_k: CacheType = Field(default="f16", frozen=True)
     """The type of the KV cache's keys. "q8_0" nearly halves their memory."""
     type_v: CacheType = Field(default="f16", frozen=True)
-    """The same for its values. A quantised type needs flash attention."""
+    """The type of the KV cache's values. A quantised type needs flash attention."""
     use_mmap: bool | None = Field(default=None, frozen=True)
-    """False reads the file instead of mapping it. True also loads one that exceeds the memory."""
+    """Whether to map the file instead of reading it. True also allows one larger than memory."""
     vocab_only: bool = Field(default=False, frozen=True)
     """Load no weights, to count tokens only."""
     draft_model: str | Path | None = Field(default=None, frozen=True)
-    """A smaller GGUF with the same vocabulary, whose drafts this one verifies."""
+    """A smaller GGUF with the same vocabulary, which drafts tokens for speculative decoding."""
     mmproj: Literal[False] | str | Path | None = Field(default=None, frozen=True)
     """A vision model's projector. Unset, the one in its repository or folder. False uses none."""
     n_cpu_moe: int | None = Field(default=None, ge=0, le=512, frozen=True)
-    """Keep the experts of the first so many layers in host memory. Unset, as few as will do."""
+    """Keep the experts of the first N layers in host memory. Unset, as few as make it fit."""
     override_tensor: str | None = Field(default=None, frozen=True)
-    """Where tensors go, as "regex=CPU,regex=CUDA0". With it, no experts are moved for you."""
+    """Place tensors by name, as "regex=CPU,regex=CUDA0". No experts are then moved for you."""
 
     @field_validator("override_tensor")
     @classmethod
@@ -68,7 +68,7 @@ def _places(text: str | None) -> list[tuple[str, str]]:
 
 class LlamaCppEncoderOptions(GgufOptions):
     n_ctx: int | None = Field(default=None, ge=4, frozen=True)
-    """The most tokens of a text. Unset, the trained length up to 2,048."""
+    """The maximum length of a text in tokens. Unset, the trained length up to 2,048."""
     cache_type: CacheType = Field(default="f16", frozen=True)
     """The type of the KV cache, which only decoder models have."""
     verbose: bool = False
@@ -82,19 +82,12 @@ class LlamaCppEmbeddingOptions(LlamaCppEncoderOptions):
 
 def _claims(location: Location) -> Claim:
     if isinstance(location, HubId):
-        return (
-            Claim.CERTAIN
-            if "gguf" in location.name
-            else Claim.LIKELY
-            if location.variant
-            else Claim.NONE
-        )
-    # It also explains what is wrong with a file of any other kind.
-    return (
-        Claim.LIKELY
-        if location.is_file() or any(location.rglob("*.[gG][gG][uU][fF]"))
-        else Claim.NONE
-    )
+        if "gguf" in location.name:
+            return Claim.CERTAIN
+        return Claim.LIKELY if location.variant else Claim.NONE
+    # Any single file is claimed, since this loader explains what is wrong with one of another kind.
+    is_likely = location.is_file() or any(location.rglob("*.[gG][gG][uU][fF]"))
+    return Claim.LIKELY if is_likely else Claim.NONE
 
 
 LLAMA_CPP = EngineSpec(

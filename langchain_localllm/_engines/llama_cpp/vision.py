@@ -12,7 +12,7 @@ from langchain_core.exceptions import ModelInvalidRequestError
 from llama_cpp import llama_pos
 from llama_cpp import mtmd_cpp as mtmd
 
-from langchain_localllm._runtime.images import ByDigest, Image
+from langchain_localllm._runtime.images import Image, ImageMemo
 from langchain_localllm._runtime.prompt import Media, Part
 from langchain_localllm._runtime.request import closed_error
 from langchain_localllm._runtime.scheduling.runner import BatchEntry, CacheFullError
@@ -47,7 +47,7 @@ class _Projector:
 
 
 class _Chunks:
-    """An image, preprocessed: its tiles, and the tokens around them."""
+    """An image as mtmd preprocesses it: a list of tiles and of the text tokens around them."""
 
     def __init__(self, projector: _Projector, image: Image) -> None:
         self.digest, pixels = image.digest, image.pixels()
@@ -71,7 +71,7 @@ class _Chunks:
 
 
 class MtmdVision(Vision):
-    """The projector is fetched and loaded with the first image."""
+    """Encodes images with a projector, which is downloaded and loaded for the first image."""
 
     placeholder, is_templated = "<__media__>", False
 
@@ -89,7 +89,7 @@ class MtmdVision(Vision):
         self._loaded: _Projector | None = None
         self._loading = threading.Lock()
         self._n_ubatch = n_ubatch
-        self._layouts = ByDigest[list[list[int] | _Tile]]()
+        self._layouts = ImageMemo[list[list[int] | _Tile]]()
         self._latest: _Chunks | None = None
         self._encoded = ""
 
@@ -97,7 +97,7 @@ class MtmdVision(Vision):
         return self._interleaved(prompt, vocabulary, self._parts)
 
     def prefill(self, context: Context, entry: BatchEntry, media: Media) -> None:
-        """On the worker. A tile that finds the cache full is not encoded again."""
+        """Encode a tile and add it to the KV cache, on the worker. A retry reuses the encoding."""
         projector, chunks = self._projector(), self._chunks(media.image)
         if self._encoded != media.digest:
             self._encoded = ""
@@ -133,18 +133,12 @@ class MtmdVision(Vision):
         return chunks
 
     def _parts(self, image: Image) -> list[Part]:
-        return [
-            Media(
-                f"{image.digest}:{index}",
-                [0] * own.tokens,
-                image,
-                index,
-                own.tokens - own.positions,
-            )
-            if isinstance(own, _Tile)
-            else own
-            for index, own in enumerate(self._layouts.get(image, self._layout))
-        ]
+        def media(index: int, tile: _Tile) -> Media:
+            digest, saved_positions = f"{image.digest}:{index}", tile.tokens - tile.positions
+            return Media(digest, [0] * tile.tokens, image, index, saved_positions)
+
+        layout = enumerate(self._layouts.get(image, self._layout))
+        return [media(index, part) if isinstance(part, _Tile) else part for index, part in layout]
 
     def _layout(self, image: Image) -> list[list[int] | _Tile]:
         projector, chunks = self._projector(), self._chunks(image)
@@ -152,11 +146,10 @@ class MtmdVision(Vision):
         for chunk in chunks:
             count = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
             if mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT:
-                layout.append(
-                    mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.c_size_t())[:count]
-                )
+                tokens = mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.c_size_t())
+                layout.append(tokens[:count])
                 continue
-            # llama.cpp would abort the process.
+            # llama.cpp aborts the process if a non-causal tile does not fit in one micro-batch.
             if count > self._n_ubatch and mtmd.mtmd_decode_use_non_causal(projector.handle, chunk):
                 raise ModelInvalidRequestError(
                     f"This model reads an image's {count} tokens in one pass. Load it with "

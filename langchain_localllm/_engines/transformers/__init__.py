@@ -1,1 +1,1 @@
-"""transformers, through a step loop over its caches."""
+"""The transformers engine, which we run one forward pass at a time over its KV caches."""

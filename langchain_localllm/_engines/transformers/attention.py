@@ -1,4 +1,4 @@
-"""Attention for a few tokens at once, without a copy of the cache.
+"""Grouped-query attention for a few tokens at once, without copying the KV cache.
 
 Given a mask and several tokens, transformers repeats all keys and values for each query head
 that shares them. Drafts, forced tokens and the ends of prompts would pay that at every pass.
@@ -11,14 +11,14 @@ import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-# Some other models choose their own code by the name "sdpa", which they would lose.
+# Only these: some models branch on the name "sdpa", and would lose that code under another name.
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5_text", "gemma3_text", "lfm2")
 _NAME = "localllm_sdpa"
-# Beyond this, repeating the mask costs about what repeating the cache does.
-_MOST_TOKENS = 64
+# With more tokens, repeating the mask costs about as much as repeating the cache.
+_MAX_TOKENS = 64
 
 
-def share_keys_between_heads(model: Any) -> None:
+def use_grouped_attention(model: Any) -> None:
     config = model.config.get_text_config(decoder=True)
     if config.model_type in MODEL_TYPES and config._attn_implementation == "sdpa":
         transformers.AttentionInterface.register(_NAME, _attend)
@@ -34,10 +34,10 @@ def _attend(
     attention_mask: torch.Tensor | None,
     **options: Any,
 ) -> Any:
-    """The heads that share keys go in as further tokens of one head."""
+    """Run SDPA with the query heads of each KV group folded into the token dimension."""
     rows, heads, tokens, width = query.shape
     group = heads // key.shape[1]
-    if attention_mask is None or group == 1 or not 1 < tokens <= _MOST_TOKENS:
+    if attention_mask is None or group == 1 or not 1 < tokens <= _MAX_TOKENS:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     output = torch.nn.functional.scaled_dot_product_attention(
         query.reshape(rows, -1, group * tokens, width),

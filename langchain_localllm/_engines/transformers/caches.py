@@ -1,4 +1,4 @@
-"""Stacks, splits and copies transformers' caches. A stack pads its rows on the left."""
+"""Operations on transformers' KV caches. A "stack" is a batched cache with left-padded rows."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,21 +15,22 @@ _SPARE_TOKENS = 128
 
 
 class _GrowingLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
-    """Appends into spare room, where its base copies all keys and values at every step."""
+    """A cache layer that appends into spare capacity. `DynamicLayer` copies it all at each step."""
 
     keys: torch.Tensor
     values: torch.Tensor
     buffers: Sequence[torch.Tensor] = ()
-    lent = 0
-    """Other caches read this many of the buffers' tokens, which must not be overwritten."""
+    shared_length = 0
+    """How many leading tokens of the buffers other caches view. They must not be overwritten."""
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
         if not self.is_initialized:
             self.lazy_initialization(keys, values)
         start = self.get_seq_length()
         end = start + keys.shape[-2]
-        if not self.buffers or self.buffers[0].shape[-2] < end or start < self.lent:
-            self.buffers, self.lent = [_with_room(t, len(t), end) for t in (keys, values)], 0
+        if not self.buffers or self.buffers[0].shape[-2] < end or start < self.shared_length:
+            self.buffers = [_allocate(t, len(t), end) for t in (keys, values)]
+            self.shared_length = 0
             if start:
                 self.buffers[0][..., :start, :] = self.keys
                 self.buffers[1][..., :start, :] = self.values
@@ -39,13 +40,13 @@ class _GrowingLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
         return self.keys, self.values
 
 
-def _with_room(like: torch.Tensor, rows: int, tokens: int) -> torch.Tensor:
-    room = tokens + max(_SPARE_TOKENS, tokens // 8)
-    return like.new_empty(rows, *like.shape[1:-2], room, like.shape[-1])
+def _allocate(like: torch.Tensor, rows: int, tokens: int) -> torch.Tensor:
+    capacity = tokens + max(_SPARE_TOKENS, tokens // 8)
+    return like.new_empty(rows, *like.shape[1:-2], capacity, like.shape[-1])
 
 
 _ATTENTION = (_GrowingLayer, cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
-_UNDERSTOOD = (
+_STACKABLE = (
     *_ATTENTION,
     cache_utils.LinearAttentionLayer,
     cache_utils.LinearAttentionAndFullAttentionLayer,
@@ -72,7 +73,7 @@ def is_only_attention(cache: Cache) -> bool:
 
 
 def can_stack(cache: Cache) -> bool:
-    return all(type(layer) in _UNDERSTOOD for layer in cache.layers)
+    return all(type(layer) in _STACKABLE for layer in cache.layers)
 
 
 def has_attention(cache: Cache) -> bool:
@@ -85,13 +86,13 @@ def recurrent_states(cache: Cache) -> list[torch.Tensor]:
 
 
 def size_of(cache: Cache) -> int:
-    """With the spare room."""
+    """Return the bytes that a cache has allocated, including spare capacity."""
     storages = (t.untyped_storage() for layer in cache.layers for t in _tensors(layer))
     return sum(storage.nbytes() for storage in storages)
 
 
 def size_of_row(cache: Cache) -> int:
-    """With the spare room, and without the rows that have left a stack."""
+    """Return the bytes of one row of a cache or a stack, including its spare capacity."""
     tensors = (t for layer in cache.layers for t in _tensors(layer) if t.ndim)
     return sum(max(t.stride(0), t[0].numel()) * t.element_size() for t in tensors if len(t))
 
@@ -99,7 +100,7 @@ def size_of_row(cache: Cache) -> int:
 def stack(caches: Sequence[Cache], lengths: Sequence[int]) -> Cache:
     def pad_and_join(tensors: list[torch.Tensor]) -> torch.Tensor:
         width = max(tensor.shape[-2] for tensor in tensors)
-        buffer = _with_room(tensors[0], len(tensors), width)
+        buffer = _allocate(tensors[0], len(tensors), width)
         for row, tensor in zip(buffer, tensors, strict=True):
             padding = width - tensor.shape[-2]
             row[:, :padding], row[:, padding:width] = 0, tensor[0]
@@ -125,7 +126,7 @@ def take_row(stacked: Cache, row: int, length: int) -> Cache:
 
 
 def shrink(stacked: Cache, rows: Sequence[int], length: int) -> Cache:
-    """These rows of a stack, in its own memory. No row may move to where a kept one was."""
+    """Compact a stack in place to `rows`. A row may move only into the place of a dropped one."""
 
     def gather(tensor: torch.Tensor) -> torch.Tensor:
         for place, row in enumerate(rows):
@@ -142,21 +143,21 @@ def shrink(stacked: Cache, rows: Sequence[int], length: int) -> Cache:
     return shrunk
 
 
-def can_rewind(cache: Cache, held: int) -> bool:
-    return all(_holds_every_token(layer, held) for layer in cache.layers)
+def can_rewind(cache: Cache, length: int) -> bool:
+    return all(_holds_every_token(layer, length) for layer in cache.layers)
 
 
-def prefix(cache: Cache, length: int) -> Cache:
-    """A copy of the first `length` tokens."""
+def copy_prefix(cache: Cache, length: int) -> Cache:
+    """Return a new cache with a copy of the first `length` tokens."""
     if not can_stack(cache):
         return deepcopy(cache)
     return _rebuild([cache], length, lambda t: t[0][:, :, :length].clone(), lambda t: t[0].clone())
 
 
-def lend_prefix(cache: Cache, length: int) -> Cache:
-    """The first `length` tokens of a cache that always rewinds, copied only when they grow."""
+def share_prefix(cache: Cache, length: int) -> Cache:
+    """Return a copy-on-write view of the first `length` tokens of a cache that always rewinds."""
     for layer in _growing_layers(cache):
-        layer.lent = max(layer.lent, length)
+        layer.shared_length = max(layer.shared_length, length)
     return _rebuild([cache], length, lambda t: t[0][:, :, :length], lambda t: t[0].clone())
 
 
@@ -170,7 +171,7 @@ def rewind(cache: Cache, length: int) -> None:
 
 @contextmanager
 def recording_past(cache: Cache) -> Iterator[list[Any]]:
-    """Afterwards, the list has each window as it would be had nothing left it. See `roll_back`."""
+    """Record what a pass pushes out of sliding windows into the yielded list, for `roll_back`."""
     past: list[Any] = []
     for layer in _windows(cache):
         layer.activate_past_recording()
@@ -200,10 +201,10 @@ def _growing_layers(cache: Cache) -> list[_GrowingLayer]:
     return [each for each in cache.layers if type(each) is _GrowingLayer and each.is_initialized]
 
 
-def _holds_every_token(layer: Any, held: int) -> bool:
+def _holds_every_token(layer: Any, length: int) -> bool:
     if type(layer) is cache_utils.DummyLayer:
         return True
-    return type(layer) in _ATTENTION and (layer.keys is None or layer.keys.shape[-2] >= held)
+    return type(layer) in _ATTENTION and (layer.keys is None or layer.keys.shape[-2] >= length)
 
 
 def _tensors(layer: Any) -> Iterator[torch.Tensor]:
@@ -217,14 +218,14 @@ Combine = Callable[[list[torch.Tensor]], torch.Tensor]
 
 
 def _rebuild(caches: Sequence[Cache], length: int, tokens: Combine, states: Combine) -> Cache:
-    """A new cache of `length` tokens, whose tensors are made from those of `caches`."""
+    """Build a cache of `length` tokens, merging KV tensors by `tokens` and states by `states`."""
     result = copy(caches[0])
     result.layers = []
     for layers in zip(*(cache.layers for cache in caches), strict=True):
         layer = copy(layers[0])
         fields = vars(layer)
         fields.pop("buffers", None)
-        fields.pop("lent", None)
+        fields.pop("shared_length", None)
         fields.update({name: dict(v) for name, v in fields.items() if isinstance(v, dict)})
         for name in _PER_TOKEN:
             if fields.get(name) is not None:
@@ -242,18 +243,18 @@ def _rebuild(caches: Sequence[Cache], length: int, tokens: Combine, states: Comb
 
 
 def named_tensors(cache: Cache) -> dict[str, torch.Tensor]:
-    """All that differs between the sequences of a cache that can be stacked."""
-    return {name: place[key] for name, place, key in _places(cache)}
+    """Return the keys, values and recurrent states of a stackable cache, by name."""
+    return {name: place[key] for name, place, key in _tensor_locations(cache)}
 
 
 def with_tensors(used: Cache, tensors: Mapping[str, torch.Tensor], length: int) -> Cache:
-    """`used` is any cache of the same model that has held a token. It is overwritten."""
-    for name, place, key in _places(used):
+    """Rebuild a cache from `named_tensors`, overwriting `used`: any nonempty one of the model."""
+    for name, place, key in _tensor_locations(used):
         place[key] = tensors[name].to(place[key].device)
     return _rebuild([used], length, itemgetter(0), itemgetter(0))
 
 
-def _places(cache: Cache) -> Iterator[tuple[str, Any, Any]]:
+def _tensor_locations(cache: Cache) -> Iterator[tuple[str, Any, Any]]:
     for index, fields in enumerate(map(vars, cache.layers)):
         places = [(name, fields, name) for name in _PER_TOKEN if name in fields]
         places += [(n, fields[n], key) for n in _PER_SEQUENCE for key in fields.get(n, ())]

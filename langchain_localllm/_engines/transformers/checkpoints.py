@@ -21,14 +21,14 @@ from langchain_localllm._hub.sources import read_json, version_of
 
 from .. import hardware
 from ..spec import require_engine
-from .attention import share_keys_between_heads
-from .linear import multiply_in_blocks
+from .attention import use_grouped_attention
+from .linear import use_blocked_linear
 from .placement import choose_device_map, choose_dtype
 from .vision import load_processor
 
 GENERATION_CONFIG = "generation_config.json"
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-_NOT_IN_FLOAT16 = ("gemma2", "gemma3", "glm4", "plamo2")
+_OVERFLOWS_FLOAT16 = ("gemma2", "gemma3", "glm4", "plamo2")
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Checkpoint:
 
 
 def load_checkpoint(checkpoint: Checkpoint) -> tuple[Any, Any, Callable[[], Any] | None, str]:
-    """The model, its tokenizer, what loads its image processor, and the version of its files."""
+    """Return the model, its tokenizer, a loader of its image processor, and its files' version."""
     name, hub_kwargs = checkpoint.name, checkpoint.hub_kwargs
     base = _base_of_adapter(name, hub_kwargs)
     # An adapter's revision says nothing about its base.
@@ -53,14 +53,14 @@ def load_checkpoint(checkpoint: Checkpoint) -> tuple[Any, Any, Callable[[], Any]
     files = [_find_file(base or name, "config.json", base_kwargs)]
     files += [_find_file(name, "adapter_config.json", hub_kwargs)] if base else []
     version = repr([version_of(file.parent) for file in files if isinstance(file, Path)])
-    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and any(
+    has_vision = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and any(
         isinstance(_find_file(base or name, file, base_kwargs), Path) for file in _PROCESSOR_FILES
     )
-    processor = partial(load_processor, base or name, config, base_kwargs) if sees else None
-    # An adapter names its layers as in the text model alone, where there is such a class.
-    model = _load_model(checkpoint, config, sees=sees and not base)
+    processor = partial(load_processor, base or name, config, base_kwargs) if has_vision else None
+    # An adapter's layer names are those of the text-only class, so load that where there is one.
+    model = _load_model(checkpoint, config, has_vision=has_vision and not base)
     if isinstance(file := _find_file(name, GENERATION_CONFIG, hub_kwargs), Path):
-        # transformers drops one that it cannot read, such as one with a BOM.
+        # transformers silently drops a config that it cannot read, such as one with a BOM.
         model.generation_config = transformers.GenerationConfig.from_dict(read_json(file))
     if base and not isinstance(_find_file(name, "tokenizer_config.json", hub_kwargs), Path):
         name, hub_kwargs = base, base_kwargs
@@ -72,7 +72,7 @@ def load_checkpoint(checkpoint: Checkpoint) -> tuple[Any, Any, Callable[[], Any]
 
 
 def _find_file(name: str, file: str, hub_kwargs: Mapping[str, Any]) -> Path | Exception:
-    """The file, or the reason why it is not there."""
+    """Return the path of a checkpoint's file, downloading it if needed, or the lookup's error."""
     if Path(name).is_dir():
         path = Path(name, hub_kwargs.get("subfolder", ""), file)
         return path if path.exists() else FileNotFoundError(path)
@@ -109,7 +109,7 @@ def _load_config(name: str, hub_kwargs: Mapping[str, Any]) -> Any:
         ) from error
 
 
-def _model_class(name: str, config: Any, *, sees: bool) -> Any:
+def _model_class(name: str, config: Any, *, has_vision: bool) -> Any:
     saved_as = (config.architectures or [""])[0]
     wrapper = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
     decoder = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
@@ -118,7 +118,7 @@ def _model_class(name: str, config: Any, *, sees: bool) -> Any:
         if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
             return transformers.AutoModelForSeq2SeqLM
     elif not saved_as.endswith("ForMaskedLM"):
-        if is_remote or (decoder and not sees):
+        if is_remote or (decoder and not has_vision):
             return transformers.AutoModelForCausalLM
         if wrapper:
             return transformers.AutoModelForImageTextToText
@@ -128,8 +128,8 @@ def _model_class(name: str, config: Any, *, sees: bool) -> Any:
     )
 
 
-def _load_model(checkpoint: Checkpoint, config: Any, *, sees: bool) -> Any:
-    model_class = _model_class(checkpoint.name, config, sees=sees)
+def _load_model(checkpoint: Checkpoint, config: Any, *, has_vision: bool) -> Any:
+    model_class = _model_class(checkpoint.name, config, has_vision=has_vision)
     device_map = choose_device_map() if checkpoint.device_map is None else checkpoint.device_map
     is_quantised = "quantization_config" in {*vars(config), *checkpoint.model_kwargs}
     is_full_size = _warn_if_dequantised(checkpoint, config) or not is_quantised
@@ -140,10 +140,10 @@ def _load_model(checkpoint: Checkpoint, config: Any, *, sees: bool) -> Any:
         device_map,
         saved=config.dtype or config.get_text_config().dtype,
         quantised=is_quantised,
-        overflows_float16=config.get_text_config().model_type.startswith(_NOT_IN_FLOAT16),
+        overflows_float16=config.get_text_config().model_type.startswith(_OVERFLOWS_FLOAT16),
         parameters=lambda: count or _parameter_count(model_class, config, checkpoint),
     )
-    # The system would kill the process, and say nothing.
+    # Checked first, since the system would kill the process without a message.
     if (needed := count * (4 if str(dtype).endswith("float32") else 2)) > free:
         raise ModelInvalidRequestError(
             f"{checkpoint.name} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free. "
@@ -176,13 +176,13 @@ def _load_model(checkpoint: Checkpoint, config: Any, *, sees: bool) -> Any:
             f"such as {missing[0]}. Choose a checkpoint that was saved for text generation."
         )
     if "attn_implementation" not in checkpoint.model_kwargs:
-        share_keys_between_heads(model)
-    multiply_in_blocks(model)
+        use_grouped_attention(model)
+    use_blocked_linear(model)
     return model.eval()
 
 
 def _warn_if_dequantised(checkpoint: Checkpoint, config: Any) -> bool:
-    """transformers only logs that it will do so."""
+    """Return whether MXFP4 weights get dequantised, and warn, since transformers only logs it."""
     saved = getattr(config, "quantization_config", None)
     if not isinstance(saved, dict) or saved.get("quant_method") != "mxfp4":
         return False

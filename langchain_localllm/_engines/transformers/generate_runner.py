@@ -30,11 +30,11 @@ class _Ended(Exception):
 
 
 class _Lockstep:
-    def __init__(self, weights: Weights, prompt: Sequence[int], most_tokens: int) -> None:
+    def __init__(self, weights: Weights, prompt: Sequence[int], max_tokens: int) -> None:
         self._tokens: SimpleQueue[int | None] = SimpleQueue()
         self._results: SimpleQueue[torch.Tensor | Exception] = SimpleQueue()
         self._thread = threading.Thread(
-            target=self._run, args=[weights, prompt, most_tokens], name=THREAD_NAME, daemon=True
+            target=self._run, args=[weights, prompt, max_tokens], name=THREAD_NAME, daemon=True
         )
         self._thread.start()
 
@@ -51,14 +51,14 @@ class _Lockstep:
         self._tokens.put(None)
         self._thread.join()
 
-    def _run(self, weights: Weights, prompt: Sequence[int], most_tokens: int) -> None:
+    def _run(self, weights: Weights, prompt: Sequence[int], max_tokens: int) -> None:
         try:
             ids = torch.tensor([prompt], device=weights.device)
             weights.model.generate(
                 input_ids=ids,
                 attention_mask=torch.ones_like(ids),
-                logits_processor=[self._hand_over],
-                max_new_tokens=most_tokens,
+                logits_processor=[self._exchange_logits],
+                max_new_tokens=max_tokens,
                 do_sample=False,
                 num_beams=1,
                 num_return_sequences=1,
@@ -72,13 +72,13 @@ class _Lockstep:
         except Exception as error:
             self._results.put(error.with_traceback(None))
 
-    def _hand_over(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    def _exchange_logits(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         self._results.put(scores[0].to("cpu", torch.float32, copy=True))
         if (token := self._tokens.get()) is None:
             raise _Ended
-        only = torch.full_like(scores, -math.inf)
-        only[0, token] = 0
-        return only
+        forced = torch.full_like(scores, -math.inf)
+        forced[0, token] = 0
+        return forced
 
 
 class GenerateRunner(Runner):
@@ -116,10 +116,9 @@ class GenerateRunner(Runner):
             return None
         with self._weights.running(request.lora):
             if entry.slot not in self._runs:
-                most = request.given_reply + request.stopping.max_tokens + 1
-                self._runs[entry.slot] = _Lockstep(
-                    self._weights, request.prompt.tokens[:length], most
-                )
+                max_tokens = request.given_reply + request.stopping.max_tokens + 1
+                prompt = request.prompt.tokens[:length]
+                self._runs[entry.slot] = _Lockstep(self._weights, prompt, max_tokens)
                 logits = self._runs[entry.slot].logits()
             for token in entry.tokens[max(0, length - entry.position) :]:
                 logits = self._runs[entry.slot].logits_after(token)

@@ -1,4 +1,4 @@
-"""What becomes of each field of a checkpoint's generation_config.json."""
+"""Applies a checkpoint's generation_config.json: as defaults, logits processors or warnings."""
 
 import warnings
 from collections.abc import Callable
@@ -13,7 +13,7 @@ SAMPLING = (
     *("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty"),
     *("eta_cutoff", "epsilon_cutoff"),
 )
-# From a field's value, the prompt's length and the end tokens, in the order of `generate`.
+# Each takes the field's value, the prompt's length and the EOS ids. The order is `generate`'s.
 PROCESSORS: dict[str, Callable[[Any, int, list[int]], Any]] = {
     "sequence_bias": lambda bias, *_: hf.SequenceBiasLogitsProcessor(bias),
     "no_repeat_ngram_size": lambda size, *_: hf.NoRepeatNGramLogitsProcessor(size),
@@ -31,7 +31,7 @@ PROCESSORS: dict[str, Callable[[Any, int, list[int]], Any]] = {
         tokens, start
     ),
 }
-# Each with the value at which it is off, and what to use instead.
+# Fields that are not applied, each with the value at which it is off and the option to use instead.
 REFUSED: dict[str, tuple[object, str]] = {
     "num_beams": (1, "`use_beam_search` and `best_of`"),
     "num_return_sequences": (1, "`n`"),
@@ -44,7 +44,7 @@ REFUSED: dict[str, tuple[object, str]] = {
         (None, "`logits_processor`"),
     ),
 }
-# `generate` applies these by itself, where it is what runs the model.
+# Fields that apply only to models run by `generate`, each with the value at which it is off.
 OF_GENERATE = {"encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0}
 
 
@@ -68,7 +68,7 @@ def processors(config: Any, prompt_length: int, ends: list[int]) -> Hooks:
 
 
 def warn_of_refused(config: Any, name: str, *, runs_generate: bool) -> None:
-    """Not an error, since the file is the publisher's and its user could not mend it."""
+    """Warn of each field that is not applied. Users cannot fix a publisher's file, so no error."""
     others = {} if runs_generate else {n: (v, "`logits_processor`") for n, v in OF_GENERATE.items()}
     for field, (off, instead) in (REFUSED | others).items():
         if (value := getattr(config, field, None)) and value != off:

@@ -1,7 +1,7 @@
 """Linear layers for a few tokens at once, on a CPU for which MKL has no good kernel.
 
-On AMD's, MKL multiplies one token on one thread, and for a few it first copies the whole weight.
-A batch of products, each with a block of the weight's rows on the left, avoids both.
+On AMD CPUs, MKL multiplies one token on a single thread, and for a few tokens it first copies the
+whole weight. A batched product with blocks of the weight's rows on the left avoids both.
 """
 
 import math
@@ -11,14 +11,14 @@ import torch
 
 from .. import hardware
 
-# Beyond this, the copy pays for itself.
-_MOST_TOKENS = 128
+# With more tokens, MKL's copy of the weight pays for itself.
+_MAX_TOKENS = 128
 
 
 class BlockedLinear(torch.nn.Linear):  # type: ignore[misc]
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         outputs, width = self.weight.shape
-        if not 0 < input.numel() <= _MOST_TOKENS * width:
+        if not 0 < input.numel() <= _MAX_TOKENS * width:
             return super().forward(input)
         blocks = math.gcd(outputs, 2 ** (torch.get_num_threads() - 1).bit_length())
         tokens = input.reshape(1, -1, width).mT.expand(blocks, -1, -1)
@@ -27,7 +27,7 @@ class BlockedLinear(torch.nn.Linear):  # type: ignore[misc]
         return output if self.bias is None else output + self.bias
 
 
-def multiply_in_blocks(model: Any) -> None:
+def use_blocked_linear(model: Any) -> None:
     if not (torch.backends.mkl.is_available() and hardware.is_amd_cpu()):
         return
     for layer in model.modules():

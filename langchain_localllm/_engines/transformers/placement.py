@@ -25,9 +25,8 @@ def choose_dtype(
     if quantised:
         return "auto"  # The quantiser decides, and its weights must not be cast.
     device = _main_device(device_map)
-    lacks_bfloat16 = device == "cuda" and not torch.cuda.is_bf16_supported(
-        including_emulation=False
-    )
+    is_cuda = device == "cuda"
+    lacks_bfloat16 = is_cuda and not torch.cuda.is_bf16_supported(including_emulation=False)
     # Most CPUs only emulate half precision.
     if device == "cpu" or (lacks_bfloat16 and overflows_float16):
         gpus = range(torch.cuda.device_count() if lacks_bfloat16 else 0)

@@ -1,4 +1,4 @@
-"""Our sampler, with the logits processors and criteria that take transformers' tensors."""
+"""Extends our sampler with transformers-style logits processors and stopping criteria."""
 
 from collections.abc import Sequence
 
@@ -14,18 +14,18 @@ _BAN = -1e9
 
 
 def to_host(logits: Sequence[torch.Tensor]) -> list[Rows]:
-    """The rows of each entry, in one read, since a GPU stands still for every read."""
+    """Copy all entries' logits to the host in one transfer, since each transfer stalls a GPU."""
     rows = iter(torch.cat(list(logits)).cpu().numpy())
     return [[next(rows) for _ in range(len(own))] for own in logits]
 
 
 class TorchSampler(Sampler):
-    def __init__(self, request: Request, device: torch.device, checkpoints_own: Hooks = ()) -> None:
-        """The user's processors get their tensors on `device`."""
+    def __init__(self, request: Request, device: torch.device, builtin: Hooks = ()) -> None:
+        """`builtin` are the checkpoint's own processors. The user's get tensors on `device`."""
         super().__init__(request)
         self._criteria, self._device = request.stopping.criteria, device
         self._has_hooks = bool(self._criteria or request.sampling.logits_processor)
-        self._checkpoints_own = checkpoints_own
+        self._builtin = builtin
         self._tokens = list(request.prompt.tokens)
         self._scores: torch.Tensor | None = None
 
@@ -42,7 +42,7 @@ class TorchSampler(Sampler):
     def _process_logits(self, logits: Logits) -> None:
         super()._process_logits(logits)
         row = torch.from_numpy(logits)[None]
-        for processor in self._checkpoints_own:
+        for processor in self._builtin:
             row[:] = processor(self._ids(row.device), row).clamp(min=_BAN)
         if self._has_hooks:
             ids, self._scores = self._ids(self._device), row.to(self._device, copy=True)

@@ -1,4 +1,4 @@
-"""transformers' record, and its load options."""
+"""transformers' `EngineSpec` and load options."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -17,7 +17,7 @@ Dtype = Annotated[
 
 class TransformersOptions(DiskCacheOptions):
     dtype: Dtype | None = Field(default=None, frozen=True)
-    """Unset, float32 on a CPU and half precision on a GPU. "auto" keeps the checkpoint's."""
+    """The weights' type. Unset, float32 on a CPU and half on a GPU. "auto" keeps the saved one."""
     device_map: str | int | dict[str, Any] | None = Field(default=None, frozen=True)
     """Where the weights go, as in `from_pretrained`. Unset, the GPUs if there are any."""
     trust_remote_code: bool = Field(default=False, frozen=True)
@@ -34,7 +34,7 @@ class TransformersOptions(DiskCacheOptions):
 
 class EncoderOptions(LoadOptions):
     device: Annotated[str, BeforeValidator(str)] | None = Field(default=None, frozen=True)
-    """Such as "cpu" or "cuda:1". Unset, a GPU if there is one."""
+    """The device to run on, such as "cpu" or "cuda:1". Unset, a GPU if there is one."""
     trust_remote_code: bool = Field(default=False, frozen=True)
     """Run the Python code that comes with the model."""
     cache_folder: str | Path | None = Field(default=None, frozen=True)

@@ -1,4 +1,4 @@
-"""Where an architecture needs care that its interface does not show."""
+"""Quirks of transformers architectures that cannot be detected from their interface."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-# The sweep over all architectures finds these. Stepped, they give other logits than `generate`.
+# Run step by step, these give other logits than `generate`. The architecture sweep finds them.
 _RUN_BY_GENERATE = ("cpmant", "moshi", "prophetnet", "recurrent_gemma", "xlm", "xlnet")
-# These do so beside a padded neighbour.
+# These give wrong logits in a padded batch.
 _NEVER_STACKED = ("git",)
-# This keeps a sequence's state in its layers.
+# These keep a sequence's state inside their layers, so sequences cannot take turns.
 _ONE_AT_A_TIME = ("recurrent_gemma",)
 
 
@@ -24,9 +24,9 @@ class Traits:
     stacks: bool
     interleaves: bool
     rope_switch: int
-    """A sequence longer than this has other RoPE factors, from its first token on."""
+    """The length above which LongRoPE uses its long factors, for all tokens of a sequence."""
     padding_limit: int
-    """From this length on, the model takes padding for tokens."""
+    """The length from which padding changes the logits, because the model counts it as tokens."""
 
     @classmethod
     def of(cls, config: Any) -> Traits:
@@ -45,7 +45,7 @@ class Traits:
 
 @contextmanager
 def long_rope(model: Any, switch: int) -> Iterator[None]:
-    """LongRoPE goes by the largest position of a pass, so it is shown one past its switch."""
+    """Force LongRoPE's long factors, by showing it one extra position just past `switch`."""
 
     def widen(_module: Any, args: Any, kwargs: Any) -> Any:
         positions = kwargs.get("position_ids", args[-1])

@@ -10,7 +10,7 @@ import torch
 import transformers
 from langchain_core.exceptions import ModelInvalidRequestError
 
-from langchain_localllm._runtime.images import ByDigest, Image
+from langchain_localllm._runtime.images import Image, ImageMemo
 from langchain_localllm._runtime.prompt import Media, Part
 from langchain_localllm._runtime.vision import PromptText, Vision
 from langchain_localllm._runtime.vocabulary import Vocabulary
@@ -22,7 +22,7 @@ def load_processor(name: str, config: Any, hub_kwargs: Mapping[str, Any]) -> Any
     kind = transformers.PROCESSOR_MAPPING.get(type(config), None)
     if kind is None:
         return transformers.AutoProcessor.from_pretrained(name, **hub_kwargs)
-    # The part for videos would need torchvision.
+    # Leave out the video processor, which would need torchvision.
     parts = [part for part in kind.get_attributes() if part != "video_processor"]
     methods = {"get_attributes": classmethod(lambda _cls: parts)}
     return type(kind.__name__, (kind,), methods).from_pretrained(name, **hub_kwargs)  # type: ignore[attr-defined]
@@ -30,20 +30,20 @@ def load_processor(name: str, config: Any, hub_kwargs: Mapping[str, Any]) -> Any
 
 @dataclass(frozen=True)
 class Expansion:
-    """What a placeholder becomes."""
+    """The tokens into which the processor expands one image's placeholder."""
 
     ids: list[int]
     span: range
-    """From the first of the image's own tokens to the last."""
+    """The indexes in `ids` from the first image token to the last."""
     saved_positions: int
 
 
 class ProcessorVision(Vision):
     def __init__(self, processor: Any, config: Any, rope_index: Callable[..., Any] | None) -> None:
-        """It raises if the model takes images other than as tokens of its prompt."""
+        """Raise `ValueError` if the model reads images by cross-attention and not as tokens."""
         self._processor, self._rope_index = processor, rope_index
         self._image_id = config.image_token_id
-        self._expansions = ByDigest[Expansion]()
+        self._expansions = ImageMemo[Expansion]()
         self._lock = threading.Lock()  # A processor sets its tokenizer's padding on each call.
         is_gemma3 = config.model_type == "gemma3"
         self.placeholder = processor.boi_token if is_gemma3 else str(processor.image_token)
@@ -53,7 +53,7 @@ class ProcessorVision(Vision):
             raise ValueError("it reads images through cross-attention")
 
     def encode(self, prompt: PromptText, vocabulary: Vocabulary) -> list[Part]:
-        """The whole text is tokenized at once, as the processor does it."""
+        """Expand the placeholders and tokenize the whole text at once, as the processor does."""
         text, cuts = prompt.text, list(prompt.cuts)
         for at, image in reversed(prompt.images):
             expanded = "".join(map(vocabulary.spell, self.expansion(image).ids))
@@ -74,13 +74,13 @@ class ProcessorVision(Vision):
     def pixels(self, image: Image) -> PIL.Image.Image:
         return image.pixels(keeps_alpha=bool(self._processor.image_processor.do_convert_rgb))
 
-    def inputs(self, media: Media, held: int, position: int) -> dict[str, Any]:
-        """The model's further arguments, for the pass that holds this image's tokens."""
+    def inputs(self, media: Media, cached: int, position: int) -> dict[str, Any]:
+        """Return the extra model inputs for prefilling an image after `cached` tokens."""
         inputs, span = self._process(self.pixels(media.image))
         if self._rope_index:
             inputs["position_ids"] = self._positions(inputs, span) + position
         for name in inputs.keys() & TOKEN_TYPES:  # Masks index them from the sequence's start.
-            inputs[name] = torch.nn.functional.pad(inputs[name][:, span], (held, 0))
+            inputs[name] = torch.nn.functional.pad(inputs[name][:, span], (cached, 0))
         return {n: value for n, value in inputs.items() if n not in ("input_ids", "attention_mask")}
 
     def _expand(self, image: Image) -> Expansion:
@@ -103,7 +103,7 @@ class ProcessorVision(Vision):
         return dict(inputs), range(places[0], places[-1] + 1)
 
     def _positions(self, inputs: Mapping[str, Any], span: range) -> torch.Tensor:
-        """M-RoPE gives each token a time, a row and a column."""
+        """Return the M-RoPE position ids of an image's tokens: a time, a row and a column each."""
         assert self._rope_index
         types = {name: inputs[name][:, span] for name in inputs.keys() & TOKEN_TYPES}
         ids, grid = inputs["input_ids"][:, span], inputs["image_grid_thw"]
@@ -111,7 +111,7 @@ class ProcessorVision(Vision):
 
 
 def find_vision(make: Callable[[], ProcessorVision]) -> tuple[ProcessorVision | None, str]:
-    """Or else the reason. A checkpoint whose images fail us must still serve text."""
+    """Return the result of `make`, or None and the reason, so that the model still serves text."""
     try:
         return make(), ""
     except Exception as error:

@@ -32,8 +32,8 @@ class TokenizerVocabulary(Vocabulary):
         self.control_ids = self.end_ids | {i for i, t in added.items() if t.special and i < size}
         self.bos_token = tokenizer.bos_token or ""
         self.eos_token = tokenizer.eos_token or ""
-        spell = _speller(self._tokenizer)
-        self.pieces = [added[i].content.encode() if i in added else spell(i) for i in range(size)]
+        decode = _token_decoder(self._tokenizer)
+        self.pieces = [added[i].content.encode() if i in added else decode(i) for i in range(size)]
         bare, wrapped = self.encode("a"), self._tokenizer.encode("a").ids
         self.start_ids = wrapped[: wrapped.index(bare[0])]
         if encodes:
@@ -44,9 +44,9 @@ class TokenizerVocabulary(Vocabulary):
         return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
 
-def _speller(tokenizer: Any) -> Callable[[int], bytes]:
-    if marker := getattr(tokenizer.decoder, "replacement", None):  # T5's kind has no byte tokens.
+def _token_decoder(tokenizer: Any) -> Callable[[int], bytes]:
+    if marker := getattr(tokenizer.decoder, "replacement", None):  # Metaspace (T5): no byte tokens.
         return lambda token: (tokenizer.id_to_token(token) or "").replace(marker, " ").encode()
     # Only llguidance knows the raw bytes of a token for the other kinds of decoder.
-    speller = LLTokenizer(tokenizer.to_str(), eos_token=0, slices=[])
-    return lambda token: speller.decode_bytes([token] if token < speller.vocab_size else [])
+    decoder = LLTokenizer(tokenizer.to_str(), eos_token=0, slices=[])
+    return lambda token: decoder.decode_bytes([token] if token < decoder.vocab_size else [])

@@ -1,4 +1,4 @@
-"""The records of vLLM and of its fork Aphrodite, and their load options."""
+"""The `EngineSpec`s and load options of vLLM and of its fork Aphrodite."""
 
 from functools import partial
 from pathlib import Path
@@ -18,21 +18,21 @@ Dtype = Annotated[
 
 class ServingOptions(ContextOptions):
     tensor_parallel_size: int | None = Field(default=None, ge=1, frozen=True)
-    """The GPUs over which each layer is split."""
+    """The number of GPUs over which each layer is split."""
     pipeline_parallel_size: int | None = Field(default=None, ge=1, frozen=True)
-    """The stages, often one for each node, into which the layers are divided."""
+    """The number of stages into which the layers are divided, often one for each node."""
     distributed_executor_backend: str | None = Field(default=None, frozen=True)
-    """What runs those workers: "mp" on one machine, or "ray" across several."""
+    """What runs the parallel workers: "mp" on one machine, or "ray" across several."""
     trust_remote_code: bool | None = Field(default=None, frozen=True)
     """Run the Python code that comes with the model. Off by default."""
     dtype: Dtype | None = Field(default=None, frozen=True)
-    """Unset, the engine chooses by the checkpoint."""
+    """The weights' type. Unset, the engine chooses by the checkpoint."""
     download_dir: str | Path | None = Field(default=None, frozen=True)
     """Where the weights are kept, instead of the Hugging Face cache."""
     quantization: str | None = Field(default=None, frozen=True)
-    """Such as "awq" or "fp8". Unset, the checkpoint's own."""
+    """The quantisation method, such as "awq" or "fp8". Unset, the checkpoint's own."""
     max_model_len: int | None = Field(default=None, ge=2, frozen=True)
-    """The engine's window. Unset, `n_ctx`, or else as much of the trained length as fits."""
+    """The engine's context length. Unset, `n_ctx`, or as much of the trained length as fits."""
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1, frozen=True)
     """The share of each GPU's memory that the engine takes. Unset, 0.9."""
 
@@ -48,7 +48,7 @@ class AphroditeOptions(ServingOptions):
 
 
 def _is_preferred(package: str) -> bool:
-    # They need transformers too, so only accelerate shows that its extra was installed.
+    # Both depend on transformers, so only accelerate shows that our transformers extra is there.
     return is_installed(package) and (
         not is_installed("accelerate") or hardware.find_gpu() in ("NVIDIA", "AMD")
     )

@@ -1,4 +1,4 @@
-"""Draws a token in NumPy."""
+"""Sampling in NumPy: temperature, the truncation filters (top-k, top-p and so on) and Mirostat."""
 
 import math
 
@@ -15,10 +15,10 @@ _NEGLIGIBLE = 30
 
 
 def likeliest(logits: Logits, count: int) -> NDArray[np.intp]:
-    """The best tokens, best first, without ordering the whole vocabulary."""
+    """Return the `count` likeliest token ids in order, without sorting the whole vocabulary."""
     width = max(1024, 4 * count)
     if count and 2 * width <= len(logits):
-        # Each column's best is another token, so at least `count` tokens reach the bound.
+        # The columns' maxima are distinct tokens, so at least `count` tokens reach the bound.
         columns = logits[: len(logits) // width * width].reshape(-1, width).max(axis=0)
         if (bound := np.partition(columns, -count)[-count]) > -np.inf:
             return _best_first(logits, logits >= bound)[:count]
@@ -26,7 +26,7 @@ def likeliest(logits: Logits, count: int) -> NDArray[np.intp]:
 
 
 def candidates(logits: Logits, sampling: SamplingParams) -> NDArray[np.intp]:
-    """What top_k keeps, which is the same at any temperature and makes the rest cheap."""
+    """Return the ids that top-k keeps, or all but negligible ones, so later filters are cheap."""
     if sampling.top_k > 0:
         return likeliest(logits, min(sampling.top_k, len(logits)))
     return np.flatnonzero(logits >= logits.max() - _NEGLIGIBLE * min(sampling.temperature, 1e30))
@@ -38,12 +38,12 @@ def _best_first(logits: Logits, chosen: NDArray[np.bool_]) -> NDArray[np.intp]:
 
 
 class Filters:
-    """Each filter sees the probabilities that the one before left, likeliest first."""
+    """Draws one reply's tokens. Each filter gets the sorted, renormalised output of the last."""
 
     def __init__(self, sampling: SamplingParams) -> None:
         self._sampling = sampling
         self._random = np.random.default_rng(sampling.seed)
-        self._most_surprise = 2 * sampling.mirostat_tau
+        self._max_surprise = 2 * sampling.mirostat_tau
 
     def draw(self, logits: Logits) -> int:
         sampling = self._sampling
@@ -67,9 +67,9 @@ class Filters:
         return int(self._random.choice(len(weights), p=weights / weights.sum()))
 
     def _mirostat(self, p: Floats) -> int:
-        index = self._pick(p[_at_least(p, 2 ** -max(self._most_surprise, 0))])
+        index = self._pick(p[_at_least(p, 2 ** -max(self._max_surprise, 0))])
         error = -math.log2(p[index]) - self._sampling.mirostat_tau
-        self._most_surprise -= self._sampling.mirostat_eta * error
+        self._max_surprise -= self._sampling.mirostat_eta * error
         return index
 
     def _top_a(self, p: Floats) -> Kept:
@@ -94,7 +94,7 @@ class Filters:
         return slice(self._sampling.top_k if self._sampling.top_k > 0 else None)
 
     def _top_p(self, p: Floats) -> Kept:
-        return _reaching(p, self._sampling.top_p)
+        return _nucleus(p, self._sampling.top_p)
 
     def _min_p(self, p: Floats) -> Kept:
         return _at_least(p, self._sampling.min_p * p[0])
@@ -103,7 +103,7 @@ class Filters:
         if self._sampling.typical_p == 1:
             return slice(None)
         order = np.argsort(np.abs(_surprise(p) - _entropy(p)))
-        return np.sort(order[_reaching(p[order], self._sampling.typical_p)])
+        return np.sort(order[_nucleus(p[order], self._sampling.typical_p)])
 
     def _exclude_top(self, p: Floats) -> Kept:
         """XTC: of the tokens above the threshold, only the least likely stays."""
@@ -116,7 +116,7 @@ def _at_least(p: Floats, floor: float) -> slice:
     return slice(max(1, int(np.count_nonzero(p >= floor))))
 
 
-def _reaching(p: Floats, total: float) -> slice:
+def _nucleus(p: Floats, total: float) -> slice:
     return slice(1 + int(np.searchsorted(p.cumsum(), total)) if total < 1 else None)
 
 

@@ -27,7 +27,7 @@ _PUNCTUATION = re.compile(rb"[!-/:-@\[-`{-~]*")
 
 
 class Spellings:
-    """The ways in which a vocabulary can begin to write some bytes."""
+    """Finds the tokens with which a given byte string can begin."""
 
     def __init__(self, pieces: Sequence[bytes]) -> None:
         self.pieces = pieces
@@ -48,7 +48,7 @@ class Spellings:
 
 
 class GrammarMatcher:
-    """One reply's progress through a grammar."""
+    """Tracks one reply's position in a grammar, and says which tokens may or must come next."""
 
     def __init__(
         self, matcher: LLMatcher, spellings: Spellings, stop_tokens: Collection[int]
@@ -78,7 +78,7 @@ class GrammarMatcher:
         return mask
 
     def forced(self) -> list[int]:
-        """The tokens that must come next, as the tokenizer would split their text."""
+        """Return the tokens that must come next, split as the tokenizer would split their text."""
         return [] if self._matcher.is_accepting() else self._forced_run()[0]
 
     def _forced_run(self) -> tuple[list[int], bytes]:
@@ -86,7 +86,7 @@ class GrammarMatcher:
         return self._next_run
 
     def _find_forced_run(self) -> tuple[list[int], bytes]:
-        """The forced tokens, and the punctuation after them whose split is left to the model.
+        """Return the forced tokens, and the forced punctuation after them that the model splits.
 
         `"}}` splits as `"` and `}}`, but `"}},` as `"}` and `},`. Forcing the `"` would tell the
         model that no further call is coming.
@@ -96,22 +96,22 @@ class GrammarMatcher:
             return [], b""
         text, covered = self._matcher.compute_ff_bytes(), b"".join(pieces[t] for t in tokens)
         run = text[len(covered) :]
-        if not run or not text.startswith(covered):  # The latter: a control token is among them.
+        if not run or not text.startswith(covered):  # They differ if a control token is forced.
             return tokens, b""
         count = len(tokens)
         while tokens and _PUNCTUATION.fullmatch(pieces[tokens[-1]] + run):
             run = pieces[tokens.pop()] + run
         return tokens, run if len(tokens) < count else b""
 
-    def fit(self, draft: list[int], most: int) -> tuple[list[int], frozenset[int]]:
-        """As much of a draft as could come next, with what that forces. And which are forced."""
+    def constrain_draft(self, draft: list[int], limit: int) -> tuple[list[int], frozenset[int]]:
+        """Cut a draft to its valid prefix and add forced tokens. Also return their indexes."""
         draft = draft[: self._matcher.validate_tokens(draft)]
         if not draft:
             return [], frozenset()
         ahead = GrammarMatcher(self._matcher.deep_copy(), self._spellings, self._stop_tokens)
         tokens: list[int] = []
         forced: set[int] = set()
-        while len(tokens) < most and not ahead.is_exhausted:
+        while len(tokens) < limit and not ahead.is_exhausted:
             run = ahead.forced()
             forced.update(range(len(tokens), len(tokens) + len(run)))
             if not run and tokens == draft[: len(tokens)]:
@@ -120,7 +120,7 @@ class GrammarMatcher:
                 break
             ahead._next_run = None
             tokens += run
-        return tokens[:most], frozenset(index for index in forced if 0 < index < most)
+        return tokens[:limit], frozenset(index for index in forced if 0 < index < limit)
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -158,7 +158,7 @@ class GrammarCompiler:
 
     @property
     def controls(self) -> Mapping[str, int]:
-        """The tokens that quoted text never matches."""
+        """The control tokens, which a grammar can match only by id and never as quoted text."""
         return self._vocabulary.controls
 
     def _compile(self, source: str) -> Grammar:
@@ -190,7 +190,7 @@ class GrammarCompiler:
 
 
 class _CallableNamespace(SimpleNamespace):
-    """The shape that llguidance expects of a tokenizer."""
+    """A tokenizer as llguidance expects it: an object with attributes that encodes when called."""
 
     def __call__(self, text: bytes) -> list[int]:
         return list(self.encode(text.decode()))

@@ -27,7 +27,7 @@ class _BestOf:
         self._replies: Sequence[Reply] = ()
 
     def trials(self) -> list[Request]:
-        """The requests of the next round, or none if the search is over."""
+        """Return the requests of the next round, or none if the search is over."""
         return [] if self._replies else self._trials
 
     def record(self, replies: Sequence[Reply]) -> None:
@@ -56,7 +56,7 @@ class _BeamSearch:
 
     def trials(self) -> list[Request]:
         request = self._request
-        # Enough to fill the width even if every end token is among them.
+        # Ask for enough candidates to fill the beams even if every stop token is among them.
         needed = max(2 * self._search.width, self._search.width + len(request.stopping.tokens))
         sampling = SamplingParams(
             temperature=0, logprobs=max(needed, request.sampling.logprobs or 0)
@@ -96,20 +96,20 @@ class _BeamSearch:
                 break
         self._finished.sort(key=self._score, reverse=True)
         del self._finished[self._search.width :]
-        if self._is_settled():
+        if self._is_done():
             self._running = []
 
     def ranking(self) -> list[Reply]:
         return [beam.deltas for beam in self._finished]
 
-    def _is_settled(self) -> bool:
+    def _is_done(self) -> bool:
         if len(self._finished) < self._search.width:
             return False
         worst = self._score(self._finished[-1])
         return self._search.early_stopping or all(self._score(b) <= worst for b in self._running)
 
     def _score(self, beam: _Beam) -> float:
-        """As vLLM scores it: the length counts the prompt, and not an end token."""
+        """Return the length-penalised log-probability. As in vLLM, the prompt counts, EOS not."""
         tokens = beam.output.tokens
         length = len(self._request.prompt) + len(tokens)
         if tokens[-1] in self._request.stopping.tokens:
@@ -118,7 +118,7 @@ class _BeamSearch:
 
 
 @dataclass
-class _Running:
+class _SearchState:
     strategy: _BestOf | _BeamSearch
     receivers: list[Request] = field(default_factory=list)
     replies: dict[Request, list[Delta]] = field(default_factory=dict)
@@ -126,12 +126,12 @@ class _Running:
 
 
 class Searches:
-    """An Engine around another. Requests that share a `Search` get its results, best first."""
+    """Adds searches to an engine. Requests that share a `Search` get its results, best first."""
 
     def __init__(self, engine: Engine, vocabulary: Vocabulary) -> None:
         self._engine = engine
         self._vocabulary = vocabulary
-        self._running: dict[Search, _Running] = {}
+        self._running: dict[Search, _SearchState] = {}
         self._search_of: dict[Request, Search] = {}
 
     def add(self, request: Request) -> None:
@@ -140,7 +140,7 @@ class Searches:
             self._engine.add(request)
             return
         if search not in self._running:
-            self._running[search] = _Running(
+            self._running[search] = _SearchState(
                 _BeamSearch(request, search, self._vocabulary)
                 if search.uses_beams
                 else _BestOf(request, search)
@@ -168,7 +168,7 @@ class Searches:
         for search, request, delta in trials:
             if search is None:
                 events.append((request, delta))
-            elif delta.is_final:  # Noted first, since the engine has already forgotten it.
+            elif delta.is_final:  # The engine has dropped it, so `_end` must not abort it.
                 self._running[search].unfinished.remove(request)
         for search, request, delta in trials:
             if search is not None and search in self._running:
@@ -219,7 +219,7 @@ class Searches:
             self._engine.abort(trial)
         self._forget_trials(running)
 
-    def _forget_trials(self, running: _Running) -> None:
+    def _forget_trials(self, running: _SearchState) -> None:
         for trial in running.replies:
             del self._search_of[trial]
         running.replies = {}

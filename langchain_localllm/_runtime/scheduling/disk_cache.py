@@ -1,4 +1,4 @@
-"""The prefix cache on disk. Whatever goes wrong with it costs only time."""
+"""The files of the prefix cache on disk. A failed read or write is only a cache miss."""
 
 import hashlib
 import json
@@ -23,10 +23,10 @@ from ..request import Lora
 from .runner import SavedCache
 
 _logger = logging.getLogger("langchain_localllm.prefix_cache")
-# The lengths of the description and of the data, and a checksum of both.
-_HEAD = struct.Struct("<QQI")
+# A file begins with the lengths of its JSON description and of its data, and a checksum of both.
+_HEADER = struct.Struct("<QQI")
 _SUFFIX = ".localllm-kv"
-_DAMAGE = OSError, ValueError, LookupError, TypeError, RecursionError, struct.error
+_READ_ERRORS = OSError, ValueError, LookupError, TypeError, RecursionError, struct.error
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Entry:
 
 class DiskCache:
     def __init__(self, folder: Path, budget: int, model: str) -> None:
-        """`model` must differ wherever the same tokens could give another cache."""
+        """`model` identifies the weights and every setting that affects a cache's contents."""
         self._folder, self._budget = folder, budget
         self._model = repr([model, __version__, sys.byteorder])
         self._keys: dict[Path, list[CacheKey]] = {}
@@ -51,10 +51,10 @@ class DiskCache:
         return bool(self._jobs.unfinished_tasks)
 
     def entries(self, lora: Lora | None) -> list[Entry]:
-        """The folder is listed each time, since other processes write to it too."""
+        """List this model's saved prefixes for a LoRA, including those of other processes."""
         owner, found = self._owner(lora), []
         for path, _ in self._files(f"{owner}-*{_SUFFIX}"):
-            with suppress(*_DAMAGE):
+            with suppress(*_READ_ERRORS):
                 if path not in self._keys:
                     with path.open("rb") as file:
                         self._keys[path] = list(json.loads(_read_description(file)[0])["keys"])
@@ -65,7 +65,7 @@ class DiskCache:
         return found
 
     def read(self, entry: Entry, lora: Lora | None) -> SavedCache | None:
-        """Checked whole, since an engine may abort the process on a damaged state."""
+        """Return an entry's cache, or delete it if damaged: bad state may abort an engine."""
         try:
             with entry.path.open("rb") as file:
                 description, checksum = _read_description(file)
@@ -76,7 +76,7 @@ class DiskCache:
                 with suppress(OSError):
                     os.utime(entry.path)
                 return SavedCache(fields["facts"], data)
-        except _DAMAGE:
+        except _READ_ERRORS:
             pass
         self._keys.pop(entry.path, None)
         with suppress(OSError):
@@ -114,8 +114,8 @@ class DiskCache:
             self._jobs.task_done()
 
     def _write(self, owner: str, keys: list[CacheKey], saved: SavedCache) -> None:
-        description = json.dumps({"owner": owner, "keys": keys, "facts": saved.facts}).encode()
-        size = _HEAD.size + len(description) + len(saved.data)
+        description = json.dumps({"owner": owner, "keys": keys, "facts": saved.metadata}).encode()
+        size = _HEADER.size + len(description) + len(saved.data)
         if size > self._budget:
             raise ValueError(f"its {size:,} bytes are more than `prefix_cache_disk_bytes`")
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -124,14 +124,14 @@ class DiskCache:
         handle, partial = tempfile.mkstemp(_SUFFIX, "partial-", self._folder)
         try:
             with open(handle, "wb") as file:
-                file.write(_HEAD.pack(len(description), len(saved.data), checksum) + description)
+                file.write(_HEADER.pack(len(description), len(saved.data), checksum) + description)
                 file.write(saved.data)
             os.replace(partial, self._folder / f"{owner}-{_digest(repr(keys))}{_SUFFIX}")
         finally:
             Path(partial).unlink(missing_ok=True)
 
     def _evict(self, room: int) -> None:
-        """Least recently used first. What a killed writer has left goes the same way."""
+        """Delete the least recently used files, partial ones too, until the rest fit in `room`."""
         files = sorted(self._files(f"*{_SUFFIX}"), key=lambda file: -file[1].st_mtime_ns)
         for path, stat in files:
             if (room := room - stat.st_size) < 0:
@@ -140,8 +140,8 @@ class DiskCache:
 
 
 def _read_description(file: BinaryIO) -> tuple[bytes, int]:
-    length, data_length, checksum = _HEAD.unpack(file.read(_HEAD.size))
-    if _HEAD.size + length + data_length != os.fstat(file.fileno()).st_size:
+    length, data_length, checksum = _HEADER.unpack(file.read(_HEADER.size))
+    if _HEADER.size + length + data_length != os.fstat(file.fileno()).st_size:
         raise ValueError("The file is cut short.")
     return file.read(length), checksum
 

@@ -1,4 +1,4 @@
-"""Decides which prefixes go to the disk, and which come back from it."""
+"""Decides which cached prefixes are saved to disk, and which are restored from it."""
 
 from contextlib import suppress
 
@@ -8,9 +8,9 @@ from .disk_cache import DiskCache, Entry
 from .prefix_cache import PrefixCache
 from .runner import SavesCache
 
-_WORTH_A_FILE = 64
+_MIN_TOKENS_GAINED = 64
 # A file is written and read whole, so it must also gain this share of its tokens.
-_LEAST_GAIN_TO_WRITE, _LEAST_GAIN_TO_READ = 1 / 8, 1 / 64
+_MIN_SHARE_TO_WRITE, _MIN_SHARE_TO_READ = 1 / 8, 1 / 64
 
 
 class Persistence:
@@ -18,11 +18,11 @@ class Persistence:
         self._disk, self._runner, self._cache = disk, runner, cache
 
     def restore(self, slot: int, prompt: Prompt, wanted: list[CacheKey], lora: Lora | None) -> None:
-        """Fill a slot from the disk, if that holds more of `wanted` than the slot does."""
-        for length, entry in self._usable(wanted, lora):
+        """Load a saved cache into `slot`, if it holds enough more of the tokens in `wanted`."""
+        for length, entry in self._matches(wanted, lora):
             length = prompt.unsplittable_at(length).start
             gain = length - len(self._cache.keys[slot])
-            if gain < max(_WORTH_A_FILE, _LEAST_GAIN_TO_READ * len(entry.keys)):
+            if gain < max(_MIN_TOKENS_GAINED, _MIN_SHARE_TO_READ * len(entry.keys)):
                 continue
             if saved := self._disk.read(entry, lora):
                 self._cache.rewind(slot, 0)
@@ -36,13 +36,13 @@ class Persistence:
                 return
 
     def save_next(self) -> bool:
-        """Hand one idle slot to the writer, if it is free. Return whether any may be left."""
+        """Queue one idle slot for saving unless a write is under way. Return whether any remain."""
         if self._cache.unsaved and not self._disk.is_writing:
             slot, lora = self._cache.pop_unsaved()
             keys = self._cache.keys[slot]
-            gain = len(keys) - max((length for length, _ in self._usable(keys, lora)), default=0)
-            if gain >= max(_WORTH_A_FILE, _LEAST_GAIN_TO_WRITE * len(keys)):
-                with suppress(Exception):  # As above.
+            gain = len(keys) - max((length for length, _ in self._matches(keys, lora)), default=0)
+            if gain >= max(_MIN_TOKENS_GAINED, _MIN_SHARE_TO_WRITE * len(keys)):
+                with suppress(Exception):  # Out of memory, most likely. Saving is optional.
                     self._disk.write(keys, lora, self._runner.save(slot))
         return bool(self._cache.unsaved)
 
@@ -51,7 +51,7 @@ class Persistence:
             self._disk.wait()
         self._disk.close()
 
-    def _usable(self, wanted: list[CacheKey], lora: Lora | None) -> list[tuple[int, Entry]]:
-        """Longest overlap first."""
+    def _matches(self, wanted: list[CacheKey], lora: Lora | None) -> list[tuple[int, Entry]]:
+        """Return how many tokens of `wanted` each disk entry supplies, the most first."""
         found = [(self._cache.reusable(e.keys, wanted), e) for e in self._disk.entries(lora)]
         return sorted(found, key=lambda pair: (-pair[0], len(pair[1].keys)))

@@ -19,7 +19,7 @@ _COMPARED_AT_ONCE = 64
 
 
 def common_length(a: Sequence[object], b: Sequence[object]) -> int:
-    """The length of the prefix that two lists share."""
+    """Return the length of the longest common prefix of two lists."""
     limit = min(len(a), len(b))
     at = 0
     while (end := at + _COMPARED_AT_ONCE) <= limit and a[at:end] == b[at:end]:
@@ -30,7 +30,7 @@ def common_length(a: Sequence[object], b: Sequence[object]) -> int:
 
 
 class PrefixCache:
-    """A slot is free, in use by a running sequence, or idle: kept in case its tokens come again."""
+    """Owns a runner's slots. Each is free, used by a running sequence, or idle: kept for reuse."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
@@ -47,18 +47,18 @@ class PrefixCache:
         """The idle slots that have not been offered to the disk."""
 
     def overlaps(self, wanted: list[CacheKey], lora: Lora | None) -> dict[int, int]:
-        """How many tokens each slot shares with `wanted`, whether or not it can give them."""
+        """Return the prefix length that each slot shares with `wanted`, reusable or not."""
         alike = (slot for slot in self.keys if self._loras[slot] == lora)
         return {slot: common_length(self.keys[slot], wanted) for slot in alike}
 
     def acquire(self, overlaps: dict[int, int], lora: Lora | None) -> int:
-        """Take a slot that holds the longest of these prefixes that a cache can give."""
-        # Among equals, an idle slot that loses nothing by going on.
+        """Return a slot for a new sequence, filled with the longest reusable one of `overlaps`."""
+        # On a tie prefer the shortest slot, which loses the fewest tokens if it is taken over.
         order = sorted(overlaps, key=lambda slot: (-overlaps[slot], len(self.keys[slot])))
         usable = (s for s in order if overlaps[s] and self._can_resume(s, overlaps[s]))
         source = next(usable, None)
         if source is None:
-            return self._new(lora)
+            return self._allocate(lora)
         length = overlaps[source]
         if source in self._idle_sizes:
             cannot_fork = not self._forker or (not self._free and len(self._idle_sizes) == 1)
@@ -112,7 +112,7 @@ class PrefixCache:
         return slot, self.unsaved.pop(slot)
 
     def rewind(self, slot: int, length: int, *, is_draft: bool = False) -> None:
-        """If its cache cannot go back that far, the slot is emptied."""
+        """Truncate a slot to `length` tokens, or empty it if its cache cannot rewind that far."""
         if length == len(self.keys[slot]):
             return
         rolls_back = is_draft and self._runner.config.longest_rollback
@@ -125,15 +125,15 @@ class PrefixCache:
         self.keys[slot] = []
 
     def keep(self, slot: int) -> None:
-        """Make a slot idle, within the budget."""
+        """Make a slot idle and evict others to fit the budget, or free it if it is of no use."""
         self._planned_snapshots.pop(slot, None)
-        held, lora = self.keys[slot], self._loras[slot]
-        is_known = any(self.keys[s] == held and self._loras[s] == lora for s in self._idle_sizes)
+        keys, lora = self.keys[slot], self._loras[slot]
+        has_twin = any(self.keys[s] == keys and self._loras[s] == lora for s in self._idle_sizes)
         budget = self._runner.config.prefix_cache_bytes
-        is_wanted = held and budget and not is_known
+        is_wanted = keys and budget and not has_twin
         size = budget + 1
         if is_wanted and self._rewinder:
-            with suppress(Exception):  # Setting it aside can run out of memory. It is only a cache.
+            with suppress(Exception):  # `size_of` may copy the cache and run out of memory.
                 size = self._rewinder.size_of(slot)
         if size > budget:
             self.release(slot)
@@ -143,7 +143,7 @@ class PrefixCache:
             self.evict()
 
     def evict(self) -> bool:
-        """Free the idle slot that was used longest ago, if there is one."""
+        """Free the least recently used idle slot. Return False if there is none."""
         if not self._idle_sizes:
             return False
         self.release(next(iter(self._idle_sizes)))
@@ -170,7 +170,7 @@ class PrefixCache:
     def _can_resume(self, slot: int, length: int) -> bool:
         return self._rewinder is not None and self._rewinder.can_resume(slot, length)
 
-    def _new(self, lora: Lora | None) -> int:
+    def _allocate(self, lora: Lora | None) -> int:
         if not self._free:
             self.evict()
         slot = self._free.pop()
@@ -178,7 +178,7 @@ class PrefixCache:
         return slot
 
     def _copy(self, source: int, length: int) -> int:
-        slot = self._new(self._loras[source])
+        slot = self._allocate(self._loras[source])
         try:
             if self._forker:
                 self._forker.fork(source, slot, length)

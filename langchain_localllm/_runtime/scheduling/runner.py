@@ -1,4 +1,4 @@
-"""What the scheduler needs from an engine that has no scheduler of its own."""
+"""The interface between our scheduler and an engine that has no scheduler of its own."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ Rows = Sequence[Logits]
 
 LONGEST_DRAFT = 32
 LONGEST_PAUSE = 0.5
-"""Seconds for which a stream may stand still while another caller's prompt is read."""
+"""The seconds that a stream may stall while another caller's prompt is prefilled."""
 
 
 @dataclass(frozen=True)
@@ -25,18 +25,18 @@ class SchedulerConfig:
     prefill_tokens: int
     """Prompt tokens to prefill in one step."""
     mixed_prefill_tokens: int
-    """The same, while other sequences are decoding and so wait for each step."""
+    """Prompt tokens to prefill in a step that decoding sequences are waiting for."""
     prefix_cache_bytes: int = 0
     longest_pause: float = 0
-    """If above 0, `mixed_prefill_tokens` is a first guess at how many take this many seconds."""
+    """If above 0, mixed prefills start at `mixed_prefill_tokens` and adapt to take this long."""
     max_speculating: int = 0
     """Speculative decoding is used while no more sequences than this are running."""
     longest_rollback: int = 0
-    """If above 0, a cache that cannot go back can still take back a draft of this many tokens."""
+    """How many draft tokens can be rolled back in a cache that cannot otherwise rewind."""
     draft_barrier: int = 0
-    """No draft takes a sequence past this length, where the logits of all its tokens change."""
+    """A length that drafts must not cross, since all logits change there (LongRoPE's switch)."""
     needs_snapshots: bool = False
-    """Whether a cache that has moved on may be unable to go back."""
+    """Whether the cache may be unable to rewind, as recurrent and sliding-window caches are."""
     mixes_lengths: bool = True
     """Whether entries of different lengths can share a forward pass."""
 
@@ -49,14 +49,14 @@ class BatchEntry:
     position: int
     tokens: Sequence[int]
     rows: int
-    """After how many of its last tokens logits are wanted."""
+    """How many of the last tokens need logits. It is 0 for a chunk in mid-prefill."""
     request: Request
     unread: frozenset[int] = frozenset()
-    """The rows that nobody will look at. A runner may give None for them."""
+    """The indexes of rows whose logits are not used. A runner may return None for them."""
 
     @property
     def media(self) -> Media | None:
-        """If it has any, it has nothing else."""
+        """The image at this position, or None. An image entry contains no text."""
         return self.request.prompt.media_at(self.position)
 
     @property
@@ -65,11 +65,11 @@ class BatchEntry:
 
 
 class CacheFullError(Exception):
-    """Entries were refused for want of KV cache, and their slots are unchanged."""
+    """The KV cache had no room for some entries of a batch. Their slots are unchanged."""
 
     def __init__(self, logits: Sequence[Rows] = ()) -> None:
         self.logits = logits
-        """The results of the entries before them, which did run."""
+        """The logits of the batch's first entries, which ran before the cache filled."""
 
 
 class Runner(Protocol):
@@ -81,7 +81,7 @@ class Runner(Protocol):
         """Load what the request needs, such as its LoRA, and return its sampler."""
 
     def forward(self, batch: Sequence[BatchEntry]) -> list[Rows]:
-        """Run the entries together. The logits last one step."""
+        """Run a batch and return each entry's logits, which are valid until the next call."""
 
     def release(self, slot: int) -> None: ...
 
@@ -90,43 +90,40 @@ class Runner(Protocol):
 
 @runtime_checkable
 class RewindsCache(Protocol):
-    """A runner that also has these gets a prefix cache and speculative decoding."""
+    """A runner that can truncate a slot, which enables the prefix cache and draft tokens."""
 
     def can_resume(self, slot: int, length: int) -> bool:
-        """Whether a slot can be rewound or forked at `length` tokens.
-
-        Sliding-window and recurrent caches cannot go back far, if at all.
-        """
+        """Whether a slot can be rewound or forked at `length`. A recurrent one often cannot."""
 
     def rewind(self, slot: int, length: int) -> None:
-        """A `RuntimeError` means that the slot is of no more use."""
+        """Truncate a slot to `length` tokens. After a `RuntimeError` it must be released."""
 
     def size_of(self, slot: int) -> int:
-        """The bytes that the slot holds, counting any that it shares."""
+        """Return the bytes that a slot holds, including those that it shares with others."""
 
 
 @runtime_checkable
 class ForksCache(RewindsCache, Protocol):
-    """With this as well, several sequences go on from one cached prefix."""
+    """A runner that can copy a slot, so that several sequences continue from one prefix."""
 
     def fork(self, source: int, target: int, length: int) -> None:
-        """Give the empty `target` the first `length` tokens of `source`."""
+        """Copy the first `length` tokens of slot `source` into the empty slot `target`."""
 
 
 @dataclass(frozen=True)
 class SavedCache:
-    facts: Any
-    """What the runner needs beside the data, as JSON."""
+    metadata: Any
+    """JSON values that the runner needs in order to restore `data`."""
     data: bytes | memoryview
 
 
 @runtime_checkable
 class SavesCache(RewindsCache, Protocol):
-    """With these, the prefix cache can also live on disk."""
+    """A runner that can serialize a slot, which enables the prefix cache on disk."""
 
     def save(self, slot: int) -> SavedCache: ...
 
     def restore(self, slot: int, saved: SavedCache) -> None:
-        """Into an empty slot."""
+        """Load the result of `save` into an empty slot."""
 
     def release(self, slot: int) -> None: ...

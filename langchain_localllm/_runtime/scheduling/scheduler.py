@@ -1,4 +1,4 @@
-"""Continuous batching over a Runner. Each step admits, plans, runs and records."""
+"""Continuous batching: each step admits requests, plans a batch, runs it and records the tokens."""
 
 import time
 from collections import OrderedDict
@@ -18,8 +18,8 @@ from .runner import LONGEST_DRAFT, BatchEntry, CacheFullError, Rows, Runner, Sav
 from .sequence import SequenceState
 from .speculative import Drafter, DraftModel, ModelDrafter, PromptLookupDrafter
 
-# A prefill gives way to later requests this many times as short, for at most this many steps.
-_MUCH_SHORTER, _MOST_STEPS_YIELDED = 4, 32
+# A prefill yields to later requests that are this many times shorter, for at most this many steps.
+_YIELD_RATIO, _MAX_STEPS_YIELDED = 4, 32
 
 
 class Scheduler:
@@ -60,10 +60,10 @@ class Scheduler:
         try:
             batch, start = self._schedule(), time.perf_counter()
             logits = self._runner.forward(batch) if batch else []
-        except CacheFullError as refusal:
-            done = self._record_all(batch, refusal.logits)
-            has_freed = any(delta.is_final for _, delta in done)
-            return events + done + ([] if has_freed else self._preempt())
+        except CacheFullError as full:
+            done = self._record_all(batch, full.logits)
+            freed_a_slot = any(delta.is_final for _, delta in done)
+            return events + done + ([] if freed_a_slot else self._preempt())
         except Exception as cause:
             failed = [entry.slot for entry in batch] or list(self._running)
             return events + [self._fail(slot, _engine_failure(cause)) for slot in failed]
@@ -88,7 +88,7 @@ class Scheduler:
         while self._waiting and self._has_room(reserved=len(deferred)):
             request, sequence = self._waiting.popitem(last=False)
             try:
-                sequence = sequence or self._sequence_for(request)
+                sequence = sequence or self._new_sequence(request)
             except Exception as error:
                 events.append((request, Delta(error=error)))
                 continue
@@ -97,17 +97,17 @@ class Scheduler:
             else:
                 self._start(sequence)
         for request, sequence in reversed(deferred):
-            self._put_first(request, sequence)
+            self._requeue(request, sequence)
         return events
 
-    def _sequence_for(self, request: Request) -> SequenceState:
+    def _new_sequence(self, request: Request) -> SequenceState:
         model = self._draft_model
         drafter: Drafter = ModelDrafter(model, request) if model else PromptLookupDrafter()
         if request.outlines:
             drafter = OutlineDrafter(request, self._vocabulary, drafter)
         return SequenceState(request, self._runner.prepare(request), drafter, self._vocabulary)
 
-    def _put_first(self, request: Request, sequence: SequenceState) -> None:
+    def _requeue(self, request: Request, sequence: SequenceState) -> None:
         self._waiting[request] = sequence
         self._waiting.move_to_end(request, last=False)
 
@@ -115,7 +115,7 @@ class Scheduler:
         return not self._memory_is_full and len(self._running) + reserved < self._config.max_running
 
     def _waits_for_prefix(self, sequence: SequenceState) -> bool:
-        """Whether a running sequence is about to prefill the same tokens."""
+        """Whether to defer a sequence, because a running one is about to prefill its prefix."""
         lora = sequence.request.lora
         for slot, other in self._running.items():
             if self._uncomputed(slot) > MIN_SAVED_TOKENS and other.request.lora == lora:
@@ -144,46 +144,42 @@ class Scheduler:
         return len(self._running[slot].tokens) - len(self._cache.keys[slot])
 
     def _schedule(self) -> list[BatchEntry]:
-        """A decode for each sequence that has its prompt, and a bounded share of the prefills."""
+        """Plan a batch: a decode for each prefilled sequence, then prefills up to a budget."""
         config, running = self._config, self._running
-        decoding = [slot for slot in running if self._uncomputed(slot) <= running[slot].fresh]
+        decoding = [s for s in running if self._uncomputed(s) <= running[s].num_new_tokens]
         prefilling = [slot for slot in running if slot not in decoding]
-        overtaken = [slot for slot in prefilling if self._is_overtaken(slot)]
+        yielding = [slot for slot in prefilling if self._should_yield(slot)]
         for slot in prefilling:
-            running[slot].steps_yielded = (
-                running[slot].steps_yielded + 1 if slot in overtaken else 0
-            )
+            running[slot].steps_yielded = running[slot].steps_yielded + 1 if slot in yielding else 0
         prefilling = [
-            s for s in prefilling if not 0 < running[s].steps_yielded <= _MOST_STEPS_YIELDED
+            s for s in prefilling if not 0 < running[s].steps_yielded <= _MAX_STEPS_YIELDED
         ]
         budget = self._pace.tokens if decoding else config.prefill_tokens
-        are_few = len(decoding) + len(prefilling) <= config.max_speculating
+        is_small_batch = len(decoding) + len(prefilling) <= config.max_speculating
         batch = []
         for slot in decoding:
             extra = budget if config.mixes_lengths or len(decoding) == 1 else 0
-            # Half is left for the prefills, which forced tokens would otherwise starve.
+            # Half the budget is left for prefills, which forced tokens would otherwise starve.
             count = min(self._uncomputed(slot), 1 + (extra // 2 if prefilling else extra))
             budget -= count - 1
-            batch.append(self._entry(slot, count, may_draft=are_few and not prefilling))
+            batch.append(self._entry(slot, count, may_draft=is_small_batch and not prefilling))
         for slot in prefilling:
-            # One that has waited long enough goes on, and leaves half to those behind it.
-            is_sharing = slot in overtaken and slot != prefilling[-1]
+            # A prefill that has yielded long enough runs, but leaves half the budget to later ones.
+            is_sharing = slot in yielding and slot != prefilling[-1]
             if budget > 0:
                 share = min((budget + 1) // 2 if is_sharing else budget, self._uncomputed(slot))
                 count = self._cache.chunk_length(slot, share)
-                is_foreseen = running[slot].request.opens_as_outlined
-                batch.append(self._entry(slot, count, may_draft=is_foreseen and are_few))
+                drafts_opening = running[slot].request.opens_as_outlined
+                batch.append(self._entry(slot, count, may_draft=drafts_opening and is_small_batch))
                 budget -= len(batch[-1].tokens)
-        # A forward pass has one LoRA.
+        # Group the entries by LoRA, since a forward pass can apply only one.
         return sorted(batch, key=lambda entry: repr(entry.request.lora))
 
-    def _is_overtaken(self, slot: int) -> bool:
-        left = self._uncomputed(slot)
-        later = takewhile(lambda other: other != slot, reversed(self._running))
+    def _should_yield(self, slot: int) -> bool:
+        left, running = self._uncomputed(slot), self._running
+        later = takewhile(lambda other: other != slot, reversed(running))
         is_long = left > self._config.mixed_prefill_tokens
-        return is_long and any(
-            _MUCH_SHORTER * self._running[s].prefill_length <= left for s in later
-        )
+        return is_long and any(_YIELD_RATIO * running[s].prefill_length <= left for s in later)
 
     def _entry(self, slot: int, count: int, *, may_draft: bool) -> BatchEntry:
         sequence, position = self._running[slot], len(self._cache.keys[slot])
@@ -191,13 +187,13 @@ class Scheduler:
         tokens = sequence.tokens[position : request.prompt.piece_end(position, position + count)]
         if len(tokens) < self._uncomputed(slot):
             return BatchEntry(slot, position, tokens, 0, request)
-        most = min(LONGEST_DRAFT, sequence.room - 1)
+        max_draft = min(LONGEST_DRAFT, sequence.tokens_left - 1)
         if rollback := self._config.longest_rollback:
-            most = min(most, rollback + 1 - len(tokens))
+            max_draft = min(max_draft, rollback + 1 - len(tokens))
         if (left := self._config.draft_barrier - len(sequence.tokens)) >= 0:
-            most = min(most, left)
-        may_draft = may_draft and most > 0 and request.speculate is not False
-        draft, unread = sequence.draft(most) if may_draft else ([], frozenset())
+            max_draft = min(max_draft, left)
+        may_draft = may_draft and max_draft > 0 and request.speculate is not False
+        draft, unread = sequence.draft(max_draft) if may_draft else ([], frozenset())
         return BatchEntry(slot, position, tokens + draft, 1 + len(draft), request, unread)
 
     def _record_all(self, batch: list[BatchEntry], logits: Sequence[Rows]) -> list[Event]:
@@ -212,10 +208,10 @@ class Scheduler:
         if not entry.rows:
             return []
         try:
-            deltas, right = sequence.advance(rows, draft)
+            deltas, accepted = sequence.advance(rows, draft)
             if draft:
-                sequence.drafter.record(len(draft), right)
-                self._cache.rewind(slot, end + right, is_draft=True)
+                sequence.drafter.record(len(draft), accepted)
+                self._cache.rewind(slot, end + accepted, is_draft=True)
         except Exception as error:
             return [self._fail(slot, error)]
         if deltas[-1].is_final:
@@ -223,7 +219,7 @@ class Scheduler:
         return [(entry.request, delta) for delta in deltas]
 
     def _preempt(self) -> list[Event]:
-        """Evict a cached prefix, or else preempt the youngest sequence, to recompute it later."""
+        """Free memory: evict an idle prefix, or else requeue the youngest running sequence."""
         if self._cache.evict():
             return []
         youngest = next(reversed(self._running))
@@ -235,7 +231,7 @@ class Scheduler:
             )
             return [self._fail(youngest, error)]
         self._retire(youngest, keep=False)
-        self._put_first(sequence.request, sequence)
+        self._requeue(sequence.request, sequence)
         self._memory_is_full = True
         return []
 
@@ -254,7 +250,7 @@ class Scheduler:
 
 
 def _engine_failure(cause: Exception) -> ModelError:
-    """Each caller gets an exception of its own, since raising one changes its traceback."""
+    """Wrap `cause` in a new error. Callers cannot share one, as raising changes its traceback."""
     error = ModelError(f"The engine failed while running this request: {cause!r}")
     error.__cause__ = cause
     return error

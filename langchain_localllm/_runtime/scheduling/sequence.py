@@ -1,4 +1,4 @@
-"""One request under our scheduler: its tokens, and the step from logits to the next ones."""
+"""The state of one scheduled request, and how it turns logits into its next tokens."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -21,44 +21,45 @@ class SequenceState:
         self.drafter = drafter
         self.reply = OutputProcessor(request, vocabulary)
         self.prefill_length = 0
-        """What the prefix cache left of the prompt."""
+        """The number of prompt tokens that were not in the prefix cache."""
         self.steps_yielded = 0
-        self.fresh = 1
-        """How many of the last tokens are new. With only these uncomputed, it is decoding."""
+        self.num_new_tokens = 1
+        """How many tokens the last step appended. If only these are uncomputed, it is decoding."""
         self._sampler = sampler
         self._forced: deque[int] = deque()
 
     @property
-    def room(self) -> int:
+    def tokens_left(self) -> int:
         return self.request.stopping.max_tokens - len(self.reply.tokens)
 
-    def draft(self, most: int) -> tuple[list[int], frozenset[int]]:
-        """The likely next tokens, and the indexes of those that will be taken without logits."""
+    def draft(self, limit: int) -> tuple[list[int], frozenset[int]]:
+        """Return up to `limit` draft tokens, and the indexes of forced ones, needing no logits."""
         request, matcher = self.request, self.reply.matcher
-        draft = self.drafter.propose(self.tokens, most)
+        draft = self.drafter.propose(self.tokens, limit)
         if not matcher:
             return draft, frozenset()
-        draft, forced = matcher.fit(draft, most)
+        draft, forced = matcher.constrain_draft(draft, limit)
         # Closing the reasoning forces tokens of its own.
-        needs_all = self.reply.may_close_reasoning or request.sampling.logprobs is not None
-        return draft, frozenset() if needs_all else forced
+        needs_logits = self.reply.may_close_reasoning or request.sampling.logprobs is not None
+        return draft, frozenset() if needs_logits else forced
 
     def advance(self, rows: Sequence[Logits], draft: Sequence[int]) -> tuple[list[Delta], int]:
-        """Take the logits before and after each token of `draft`. Also return how many were right.
+        """Sample the next tokens. Return their deltas, and how many draft tokens were accepted.
 
-        Each token is sampled as if there were no draft, which therefore changes nothing.
+        `rows` are the logits before each draft token and after the last. A draft token is accepted
+        only if the sampler picks it anyway, so drafts never change the distribution.
         """
-        start, right = len(self.tokens), 0
+        start, accepted = len(self.tokens), 0
         deltas: list[Delta] = []
         for row in rows:
-            if len(self.tokens) == start + right:
+            if len(self.tokens) == (at := start + accepted):
                 deltas += self._decode(row)
-            has_ended = deltas[-1].is_final and len(self.tokens) == start + right + 1
-            if has_ended or right == len(draft) or self.tokens[start + right] != draft[right]:
+            has_ended = deltas[-1].is_final and len(self.tokens) == at + 1
+            if has_ended or accepted == len(draft) or self.tokens[at] != draft[accepted]:
                 break
-            right += 1
-        self.fresh = len(self.tokens) - start - right
-        return deltas, right
+            accepted += 1
+        self.num_new_tokens = len(self.tokens) - start - accepted
+        return deltas, accepted
 
     def _decode(self, logits: Logits) -> list[Delta]:
         deltas = [self._append(self._choose(logits))]
