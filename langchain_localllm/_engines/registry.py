@@ -16,5 +16,6 @@ ENGINES = {spec.name: spec for spec in (LLAMA_CPP, TRANSFORMERS, VLLM, APHRODITE
 def engine_for(
     location: Location, among: Callable[[EngineSpec], bool] = lambda _: True
 ) -> EngineSpec:
+    """Return the engine with the strongest claim on a model. A preferred engine wins a tie."""
     candidates = filter(among, ENGINES.values())
     return max(candidates, key=lambda spec: (spec.claims(location), spec.is_preferred()))

@@ -48,6 +48,7 @@ def download(source: Source, repo: str, choose: Callable[[Sizes], list[str]]) ->
 
 
 def snapshot_of(path: Path) -> Path:
+    """Return the folder of the repository's revision in the cache that contains `path`."""
     return next(parent for parent in path.parents if parent.parent.name == "snapshots")
 
 

@@ -28,6 +28,7 @@ def find_gguf(source: Source) -> Path:
 
 
 def parts_of(name: str) -> list[str]:
+    """Return the names of all parts of a split GGUF file, or just `name` if it is not split."""
     if not (match := _PART.search(name)):
         return [name]
     return [_PART.sub(f"-{n + 1:05}-of-{match[2]}", name) for n in range(int(match[2]))]
@@ -38,6 +39,7 @@ def is_side_file(name: str) -> bool:
 
 
 def choose_file(names: Iterable[str], variant: str | None, where: str) -> str:
+    """Pick the model file for a quantisation or file name, or by preference if there is none."""
     files = sorted({parts_of(name)[0] for name in names if name.lower().endswith(".gguf")})
     if variant in files:
         return variant

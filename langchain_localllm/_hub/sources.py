@@ -83,7 +83,7 @@ def locate(model: str) -> Location:
         is_part = path.is_file() and re.search(r"-\d{5}-of-\d{5}\.", path.name)
         return path.parent.resolve() / path.name if is_part else path.resolve()
     if url := _HUB_URL.fullmatch(model):
-        return _hub_id_in(url)
+        return _parse_hub_url(url)
     match = _HUB_ID.fullmatch(model)
     if match and not match["repo"].endswith(_FILE_SUFFIXES):
         if match["variant"] and "/" not in match["repo"]:
@@ -95,7 +95,7 @@ def locate(model: str) -> Location:
     )
 
 
-def _hub_id_in(url: re.Match[str]) -> HubId:
+def _parse_hub_url(url: re.Match[str]) -> HubId:
     variant = unquote(url["file"]) if url["file"] else url["tag"]
     if url["revision"] not in (None, "main"):
         name = f"{url['repo']}:{variant}" if variant else url["repo"]

@@ -47,6 +47,7 @@ class Aliases:
     """Whether the old class took named options inside `model_kwargs` too."""
 
     def translate(self, values: Mapping[str, Any], fields: Collection[str]) -> dict[str, Any]:
+        """Return the options that a constructor's arguments stand for. `fields` are our names."""
         named: dict[str, Any] = {}
         for name, value in self._flatten(values, fields):
             if name not in self.bundles:

@@ -64,4 +64,5 @@ class Prompt:
 
 
 def position_of(index: int, shifts: Sequence[tuple[int, int]]) -> int:
+    """Return the RoPE position of the token at `index`, given `Prompt.shifts`."""
     return index - sum(saved for end, saved in shifts if end <= index)

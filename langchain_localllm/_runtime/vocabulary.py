@@ -109,7 +109,7 @@ class Vocabulary(ABC):
     def encode_inside(self, text: str) -> list[int]:
         """Tokenize a piece from the middle of a text, before which SentencePiece adds no space."""
         if not self._adds_space:
-            # Such a tokenizer would take the neutral start and "_" for one run of punctuation.
+            # No dummy prefix: these tokenizers would read it and a "_" as one run of punctuation.
             return self.encode(text)
         return self.encode(_NEUTRAL_START + text)[self._neutral_length :]
 

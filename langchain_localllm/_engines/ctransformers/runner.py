@@ -41,7 +41,7 @@ class CTransformersRunner(Runner, RewindsCache):
         self._length = 0
 
     def size_of(self, slot: int) -> int:
-        return self._length  # Its memory is taken whether it is used or not, so any unit serves.
+        return self._length  # The cache is preallocated, so tokens can stand in for bytes.
 
     def close(self) -> None:
         del self._model

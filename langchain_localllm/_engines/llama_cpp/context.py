@@ -65,6 +65,7 @@ class Context:
         return [[None if row is None else self._logits(row) for row in own] for own in wanted]
 
     def embed(self, documents: Sequence[Sequence[int]]) -> list[Row]:
+        """Clear the cache, run the documents in one pass, and return a pooled vector for each."""
         lib.llama_memory_clear(self._memory, False)
         lib.llama_batch_ext_clear(self._batch)
         for slot, tokens in enumerate(documents):
@@ -95,6 +96,7 @@ class Context:
         check_decode(lib.llama_process(self.handle, lib.LLAMA_PROCESS_TYPE_DECODE, self._batch))
 
     def share(self, source: int, target: int, end: int = -1) -> None:
+        """Let slot `target` use the cells of `source` before position `end`, or all of them."""
         lib.llama_memory_seq_cp(self._memory, source, target, -1, end)
 
     def remove(self, slot: int, start: int = -1) -> None:

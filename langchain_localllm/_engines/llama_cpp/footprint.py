@@ -28,6 +28,7 @@ def trained_context(metadata: Mapping[str, Any]) -> int:
 def measure(
     path: Path, metadata: Mapping[str, Any], options: LlamaCppOptions, *, on_gpu: bool
 ) -> Footprint:
+    """Return a model's tensor sizes, and a function that sizes its buffers for any layout."""
     trial = {"no_alloc": True, **native.load_mode(use_mmap=False, use_mlock=False)}
     given = {**parameters.users_own(options), **trial, "n_gpu_layers": -1 if on_gpu else 0}
     weights, architecture = native.Weights(path, given), metadata["general.architecture"]

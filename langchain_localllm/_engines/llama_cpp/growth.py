@@ -45,7 +45,7 @@ class GrowingContext:
             except CacheFullError:
                 self._grow(self._max_layout.within(2 * self._layout.pool, self._layout.slots))
 
-    def has(self, slot: int) -> bool:
+    def has_slot(self, slot: int) -> bool:
         return slot < self._layout.slots
 
     def close_outgrown(self) -> None:

@@ -121,8 +121,9 @@ def with_fields(structure: Any, fields: Mapping[str, Any]) -> Any:
 
 
 def free_with(owner: object, free: Callable[[Any], None], handle: Any) -> Callable[[], Any]:
+    """Call `free(handle)` when `owner` is garbage-collected, and return the finalizer."""
     finalizer = weakref.finalize(owner, free, handle)
-    # At exit the workers free these, in order and once they have stopped using them.
+    # Not at exit: the workers then free their handles in order, once they have stopped using them.
     finalizer.atexit = False
     return finalizer
 
@@ -207,7 +208,7 @@ class Weights:
         return [self.bos] if self.adds_bos else [], closing + between, closing
 
     def _tokenize(self, text: bytes, *flags: bool) -> list[int]:
-        # At worst a token for each byte, and a space before each part.
+        # Room for the worst case: a token for each byte, and an added space before each part.
         ids = (lib.llama_token * (2 * len(text) + 8))()
         count = lib.llama_tokenize(self.vocab, text, len(text), ids, len(ids), *flags)
         if count < 0:

@@ -33,7 +33,7 @@ def users_own(options: LlamaCppOptions) -> dict[str, Any]:
 def for_model(options: LlamaCppOptions, plan: Plan) -> dict[str, Any]:
     places = [*options._tensor_places, *((p, "CPU") for p in experts_of(plan.n_cpu_moe))]
     planned = {"n_gpu_layers": plan.n_gpu_layers, "tensor_buft_overrides": places or None}
-    # llama.cpp would spread the layers as if they were of one size.
+    # Without our split, llama.cpp spreads layers over GPUs as if all had the same size.
     split = {"tensor_split": plan.layers_by_gpu} if len(plan.layers_by_gpu) > 1 else {}
     return {**split, **users_own(options), **planned}
 
@@ -52,6 +52,7 @@ def max_speculating(options: LlamaCppOptions, layout: Layout, *, on_gpu: bool) -
 
 
 def decode_rows(options: LlamaCppOptions, layout: Layout, *, on_gpu: bool) -> int:
+    """Return the most rows of logits that one step can need, counting drafts."""
     return layout.max_running + LONGEST_DRAFT * max_speculating(options, layout, on_gpu=on_gpu)
 
 

@@ -130,7 +130,7 @@ class LlamaRunner(Runner, ForksCache, SavesCache):
         self._lengths[slot] = length
 
     def release(self, slot: int) -> None:
-        if self._context.has(slot):
+        if self._context.has_slot(slot):
             self._context.current.remove(slot)
 
     def size_of(self, slot: int) -> int:

@@ -65,6 +65,7 @@ def new(config: Any) -> Cache:
 
 
 def always_rewinds(cache: Cache) -> bool:
+    """Whether every layer has full attention, so the cache can be cut to any length."""
     return all(type(layer) in (_GrowingLayer, cache_utils.DummyLayer) for layer in cache.layers)
 
 
@@ -98,6 +99,8 @@ def size_of_row(cache: Cache) -> int:
 
 
 def stack(caches: Sequence[Cache], lengths: Sequence[int]) -> Cache:
+    """Join single-sequence caches into one batched cache, padding each on the left."""
+
     def pad_and_join(tensors: list[torch.Tensor]) -> torch.Tensor:
         width = max(tensor.shape[-2] for tensor in tensors)
         buffer = _allocate(tensors[0], len(tensors), width)
@@ -186,6 +189,7 @@ def recording_past(cache: Cache) -> Iterator[list[Any]]:
 
 
 def roll_back(cache: Cache, past: Sequence[Any], length: int) -> None:
+    """Rewind to `length` tokens, restoring the sliding windows from `recording_past`."""
     rewind(cache, length)
     for layer, whole in zip(_windows(cache), past, strict=True):
         if whole.is_initialized:

@@ -84,6 +84,7 @@ def _find_file(name: str, file: str, hub_kwargs: Mapping[str, Any]) -> Path | Ex
 
 
 def _base_of_adapter(name: str, hub_kwargs: Mapping[str, Any]) -> str | None:
+    """Return the base model's name if `name` is a PEFT adapter, or None if it is a whole model."""
     if isinstance(_find_file(name, "config.json", hub_kwargs), Path):
         return None
     adapter = _find_file(name, "adapter_config.json", hub_kwargs)

@@ -4,8 +4,6 @@
 logits, and waits to be told the token. Sampling, grammars and stops are thus the usual ones.
 """
 
-from __future__ import annotations
-
 import gc
 import math
 import sys
@@ -25,11 +23,11 @@ from .sampler import TorchSampler
 from .weights import Weights
 
 
-class _Ended(Exception):
+class _GenerationStopped(Exception):
     pass
 
 
-class _Lockstep:
+class _GenerateThread:
     def __init__(self, weights: Weights, prompt: Sequence[int], max_tokens: int) -> None:
         self._tokens: SimpleQueue[int | None] = SimpleQueue()
         self._results: SimpleQueue[torch.Tensor | Exception] = SimpleQueue()
@@ -73,9 +71,10 @@ class _Lockstep:
             self._results.put(error.with_traceback(None))
 
     def _exchange_logits(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        """As a logits processor: send the logits to the worker, and force the token it picks."""
         self._results.put(scores[0].to("cpu", torch.float32, copy=True))
         if (token := self._tokens.get()) is None:
-            raise _Ended
+            raise _GenerationStopped
         forced = torch.full_like(scores, -math.inf)
         forced[0, token] = 0
         return forced
@@ -85,7 +84,7 @@ class GenerateRunner(Runner):
     def __init__(self, weights: Weights, max_running: int) -> None:
         self.config = SchedulerConfig(max_running, max_running, sys.maxsize, sys.maxsize)
         self._weights = weights
-        self._runs: dict[int, _Lockstep] = {}
+        self._threads: dict[int, _GenerateThread] = {}
 
     def forward(self, batch: Sequence[BatchEntry]) -> list[Rows]:
         last = [self._run(entry) for entry in batch]
@@ -93,7 +92,7 @@ class GenerateRunner(Runner):
         return [[row.numpy()] if entry.rows and row is not None else [] for entry, row in pairs]
 
     def release(self, slot: int) -> None:
-        if run := self._runs.pop(slot, None):
+        if run := self._threads.pop(slot, None):
             run.end()
 
     def prepare(self, request: Request) -> Sampler:
@@ -102,7 +101,7 @@ class GenerateRunner(Runner):
         return TorchSampler(request, self._weights.device)
 
     def close(self) -> None:
-        for slot in list(self._runs):
+        for slot in list(self._threads):
             self.release(slot)
         del self._weights
         gc.collect()
@@ -115,11 +114,11 @@ class GenerateRunner(Runner):
         if entry.position + len(entry.tokens) < length:
             return None
         with self._weights.running(request.lora):
-            if entry.slot not in self._runs:
+            if entry.slot not in self._threads:
                 max_tokens = request.given_reply + request.stopping.max_tokens + 1
                 prompt = request.prompt.tokens[:length]
-                self._runs[entry.slot] = _Lockstep(self._weights, prompt, max_tokens)
-                logits = self._runs[entry.slot].logits()
+                self._threads[entry.slot] = _GenerateThread(self._weights, prompt, max_tokens)
+                logits = self._threads[entry.slot].logits()
             for token in entry.tokens[max(0, length - entry.position) :]:
-                logits = self._runs[entry.slot].logits_after(token)
+                logits = self._threads[entry.slot].logits_after(token)
         return logits

@@ -22,6 +22,7 @@ def choose_dtype(
     overflows_float16: bool,
     parameters: Callable[[], int],
 ) -> Any:
+    """Return float32 on a CPU if it fits, and otherwise a half precision that suits the model."""
     if quantised:
         return "auto"  # The quantiser decides, and its weights must not be cast.
     device = _main_device(device_map)

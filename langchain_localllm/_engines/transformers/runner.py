@@ -197,6 +197,7 @@ class TransformersRunner(Runner, ForksCache, SavesCache):
         return self._unstack(entry.slot)
 
     def _extend(self, entry: BatchEntry) -> torch.Tensor:
+        """Run an entry's tokens on its slot's unstacked cache, and return the last logits."""
         device = self._weights.device
         ids = torch.tensor([entry.tokens], device=device)
         positions = torch.arange(len(entry.tokens), device=device) + entry.rope_position

@@ -79,7 +79,7 @@ class ProcessorVision(Vision):
         inputs, span = self._process(self.pixels(media.image))
         if self._rope_index:
             inputs["position_ids"] = self._positions(inputs, span) + position
-        for name in inputs.keys() & TOKEN_TYPES:  # Masks index them from the sequence's start.
+        for name in inputs.keys() & TOKEN_TYPES:  # Masks index token types from position 0.
             inputs[name] = torch.nn.functional.pad(inputs[name][:, span], (cached, 0))
         return {n: value for n, value in inputs.items() if n not in ("input_ids", "attention_mask")}
 

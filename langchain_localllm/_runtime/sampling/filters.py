@@ -57,7 +57,7 @@ class Filters:
         filters = [self._top_p, self._min_p, self._typical]
         if sampling.has_rare_filters:
             first = self._top_a, self._tail_free, self._eta, self._epsilon, self._top_k
-            filters = [*first, *filters, self._exclude_top]
+            filters = [*first, *filters, self._xtc]
         for keep in filters:
             kept = keep(weights / weights.sum())
             ids, weights = ids[kept], weights[kept]
@@ -105,8 +105,8 @@ class Filters:
         order = np.argsort(np.abs(_surprise(p) - _entropy(p)))
         return np.sort(order[_nucleus(p[order], self._sampling.typical_p)])
 
-    def _exclude_top(self, p: Floats) -> Kept:
-        """XTC: of the tokens above the threshold, only the least likely stays."""
+    def _xtc(self, p: Floats) -> Kept:
+        """Exclude top choices: of the tokens above the threshold, keep only the least likely."""
         if self._random.random() >= self._sampling.xtc_probability:
             return slice(None)
         return slice(np.count_nonzero(p[1:] >= self._sampling.xtc_threshold), None)

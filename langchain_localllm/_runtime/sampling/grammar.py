@@ -64,6 +64,7 @@ class GrammarMatcher:
         return self._matcher.is_stopped()
 
     def allowed(self) -> Mask:
+        """Return a mask of the tokens that may come next, with the stop tokens if it can end."""
         import numpy as np
 
         mask: Mask = np.frombuffer(self._matcher.compute_logit_bias(), dtype=np.uint8) != 0
@@ -153,7 +154,7 @@ class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._spellings = Spellings(vocabulary.pieces)
-        # An agent sends the same grammar on every turn. The proxy keeps this out of a cycle.
+        # Cached, as an agent sends the same grammar every turn. The proxy avoids a reference cycle.
         self.compile = lru_cache(maxsize=32)(partial(type(self)._compile, weakref.proxy(self)))
 
     @property

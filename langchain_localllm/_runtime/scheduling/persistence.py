@@ -9,7 +9,7 @@ from .prefix_cache import PrefixCache
 from .runner import SavesCache
 
 _MIN_TOKENS_GAINED = 64
-# A file is written and read whole, so it must also gain this share of its tokens.
+# A file is written and read whole, so the tokens gained must also be this share of its length.
 _MIN_SHARE_TO_WRITE, _MIN_SHARE_TO_READ = 1 / 8, 1 / 64
 
 

@@ -55,6 +55,7 @@ class Scheduler:
         self._waiting.pop(request, None)
 
     def step(self) -> list[Event]:
+        """Admit waiting requests, run one batch, and return the deltas that it produced."""
         events = self._admit()
         batch: list[BatchEntry] = []
         try:
@@ -141,6 +142,7 @@ class Scheduler:
             self._cache.begin_prefill(slot, prompt, max(overlaps.values(), default=0))
 
     def _uncomputed(self, slot: int) -> int:
+        """Count the tokens of a running sequence that are not yet in its KV cache."""
         return len(self._running[slot].tokens) - len(self._cache.keys[slot])
 
     def _schedule(self) -> list[BatchEntry]:
@@ -176,12 +178,14 @@ class Scheduler:
         return sorted(batch, key=lambda entry: repr(entry.request.lora))
 
     def _should_yield(self, slot: int) -> bool:
+        """Whether this is a long prefill, and a much shorter request has started after it."""
         left, running = self._uncomputed(slot), self._running
         later = takewhile(lambda other: other != slot, reversed(running))
         is_long = left > self._config.mixed_prefill_tokens
         return is_long and any(_YIELD_RATIO * running[s].prefill_length <= left for s in later)
 
     def _entry(self, slot: int, count: int, *, may_draft: bool) -> BatchEntry:
+        """Build the entry for a slot's next `count` tokens, plus a draft if they are its last."""
         sequence, position = self._running[slot], len(self._cache.keys[slot])
         request = sequence.request
         tokens = sequence.tokens[position : request.prompt.piece_end(position, position + count)]
@@ -201,6 +205,7 @@ class Scheduler:
         return [event for entry, rows in pairs for event in self._record(entry, rows)]
 
     def _record(self, entry: BatchEntry, rows: Rows) -> list[Event]:
+        """Report an entry's tokens to the cache, sample from its logits, and undo a bad draft."""
         slot, sequence = entry.slot, self._running[entry.slot]
         draft = entry.tokens[len(entry.tokens) + 1 - entry.rows :] if entry.rows else []
         end = entry.position + len(entry.tokens) - len(draft)

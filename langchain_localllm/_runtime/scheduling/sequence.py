@@ -39,7 +39,7 @@ class SequenceState:
         if not matcher:
             return draft, frozenset()
         draft, forced = matcher.constrain_draft(draft, limit)
-        # Closing the reasoning forces tokens of its own.
+        # A reasoning budget may force other tokens than the grammar does, so keep every row then.
         needs_logits = self.reply.may_close_reasoning or request.sampling.logprobs is not None
         return draft, frozenset() if needs_logits else forced
 
