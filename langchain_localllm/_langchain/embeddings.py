@@ -55,9 +55,3 @@ class LocalEmbeddings(LocalEncoder, Embeddings):
         return list(
             (row / max(float(np.linalg.norm(row)), 1e-12) if self.normalize else row).tolist()
         )
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        # Release 0.1.0 used no saved prompts, and its vectors may be stored beside this object.
-        if "dimensions" not in state["__dict__"]:
-            self.__pydantic_fields_set__ |= {"query_prefix", "document_prefix"}

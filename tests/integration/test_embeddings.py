@@ -1,5 +1,6 @@
 """all-MiniLM-L6-v2 on llama.cpp and sentence-transformers, and random weights on ctransformers."""
 
+import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,9 +12,13 @@ from langchain_tests.integration_tests import EmbeddingsIntegrationTests
 from langchain_tests.unit_tests import EmbeddingsUnitTests
 
 from langchain_localllm import CTransformersEmbeddings, HuggingFaceEmbeddings, LlamaCppEmbeddings
+from langchain_localllm._engines.llama_cpp import native
+from langchain_localllm._engines.llama_cpp.wordpiece import WordPieceTokenizer
 from tests.support.ggml import gpt2_ggml, llama_of_2023
-from tests.support.models import EMBEDDER, SMALL, checkpoint, gguf
+from tests.support.models import EMBEDDER, SMALL, checkpoint, convert, gguf
+from tests.support.scripts import SCRIPTS
 
+CASED = "google-bert/bert-base-multilingual-cased"
 TEXTS = ["The cat sat on the mat.", "Two\nlines, with Ünïcode 雪", "", "A longer text. " * 5, "Hi"]
 OPTIONS = {
     LlamaCppEmbeddings: lambda: {"model": gguf(EMBEDDER, "f32")},
@@ -63,6 +68,51 @@ def test_vectors_are_those_of_sentence_transformers():
         cosine = (embeddings.embed_documents(texts) * own).sum(axis=1).min()
     print(f"largest difference {difference:.1e}, lowest cosine of the GGUF {cosine:.6f}")
     assert difference < 1e-3 and cosine > 0.999
+
+
+def test_gguf_gives_the_checkpoints_vector_in_every_script():
+    texts = list(SCRIPTS.values())
+    with (
+        HuggingFaceEmbeddings(model=checkpoint(EMBEDDER)) as original,
+        LlamaCppEmbeddings(model=gguf(EMBEDDER, "f32"), normalize=True) as converted,
+    ):
+        products = np.multiply(original.embed_documents(texts), converted.embed_documents(texts))
+    cosines = dict(zip(SCRIPTS, products.sum(axis=1), strict=True))
+    print(f"lowest cosine {min(cosines.values()):.6f}")
+    assert not {script: cosine for script, cosine in cosines.items() if cosine < 0.9999}
+
+
+def converted_vocabulary(tokenizer, folder):
+    """Return the vocabulary and the metadata of a GGUF file with this tokenizer and no weights."""
+    tokenizer.save_pretrained(folder)
+    config = json.loads((checkpoint(EMBEDDER) / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "vocab_size": len(tokenizer)}))
+    convert(folder, path := folder / "vocabulary.gguf", "f32", "--vocab-only")
+    native.initialize()
+    return native.Weights(path, {"vocab_only": True}), native.read_metadata(path)
+
+
+@pytest.mark.parametrize(
+    ("repo", "options"),
+    [(EMBEDDER, {}), (EMBEDDER, {"strip_accents": False}), (CASED, {})],
+    ids=["uncased", "uncased with accents", "cased"],
+)
+def test_wordpiece_tokens_are_the_checkpoints(repo, options, tmp_path):
+    from transformers import AutoTokenizer
+
+    own = AutoTokenizer.from_pretrained(repo, **options)
+    own.add_tokens(["co2-free"])
+    # Under this name, the converter takes a tokenizer that is not on its list.
+    weights, metadata = converted_vocabulary(own, tmp_path / "tiny-bert")
+    every_character = [chr(code) for code in range(0x20000) if not 0xD800 <= code < 0xE000]
+    texts = [*SCRIPTS.values(), "A co2-free day", " a".join(every_character)]
+    # An older file does not say whether its model is cased.
+    older = {key: value for key, value in metadata.items() if ".normalizer." not in key}
+    for known in [metadata] if options else [metadata, older]:
+        tokenizer = WordPieceTokenizer(weights, known)
+        for text in texts:
+            assert tokenizer.encode(text) == own.encode(text, add_special_tokens=False)
+        assert not {*tokenizer.encode("[CLS] a [SEP] [MASK]")} & {*own.all_special_ids}
 
 
 def test_batches_and_threads_match_one_at_a_time(embeddings):

@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from langchain_localllm import (
 )
 from langchain_localllm._engines.llama_cpp.vocabulary import LlamaVocabulary
 from tests.support.models import EMBEDDER, RERANKER, checkpoint, gguf
+from tests.support.scripts import SCRIPTS
 
 QUERY = "Where is the spare key?"
 TEXTS = ["Recycling is collected on Thursdays.", "The spare key is under the flowerpot.", "", "雪"]
@@ -64,6 +66,50 @@ def test_saved_prompts_are_used_unless_a_prefix_replaces_them(prompted):
             short.model_copy(update={"dimensions": 385}).embed_query(QUERY)
 
 
+def test_prefix_is_the_models_prompt(tmp_path):
+    """This model leaves a prompt out of its pooling, and has one that applies by default."""
+    from sentence_transformers import SentenceTransformer
+
+    saved = {"prompts": {"topic": "topic: "}, "default_prompt_name": "topic"}
+    own = SentenceTransformer(str(checkpoint(EMBEDDER)), **saved)
+    own.set_pooling_include_prompt(False)
+    own.save(str(tmp_path), create_model_card=False)
+    assert not close(own.encode(QUERY, prompt="Find: "), own.encode(f"Find: {QUERY}", prompt=""))
+    prefixes = {"query_prefix": "Find: ", "document_prefix": ""}
+    with HuggingFaceEmbeddings(model=tmp_path, **prefixes) as embeddings:
+        assert close(embeddings.embed_query(QUERY), own.encode(QUERY, prompt="Find: "))
+        assert close(embeddings.embed_documents(TEXTS), own.encode(TEXTS, prompt=""))
+        with embeddings.model_copy(update={"encode_kwargs": {"prompt_name": "topic"}}) as both:
+            assert close(both.embed_query(QUERY), own.encode(QUERY, prompt="topic: Find: "))
+    with HuggingFaceEmbeddings(model=tmp_path) as embeddings:
+        assert close(embeddings.embed_query(QUERY), own.encode_query(QUERY))
+
+
+@pytest.mark.parametrize("precision", ["int8", "uint8"])
+def test_integer_vectors_have_one_scale_in_every_batch(precision):
+    from sentence_transformers.util import quantize_embeddings
+
+    texts = [f"{TEXTS[n % 2]} It is number {n}." for n in range(33)]
+    with HuggingFaceEmbeddings(model=checkpoint(EMBEDDER)) as plain:
+        floats = np.array(plain.embed_documents(texts), np.float32)
+        ranges = np.array([floats.min(axis=0), floats.max(axis=0)])
+
+        def embed(**kwargs):
+            with HuggingFaceEmbeddings(model=plain.model, encode_kwargs=kwargs) as embeddings:
+                return np.array([*embeddings.embed_documents(texts), embeddings.embed_query(QUERY)])
+
+        floats = np.vstack([floats, plain.embed_query(QUERY)])
+        expected = quantize_embeddings(floats, precision, ranges)
+        assert np.abs(embed(precision=precision, ranges=ranges.tolist()) - expected).max() <= 1
+        for kwargs, words in (
+            ({"precision": precision}, "needs `ranges`"),
+            ({"ranges": ranges}, "needs a `precision`"),
+            ({"precision": precision, "ranges": [-1, 1]}, "two rows of 384"),
+        ):
+            with pytest.raises((ValueError, ModelInvalidRequestError), match=words):
+                embed(**kwargs)
+
+
 def test_scores_are_those_of_sentence_transformers():
     from sentence_transformers import CrossEncoder
 
@@ -101,6 +147,18 @@ def test_gguf_scores_are_those_of_llama_server():
     """From `llama-server --reranking` on this file. Its converter spoils the ranking."""
     with LlamaCppCrossEncoder(model=gguf(RERANKER, "f32")) as scorer:
         assert np.allclose(scorer.score(PAIRS), [-0.08417, -0.00529, -0.02165, -0.03824], atol=5e-4)
+
+
+def test_gguf_reranker_reads_the_checkpoints_tokens():
+    from transformers import AutoTokenizer
+
+    own = AutoTokenizer.from_pretrained(checkpoint(RERANKER))
+    with (
+        LlamaCppCrossEncoder(model=gguf(RERANKER, "f32")) as scorer,
+        scorer._held().alone() as read,
+    ):
+        for pair in pairwise(SCRIPTS.values()):
+            assert read._tokens(*pair) == own(*pair)["input_ids"]
 
 
 def test_rerank_template_is_filled_once_and_text_stays_text():

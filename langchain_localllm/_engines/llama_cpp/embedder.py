@@ -19,6 +19,7 @@ from .context import Context, Row
 from .loading import as_asked
 from .spec import LlamaCppEmbeddingOptions, LlamaCppEncoderOptions
 from .vocabulary import LlamaVocabulary
+from .wordpiece import WordPieceTokenizer
 
 _SEQUENCES = 32
 # A text is read in one pass, whose memory grows with the square of its length.
@@ -59,6 +60,8 @@ class _Encoder:
         layers = -1 if own.n_gpu_layers is None else own.n_gpu_layers
         mode = native.load_mode(use_mmap=None, use_mlock=own.use_mlock)
         self._weights = native.Weights(path, {"n_gpu_layers": layers, **mode}, own.progress)
+        is_wordpiece = metadata.get("tokenizer.ggml.model") == "bert"
+        self._wordpiece = WordPieceTokenizer(self._weights, metadata) if is_wordpiece else None
         self._pass_tokens = own.n_batch or 512
         size = max(self.limit, self._pass_tokens, _SEQUENCES)
         threads = own.n_threads or hardware.performance_cores()
@@ -114,6 +117,9 @@ class LlamaEmbedder(_Encoder):
         )
 
     def _tokens(self, text: str) -> list[int]:
+        if self._wordpiece:
+            opening, *closing = self._weights.tokenize(b"", as_document=True)
+            return [opening, *self._wordpiece.encode(text), *closing]
         # Pooling needs a token, which an empty text lacks if the model adds none.
         return self._weights.tokenize(text.encode(), as_document=True) or [self._weights.eos]
 
@@ -154,14 +160,18 @@ class LlamaCrossEncoder(_Encoder):
         return tokens or [self._weights.eos]
 
     def _tokens(self, query: str, document: str) -> list[int]:
+        literal = self._wordpiece.encode if self._wordpiece else self._weights.literal
         if not (self._template and self._vocabulary):
             before, between, after = self._weights.pair_markers()
-            literal = self._weights.literal
             return [*before, *literal(query), *between, *literal(document), *after]
+        given = {"{query}": query, "{document}": document}
+        parts = re.split("({query}|{document})", self._template)
+        if self._wordpiece:  # It reads word by word, so the parts can be read apart.
+            encode = self._vocabulary.encode
+            return [t for p in parts for t in (literal(given[p]) if p in given else encode(p))]
         text = ""
         cuts: list[int] = []
-        given = {"{query}": query, "{document}": document}
-        for part in re.split("({query}|{document})", self._template):
+        for part in parts:
             cuts += [len(text) + at for at in self._vocabulary.cuts_in(given.get(part, ""))]
             text += given.get(part, part)
         return self._vocabulary.encode_with_cuts(text, cuts)

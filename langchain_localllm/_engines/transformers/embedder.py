@@ -5,9 +5,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from langchain_core.exceptions import ModelInvalidRequestError
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from sentence_transformers.util import load_file_path
+from sentence_transformers.util import load_file_path, quantize_embeddings
 
 from langchain_localllm._hub.errors import explain_hub_errors
 from langchain_localllm._hub.sources import checkpoint_name, read_json, version_of
@@ -41,18 +42,41 @@ class SentenceEmbedder:
         self._pool = self._model.start_multi_process_pool() if has_pool else None
 
     def count(self, text: str, options: Mapping[str, Any]) -> int:
-        model = self._model
         if self.limit == _UNLIMITED:  # Static embeddings have no such tokenizer.
             return 0
-        saved = (name for name in _PROMPTS.get(options.get("method"), ()) if name in model.prompts)
-        name = options.get("prompt_name") or next(saved, model.default_prompt_name)
-        prompt = options.get("prompt") or model.prompts.get(name, "")
-        return len(model.tokenizer(prompt + text, verbose=False)["input_ids"])
+        return len(self._model.tokenizer(self._prompt(options) + text, verbose=False)["input_ids"])
 
     def embed(self, texts: Sequence[str], options: Mapping[str, Any]) -> Any:
         fixed = {"batch_size": len(texts), "show_progress_bar": False, "pool": self._pool}
-        arguments = {**options, **fixed}
-        return getattr(self._model, arguments.pop("method", "encode"))(list(texts), **arguments)
+        # As a `prompt`, a prefix is left out of the pooling where the model was trained that way.
+        arguments = {**options, **fixed, "prompt": self._prompt(options), "prompt_name": None}
+        arguments.pop("prefix", None)
+        encode = getattr(self._model, arguments.pop("method", "encode"))
+        if (ranges := arguments.pop("ranges", None)) is None:
+            return encode(list(texts), **arguments)
+        # `encode` takes no ranges, and would scale each batch by its own extremes.
+        precision, ranges = arguments.pop("precision"), np.asarray(ranges, np.float32)
+        vectors = encode(list(texts), **arguments)
+        if ranges.shape != (2, width := len(vectors[0])):
+            raise ModelInvalidRequestError(
+                f"`ranges` has the shape {ranges.shape}. Give two rows of {width} numbers: the "
+                "lowest and the highest value of each dimension."
+            )
+        return quantize_embeddings(vectors, precision, ranges)
+
+    def _prompt(self, options: Mapping[str, Any]) -> str:
+        """Return all that goes before a text. A prefix replaces a prompt that nobody asked for."""
+        prompts, prefix = self._model.prompts, options.get("prefix")
+        if (prompt := options.get("prompt")) is None and (name := options.get("prompt_name")):
+            if name not in prompts:
+                raise ModelInvalidRequestError(
+                    f"This model has no prompt named {name!r}. It has: {', '.join(prompts)}."
+                )
+            prompt = prompts[name]
+        if prompt is None and prefix is None:
+            saved = (name for name in _PROMPTS.get(options.get("method"), ()) if name in prompts)
+            prompt = prompts.get(next(saved, self._model.default_prompt_name))
+        return f"{prompt or ''}{prefix or ''}"
 
     def close(self) -> None:
         if self._pool:

@@ -1,7 +1,9 @@
 """Hugging Face checkpoints on transformers and sentence-transformers."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from langchain_core.exceptions import ModelInvalidRequestError
 from pydantic import Field, field_validator
 from typing_extensions import Self
 
@@ -13,12 +15,26 @@ from ..base import runs_on
 from ..chat import LocalChatModel
 from ..cross_encoder import LocalCrossEncoder
 from ..embeddings import LocalEmbeddings
+from ..encoder import checked_text
 from ..llm import LocalLLM
 
 _ENCODE_KWARGS = (
     *("prompt", "prompt_name", "batch_size", "normalize_embeddings", "precision", "truncate_dim"),
-    *("device", "task", "convert_to_numpy", "convert_to_tensor"),
+    *("device", "task", "convert_to_numpy", "convert_to_tensor", "ranges"),
 )
+
+
+def _check_precision(kwargs: Mapping[str, Any]) -> None:
+    precision = kwargs.get("precision")
+    needs_ranges, has_ranges = precision in ("int8", "uint8"), kwargs.get("ranges") is not None
+    if needs_ranges and not has_ranges:
+        raise ModelInvalidRequestError(
+            f"precision={precision!r} needs `ranges` beside it, or each batch would get its own "
+            "scale and vectors could not be compared. From the float vectors of a sample of your "
+            'texts, give "ranges": [vectors.min(axis=0), vectors.max(axis=0)].'
+        )
+    if has_ranges and not needs_ranges:
+        raise ModelInvalidRequestError('`ranges` needs a `precision` of "int8" or "uint8".')
 
 
 class _OnTransformers(spec.TransformersOptions):
@@ -176,14 +192,29 @@ class HuggingFaceEmbeddings(spec.SentenceTransformersOptions, LocalEmbeddings):
     @classmethod
     def _check_encode_kwargs(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
         refuse_unknown(kwargs, _ENCODE_KWARGS, "`encode`")
+        _check_precision(kwargs)
         return kwargs
 
     def _engine_options(self, *, is_query: bool) -> dict[str, Any]:
         options = dict((is_query and self.query_encode_kwargs) or self.encode_kwargs)
+        _check_precision(options)  # A pickle is not validated.
         side = "query" if is_query else "document"
-        if f"{side}_prefix" in self.model_fields_set or "task" in options:
-            return options
-        return {**options, "method": f"encode_{side}"}
+        if (prefix := getattr(self, f"{side}_prefix")) or f"{side}_prefix" in self.model_fields_set:
+            options["prefix"] = checked_text(prefix)
+        return options if "task" in options else {**options, "method": f"encode_{side}"}
+
+    def _embed(
+        self, texts: Sequence[str], prefix: str, options: dict[str, Any]
+    ) -> tuple[list[list[float]], int]:
+        return super()._embed(texts, "", options)  # The engine has the prefix in `options`.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # Release 0.1.0 called plain `encode`, and its vectors may be stored beside this object.
+        if "dimensions" not in state["__dict__"]:
+            self.__dict__["encode_kwargs"] = {"task": None, **self.encode_kwargs}
+            if self.query_encode_kwargs:
+                self.__dict__["query_encode_kwargs"] = {"task": None, **self.query_encode_kwargs}
 
 
 @runs_on(spec.TRANSFORMERS, huggingface.HUGGING_FACE_EMBEDDINGS)
