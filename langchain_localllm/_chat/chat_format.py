@@ -65,19 +65,28 @@ class ChatFormat:
         toolset = Toolset.of(tools or ())
         return self._formatter.render(convert_to_messages(messages), toolset, options)[0].text
 
-    def parse(self, text: str, tools: Sequence[Any] | None = None, prompt: str = "") -> AIMessage:
+    def parse(
+        self,
+        text: str,
+        tools: Sequence[Any] | None = None,
+        prompt: str = "",
+        *,
+        fenced_calls: bool = False,
+    ) -> AIMessage:
         """Read what the model wrote after `prompt`, up to its end-of-turn token.
 
         `tools` gives arguments their types, and makes a call that does not fit them invalid.
+        A call inside a code fence is text, unless `fenced_calls` is set.
         """
         syntax = self._formatter.with_tools.syntax
         toolset = Toolset.of(tools) if tools else None
-        parser = MessageParser(syntax, ReplyStart.after(prompt, syntax), toolset)
+        start = ReplyStart.after(prompt, syntax)
+        parser = MessageParser(syntax, start, toolset, fenced_calls=fenced_calls)
         last = {stop: text.rfind(stop) for stop in syntax.stops}
         ends = [at for stop, at in last.items() if at >= 0 and text[at:].strip() == stop.strip()]
         parser.feed(text[: min(ends, default=None)])
         parser.finish()
-        return parser.message()
+        return parser.message(response_metadata={"interventions": parser.interventions})
 
     def __repr__(self) -> str:
         return (

@@ -17,7 +17,6 @@ from langchain_localllm._runtime.vocabulary import Vocabulary
 
 from .formats.detect import detect_format
 from .grammar.reply import reply_grammar
-from .grounds import Grounds
 from .outlines import outlines_of
 from .parse.message import MessageParser
 from .prompt.answer_as_call import AnswerAsCall
@@ -52,11 +51,15 @@ class ReplyOptions:
     continue_final_message: bool = False
     stream_tool_calls: bool = False
     review_calls: bool = True
+    fenced_calls: bool = False
+    return_prompt: bool = False
 
 
 @dataclass(frozen=True)
 class PreparedChat:
     prompt: Prompt
+    returned_prompt: str | None
+    """The prompt's text, if the caller asked for it."""
     grammar: str | None
     new_parser: Callable[[], MessageParser]
     stops: Sequence[str]
@@ -66,13 +69,10 @@ class PreparedChat:
     reasoning: ReasoningSpan | None
     outlines: Sequence[Outline]
     opens_as_outlined: bool
-    streams_calls: bool
+    value_openers: tuple[str, ...]
+    """The texts after which a reply is in a call or in JSON, where a loop ends it."""
     review: CallReview | None
     """Where the model may either call or answer a user's message."""
-    prose_first: Callable[[], str | None]
-    """The grammar of a reply that does not open with a call."""
-    grammar_for: Callable[[Toolset], str | None]
-    """The grammar of a reply to the same prompt that may call other tools."""
 
 
 class Formatter:
@@ -106,23 +106,29 @@ class Formatter:
         prompt, syntax, start = self.render(messages, tools, options)
         vocabulary, answer, literals = model.vocabulary, options.answer, syntax.literals()
         controls = model.grammars.controls
-        grammar_from = partial(reply_grammar, syntax, tools, answer, controls)
+        fenced, streams = options.fenced_calls, options.stream_tool_calls
+        grammar_from = partial(reply_grammar, syntax, tools, answer, controls, fenced_calls=fenced)
         encoded = self.encode(prompt, vocabulary)
         preamble = _preamble(prompt.text, encoded.tokens, messages, vocabulary)
         may_answer = not (answer or tools.must_call or syntax.text_open_is_required)
-        # A value may come from an image.
-        grounds = Grounds(messages, tools) if options.review_calls and not prompt.images else None
         is_asked = messages[-1].type == "human"
-        # A model that reasons first has weighed its call.
-        is_plain = is_asked and start.reasoning != "open"
+        # A model that reasons first has weighed its call, and an image is slow to read again.
+        is_plain = is_asked and start.reasoning != "open" and not (start.in_text or prompt.images)
         outlines = outlines_of(syntax, tools, answer)
         # A result is followed by prose as often as by a call.
         opens_at_once = start.reasoning == "over" and (is_asked or not may_answer)
         return PreparedChat(
             prompt=Prompt(*encoded.parts, preamble=preamble),
+            returned_prompt=prompt.text if options.return_prompt else None,
             grammar=grammar_from(start),
             new_parser=partial(
-                MessageParser, syntax, start, tools, answer, options.stream_tool_calls, grounds
+                MessageParser,
+                syntax,
+                start,
+                tools,
+                answer,
+                streams_calls=streams,
+                fenced_calls=fenced,
             ),
             # A constrained answer ends when it is complete, whatever words are in it.
             stops=[stop for stop in syntax.stops if answer is None or stop in vocabulary.added],
@@ -130,12 +136,10 @@ class Formatter:
             reasoning=self._reasoning(syntax, start, options.reasoning_budget, grammar_from, model),
             outlines=outlines,
             opens_as_outlined=bool(outlines) and opens_at_once,
-            streams_calls=options.stream_tool_calls,
-            review=CallReview(grounds, tools, syntax, self.with_tools.is_instructed)
-            if grounds and tools.callable_names and may_answer and is_plain
+            value_openers=_value_openers(syntax, start, tools, answer),
+            review=CallReview(messages, tools, syntax, vocabulary.pieces)
+            if options.review_calls and tools.callable_names and may_answer and is_plain
             else None,
-            prose_first=partial(grammar_from, start, prose_first=True),
-            grammar_for=lambda other: reply_grammar(syntax, other, answer, controls, start),
         )
 
     def encode(self, text: PromptText, vocabulary: Vocabulary) -> Prompt:
@@ -233,6 +237,14 @@ def _at_reply(
     # Where the template has no switch, the prompt ends with reasoning that is already over.
     text = prompt.text + (reasoning.open if start.reasoning == "possible" else "") + reasoning.close
     return replace(prompt, text=text), ReplyStart("over", not text[-1].isspace())
+
+
+def _value_openers(
+    syntax: ReplySyntax, start: ReplyStart, tools: Toolset, answer: Answer | None
+) -> tuple[str, ...]:
+    if isinstance(answer, JsonAnswer):
+        return ("",) if start.reasoning == "over" else ("{", "[")
+    return syntax.call_openings(tools.callable_names)
 
 
 def _left_open(turn: Turn) -> Turn:

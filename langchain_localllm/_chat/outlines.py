@@ -9,6 +9,7 @@ from langchain_localllm._runtime.request import Outline
 from .call_writer import to_json, write_calls
 from .schema.answers import Answer, JsonAnswer
 from .schema.schema import Schema
+from .schema.shapes import Shape
 from .schema.tools import Toolset
 from .syntax import ReplySyntax
 from .turns import Call
@@ -31,15 +32,12 @@ def outlines_of(syntax: ReplySyntax, tools: Toolset, answer: Answer | None) -> l
 
 def _likely_objects(schema: Schema) -> Iterator[dict[str, Any]]:
     """With the required keys, and with all of them."""
-    every = {key: _stand_in(node) for key, node in schema.enforced.get("properties", {}).items()}
-    yield {key: every[key] for key in every if key in schema.enforced.get("required", ())}
-    yield every
+    for form in schema.shape.of_type("object")[:1]:
+        every = {key: _stand_in(shape) for key, shape in form.keys.items()}
+        yield {key: every[key] for key in every if key in form.required}
+        yield every
 
 
-def _stand_in(node: Any) -> Any:
+def _stand_in(shape: Shape) -> Any:
     """Only strings differ, in their quotes."""
-    if not isinstance(node, dict):
-        return _ANY_VALUE
-    if branches := node.get("anyOf"):
-        return _stand_in(branches[0])
-    return _ANY_TEXT if "string" in node.get("type", ()) else _ANY_VALUE
+    return _ANY_TEXT if shape.forms and shape.forms[0].type == "string" else _ANY_VALUE

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -141,6 +142,15 @@ class ReplySyntax:
     @property
     def answer_closer(self) -> str:
         return self.hidden[0] if self.hidden else ""
+
+    def call_openings(self, names: Sequence[str]) -> tuple[str, ...]:
+        """Return the texts with which a call to one of these tools can begin."""
+        heads = (
+            call.opening + name if call.is_known_by_name else call.head
+            for call in self.calls
+            for name in names
+        )
+        return tuple(dict.fromkeys(heads))
 
     def literals(self) -> str:
         """All of the markup, in which to look for a vocabulary's markers."""

@@ -19,6 +19,7 @@ from pydantic import BaseModel, TypeAdapter
 from langchain_localllm._chat.schema.answers import CHECKED_BY_CALLER, JsonAnswer
 from langchain_localllm._chat.schema.limits import is_recursive
 from langchain_localllm._chat.schema.schema import Schema
+from langchain_localllm._chat.schema.shapes import with_integers
 from langchain_localllm._chat.schema.tools import define_tool, schema_of, with_object_at_root
 from langchain_localllm._common import public
 
@@ -27,7 +28,7 @@ _METHODS = ("json_schema", "function_calling", "json_mode")
 
 @public
 class OutputLengthError(OutputParserException):
-    """A structured reply was cut short by `max_tokens`, the context or `stop_on_repetition`."""
+    """A structured reply was cut short by `max_tokens` or the context, or because it looped."""
 
 
 def structured_output(
@@ -153,9 +154,12 @@ class _Parser(Runnable[AIMessage, Any]):
                 llm_output=text,
             )
         if message.response_metadata.get("finish_reason") == "repetition":
+            records = message.response_metadata.get("interventions", ())
+            loop = "".join(r["repeated"] for r in records if r["kind"] == "stopped_loop")
             raise OutputLengthError(
-                "`stop_on_repetition` ended the reply before it was complete. Bound the schema's "
-                "strings and lists, or raise the thresholds.",
+                f"The reply was ended because the model kept repeating {loop!r:.200}. Bound the "
+                "schema's strings and lists. If the data does repeat, set "
+                "`stop_on_repetition=False`.",
                 llm_output=text,
             )
         if self._answer and message.tool_calls:
@@ -177,7 +181,8 @@ class _Parser(Runnable[AIMessage, Any]):
 
     def _build(self, text: str) -> Any:
         if self._class is None:
-            return json.loads(text)
+            value = json.loads(text)
+            return with_integers(value, [self._answer.schema.shape]) if self._answer else value
         if issubclass(self._class, BaseModel) or dataclasses.is_dataclass(self._class):
             return TypeAdapter(self._class).validate_json(text)
         return self._class.parse_raw(text)  # Pydantic 1

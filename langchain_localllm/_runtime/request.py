@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,7 @@ Hooks = Sequence[Callable[..., Any]]
 """Users' own code, in the form that transformers calls."""
 Outline = Sequence[bytes]
 """The texts that a reply may be expected to have, with one of its values between each two."""
+_OPENING_TOKENS, _OPENING_ALTERNATIVES = 4, 8
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,10 @@ class StopConditions:
     turn_ends: tuple[str, ...] = ()
     """Unlike the caller's `strings`, these also end a reply that is still reasoning."""
     repetition: RepetitionLimits | None = None
+    value_openers: tuple[str, ...] = ()
+    """Without `repetition`, a loop still ends the reply once one of these texts has come."""
+    openings: tuple[bytes, ...] = ()
+    """If there are any, the reply ends as soon as it cannot begin with one of them."""
     criteria: Hooks = ()
 
 
@@ -130,16 +136,27 @@ class Request:
     outlines: Sequence[Outline] = ()
     opens_as_outlined: bool = False
     """Whether that is likely enough to draft the opening before the first token is known."""
-    scores_choices: bool = False
-    """Whether sampled tokens need their log-probabilities even if none is reported."""
+    scores_opening: bool = False
+    """Whether the first tokens need scores and alternatives, even if none is reported."""
     given_reply: int = 0
     """How many of the prompt's last tokens belong to the reply, which an encoder must not see."""
 
+    def alternatives_at(self, position: int) -> int | None:
+        """Return how many alternatives the reply's token there needs. None needs no score."""
+        if self.scores_opening and position < _OPENING_TOKENS:
+            return max(self.sampling.logprobs or 0, _OPENING_ALTERNATIVES)
+        return self.sampling.logprobs
+
     def copies(self, count: int) -> list[Request]:
         """Requests that sample differently, also under one seed."""
-        seed = self.sampling.seed
-        seeds = [None if seed is None else seed + index for index in range(count)]
+        seeds = seeds_from(self.sampling.seed, count)
         return [replace(self, sampling=replace(self.sampling, seed=own)) for own in seeds]
+
+
+def seeds_from(seed: int | None, count: int) -> list[int | None]:
+    """The seed itself and then others, which are scattered so that no other seed shares them."""
+    scatter = random.Random(seed)
+    return [seed, *(None if seed is None else scatter.getrandbits(62) for _ in range(count - 1))]
 
 
 @dataclass(frozen=True)
@@ -149,6 +166,8 @@ class SampledToken:
     token: int
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()
+    forbidden: int | None = None
+    """The likeliest token, if the grammar's mask excluded it."""
 
 
 @dataclass(frozen=True)
@@ -163,6 +182,12 @@ class Delta:
     """How many prompt tokens came from the prefix cache. Set with `finish`."""
     prompt_choices: tuple[SampledToken, ...] = ()
     """When asked for, the prompt's tokens from the second on. Set with `finish`."""
+    loop: str = ""
+    """With `finish="repetition"`, the text that was repeated."""
+    missed_openings: bool = False
+    """Whether the reply was ended because it began with none of `StopConditions.openings`."""
+    reasoning_closed_at: int | None = None
+    """After how many tokens reasoning was closed for the model, if it was. Set with `finish`."""
     made_at: float = field(default_factory=time.perf_counter, compare=False)
 
     @property

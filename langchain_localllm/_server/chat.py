@@ -195,8 +195,10 @@ def _as_field(calls: list[Json], is_legacy: bool) -> Json:
 
 
 def _ending(reply: AIMessage, is_legacy: bool) -> Json:
-    reason = finish_reason(reply.response_metadata["finish_reason"])
+    metadata = reply.response_metadata
+    reason = finish_reason(metadata["finish_reason"])
     return {
         "finish_reason": "function_call" if is_legacy and reason == "tool_calls" else reason,
-        "logprobs": reply.response_metadata.get("logprobs"),
+        "logprobs": metadata.get("logprobs"),
+        **{name: metadata[name] for name in ("interventions", "prompt") if metadata.get(name)},
     }

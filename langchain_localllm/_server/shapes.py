@@ -14,6 +14,7 @@ from langchain_core.outputs import LLMResult
 
 from langchain_localllm._common.checks import refuse_unknown
 from langchain_localllm._langchain.language_model import LocalLanguageModel
+from langchain_localllm._runtime.request import seeds_from
 from langchain_localllm._session.runs import token_usage
 
 T = TypeVar("T")
@@ -63,8 +64,7 @@ class Completion(ABC):
         n, seed = checked.n or 1, checked.seed
         if n > 1 and (checked.best_of or checked.use_beam_search):
             raise ModelInvalidRequestError("A search for several replies cannot be streamed.")
-        seeds = [None if seed is None else seed + index for index in range(n)]
-        return [{**self.options, "n": 1, "seed": own} for own in seeds]
+        return [{**self.options, "n": 1, "seed": own} for own in seeds_from(seed, n)]
 
     @abstractmethod
     def generate(self, *, is_async: bool) -> Any:

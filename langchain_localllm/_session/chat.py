@@ -17,13 +17,11 @@ from langchain_localllm._runtime.request import Lora, Request
 from .options import ChatCall, GenerationOptions
 from .replies import Reply
 from .requests import build_request, constrained_answer
-from .reviewed import Recourse, ReviewedReply
+from .reviewed import ReviewedReply
 from .runs import Run
 from .sharing import Lease
 
-_FIRST_TOKEN = GenerationOptions(temperature=0, max_tokens=1, top_logprobs=8)
-_OPINION = GenerationOptions(temperature=0, max_tokens=64)
-_NAMING = GenerationOptions(temperature=0, max_tokens=64, logprobs=True)
+_OPINION = GenerationOptions(temperature=0, max_tokens=64, logprobs=True)
 
 
 def chat_inputs(options: ChatCall) -> tuple[Toolset, ReplyOptions]:
@@ -45,6 +43,8 @@ def chat_inputs(options: ChatCall) -> tuple[Toolset, ReplyOptions]:
         bool(options.continue_final_message),
         bool(options.stream_tool_calls),
         options.review_calls is not False,
+        bool(options.fenced_calls),
+        bool(options.return_prompt),
     )
 
 
@@ -67,40 +67,28 @@ class ChatRun(Run[ChatGenerationChunk]):
             request = build_request(
                 chat.prompt, options, model, lora, chat.grammar, chat.stops, chat.markup
             )
+            openers = chat.value_openers if options.stop_on_repetition is None else ()
             return replace(
                 request,
+                stopping=replace(request.stopping, value_openers=openers),
                 reasoning=chat.reasoning,
                 outlines=chat.outlines,
                 opens_as_outlined=chat.opens_as_outlined,
             )
 
-        def second_opinion(review: CallReview) -> Request:
+        def opinion_request(review: CallReview) -> Request:
             briefly = ReplyOptions(variables=asked.variables, reasoning=False)
-            aside = formatter.prepare(*review.second_opinion(), briefly, model)
-            return replace(request_of(aside, _OPINION), scores_choices=True)
+            return request_of(formatter.prepare(*review.opinion_inputs(), briefly, model), _OPINION)
 
-        def answer(review: CallReview) -> tuple[Request, PreparedChat]:
-            """Our instructions make a small model refuse to talk, so it answers without them."""
-            if review.is_instructed:
-                other = formatter.prepare(messages, replace(tools, callable_names=()), asked, model)
-            else:
-                other = replace(chat, grammar=chat.prose_first())
+        def without_tools() -> tuple[Request, PreparedChat]:
+            other = formatter.prepare(messages, replace(tools, callable_names=()), asked, model)
             return request_of(other, options), other
-
-        def calling(options: GenerationOptions, tools: Toolset) -> Request:
-            return request_of(replace(chat, grammar=chat.grammar_for(tools)), options)
 
         def reply_to(request: Request) -> Reply:
             if not (review := chat.review) or request.search:
-                return Reply(request, chat.new_parser(), model, names)
-            recourse = Recourse(
-                partial(request_of, chat, _FIRST_TOKEN),
-                partial(second_opinion, review),
-                partial(answer, review),
-                partial(calling, _NAMING),
-                partial(calling, options),
-            )
-            return ReviewedReply(request, chat, model, names, review, recourse)
+                return Reply(request, chat, model, names)
+            opinion = partial(opinion_request, review)
+            return ReviewedReply(request, chat, model, names, review, opinion, without_tools)
 
         self._model_name = names["model_name"]
         self._replies = [*map(reply_to, request_of(chat, options).copies(options.n or 1))]

@@ -47,11 +47,13 @@ class _Completion(RequestOutput[GenerationChunk]):
         self._model_name, self._history = model_name, history
         self._unsent, self._after = around
         self._texts: list[str] = []
+        self._generated = 0
 
     def chunks_of(self, delta: Delta) -> list[GenerationChunk]:
         texts = [text for text in (self._unsent, delta.text, delta.finish and self._after) if text]
         self._unsent = ""
         self._texts += texts
+        self._generated += len(delta.text)
         chunks = [GenerationChunk(text=text) for text in texts]
         if delta.finish and self._history is not None:
             reply = [c.token for c in self.choices if c.token not in self.request.stopping.tokens]
@@ -63,6 +65,9 @@ class _Completion(RequestOutput[GenerationChunk]):
 
     def generation(self) -> Generation:
         return Generation(text="".join(self._texts), generation_info=self._info())
+
+    def _shown(self) -> range:
+        return range(self._generated)
 
     def _info(self) -> dict[str, Any]:
         return {

@@ -118,7 +118,7 @@ class GenerationOptions(BaseModel):
     stop_token_ids: list[TokenId] | None = None
     """Tokens that end the reply, beside the model's own."""
     stop_on_repetition: RepetitionLimits | bool | None = None
-    """End a reply that has begun to loop: True, or a `RepetitionLimits` or its dict."""
+    """End loops: True, or a `RepetitionLimits` or its dict. Unset, only in calls and JSON."""
     ignore_eos: bool | None = None
     """Write on past the model's end tokens."""
     skip_special_tokens: bool | None = None
@@ -184,7 +184,11 @@ class ChatOptions(GenerationOptions):
     stream_tool_calls: bool | None = None
     """Stream a call's arguments as they are written. Unset, each chunk holds a whole call."""
     review_calls: bool | None = None
-    """False keeps a call even if the model is unsure of it and the request gives it no ground."""
+    """False skips the second look at whether a message needs a call or an answer."""
+    fenced_calls: bool | None = None
+    """True counts a call inside a Markdown code fence as a call. Unset, it stays text."""
+    return_prompt: bool | None = None
+    """True puts the text that the model read in `response_metadata["prompt"]`."""
 
 
 class ChatCall(ChatOptions):

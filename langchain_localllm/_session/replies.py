@@ -6,19 +6,22 @@ from typing import Any
 from langchain_core.messages import AIMessageChunk
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk
 
-from langchain_localllm._chat.parse.message import MessageParser
+from langchain_localllm._chat.formatter import PreparedChat
+from langchain_localllm._chat.parse.parser import CUT_OFF
 from langchain_localllm._runtime.loaded import ModelInfo
 from langchain_localllm._runtime.request import Delta, Request
 
+from .interventions import runtime_interventions
 from .runs import RequestOutput
 
 
 class Reply(RequestOutput[ChatGenerationChunk]):
     def __init__(
-        self, request: Request, parser: MessageParser, model: ModelInfo, names: dict[str, str]
+        self, request: Request, chat: PreparedChat, model: ModelInfo, names: dict[str, str]
     ) -> None:
         super().__init__(request, model.vocabulary)
-        self._parser = parser
+        self._chat, self._parser = chat, chat.new_parser()
+        self._interventions: list[dict[str, Any]] = []
         self._names = names
         self._context = model.context_length
         self._reasoning_tokens = 0
@@ -28,7 +31,9 @@ class Reply(RequestOutput[ChatGenerationChunk]):
         if self._parser.was_reasoning:
             self._reasoning_tokens = len(self.choices)
         if delta.finish:
-            chunks += self._parser.finish(cut=delta.finish != "stop")
+            looped = f"ended because the model kept repeating {delta.loop!r:.200}"
+            reason = looped if delta.finish == "repetition" else CUT_OFF
+            chunks += self._parser.finish(cut=delta.finish != "stop", reason=reason)
             self._warn_of_a_cut()
             chunks.append(AIMessageChunk(content="", chunk_position="last", **self._metadata()))
         return [ChatGenerationChunk(message=chunk) for chunk in chunks]
@@ -38,8 +43,17 @@ class Reply(RequestOutput[ChatGenerationChunk]):
         finish_reason = message.response_metadata["finish_reason"]
         return ChatGeneration(message=message, generation_info={"finish_reason": finish_reason})
 
+    def _shown(self) -> set[int]:
+        return set(self._parser.text_offsets)
+
     def _warn_of_a_cut(self) -> None:
-        if self._parser.has_cut_call:
+        if self._parser.has_cut_call and self.last.finish == "repetition":
+            warnings.warn(
+                f"A call was ended because the model kept repeating {self.last.loop!r:.200}, and "
+                "will not run. If the data does repeat, set `stop_on_repetition=False`.",
+                stacklevel=2,
+            )
+        elif self._parser.has_cut_call:
             warnings.warn(
                 f"A call was cut off after {len(self.choices)} tokens, and will not run. "
                 "Raise `max_tokens`, or `n_ctx` if the context is full.",
@@ -67,4 +81,11 @@ class Reply(RequestOutput[ChatGenerationChunk]):
             normalized = "length"
         finish = {"finish_reason": reason, "normalized_finish_reason": normalized}
         metadata = {**self._names, **finish, "finish_state": "complete", **self.report()}
+        metadata["interventions"] = [
+            *self._interventions,
+            *runtime_interventions(self.choices, self.last, self._vocabulary),
+            *self._parser.interventions,
+        ]
+        if self._chat.returned_prompt is not None:
+            metadata["prompt"] = self._chat.returned_prompt
         return {"usage_metadata": usage, "response_metadata": metadata}

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Container, Generator, Iterator, Sequence
 from contextlib import aclosing, closing
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -16,6 +16,7 @@ from langchain_localllm._runtime.request import Delta, Request, SampledToken
 from langchain_localllm._runtime.vocabulary import Vocabulary
 
 from . import streams
+from .logprobs import text_logprobs, token_logprobs
 from .options import GenerationOptions
 from .sharing import Lease
 
@@ -42,6 +43,10 @@ class RequestOutput(ABC, Generic[Chunk]):
     @abstractmethod
     def chunks_of(self, delta: Delta) -> Sequence[Chunk]: ...
 
+    @abstractmethod
+    def _shown(self) -> Container[int]:
+        """Return the offsets of the generated characters that are in the caller's text."""
+
     def add(self, delta: Delta) -> Sequence[Chunk]:
         if not self.choices:
             self._first_token_at = delta.made_at
@@ -61,13 +66,14 @@ class RequestOutput(ABC, Generic[Chunk]):
     def report(self) -> dict[str, Any]:
         """`timings`, and if asked for, `logprobs` and `prompt_logprobs` in OpenAI's shape."""
         request, found = self.request, {"timings": self._timings()}
-        if request.sampling.logprobs is not None:
-            shown = [c for c in self.choices if c.token not in request.stopping.tokens]
-            found["logprobs"] = self._entries(shown)
-        if request.sampling.prompt_logprobs is not None:
+        if (count := request.sampling.logprobs) is not None:
+            written = [c for c in self.choices if c.token not in request.stopping.tokens]
+            found["logprobs"] = text_logprobs(written, request, self._vocabulary, self._shown())
+            found["raw_logprobs"] = token_logprobs(written, self._vocabulary, count)
+        if (count := request.sampling.prompt_logprobs) is not None:
             # Nothing predicts the first token.
-            first = SampledToken(request.prompt.tokens[0])
-            found["prompt_logprobs"] = self._entries([first, *self.last.prompt_choices])
+            read = [SampledToken(request.prompt.tokens[0]), *self.last.prompt_choices]
+            found["prompt_logprobs"] = token_logprobs(read, self._vocabulary, count)
         return found
 
     def _timings(self) -> dict[str, Any]:
@@ -76,20 +82,6 @@ class RequestOutput(ABC, Generic[Chunk]):
             "time_to_first_token": self._first_token_at - self._started,
             "tokens_per_second": (len(self.choices) - 1) / decoding if decoding > 0 else None,
         }
-
-    def _entries(self, choices: Sequence[SampledToken]) -> dict[str, Any]:
-        content = [
-            {
-                **self._entry(choice.token, choice.logprob),
-                "top_logprobs": [self._entry(*other) for other in choice.alternatives],
-            }
-            for choice in choices
-        ]
-        return {"content": content}
-
-    def _entry(self, token: int, logprob: float | None) -> dict[str, Any]:
-        raw = list(self._vocabulary.pieces[token])
-        return {"token": self._vocabulary.spell(token), "bytes": raw, "logprob": logprob}
 
 
 def token_usage(usages: Sequence[UsageMetadata], n: int) -> dict[str, int]:

@@ -59,6 +59,11 @@ def test_option_works_in_the_constructor_in_bind_and_in_a_call(engine, chat):
     assert first not in tokens
 
 
+def test_neighbouring_seeds_share_no_samples(llm):
+    runs = (llm.generate([STORY], **{**WILD, "n": 4, "seed": seed}) for seed in (1, 2))
+    assert len({generation.text for run in runs for generation in run.generations[0]}) == 8
+
+
 def test_seed_repeats_and_other_seeds_differ(llm):
     llm.invoke(STORY, max_tokens=1)
     texts = [llm.invoke(STORY, **{**WILD, "seed": seed}) for seed in (1, 1, 2**40, None, None)]

@@ -1,5 +1,7 @@
 """Tools and calls that are hard to write, and a check of a template against them."""
 
+import json
+
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 
 from langchain_localllm import ChatFormat
@@ -10,6 +12,18 @@ from langchain_localllm._chat.schema.tools import Toolset
 from langchain_localllm._chat.syntax import ReplyStart
 from langchain_localllm._chat.turns import Call
 from tests.support.scripted import BOS, EOS, ByteVocabulary, markers_in, scripted_chat
+
+PLAIN = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+NATIVE = "{% if tools %}<|system|>{{ tools | tojson }} Use <tool_call>.<|end|>{% endif %}" + PLAIN
+
+
+def written_call(name, arguments):
+    """A call in the syntax of those two templates. The arguments may be given as JSON text."""
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {text}}}\n</tool_call>'
 
 
 def tool(name, description="", /, required=(), **properties):
@@ -89,13 +103,13 @@ def after_reasoning(chat_format):
     return "Let me see." + syntax.reasoning.close if start.reasoning == "open" else ""
 
 
-def parse_in_pieces(chat_format, pieces, tools=TOOLS, prompt="", *, cut=False):
+def parse_in_pieces(chat_format, pieces, tools=TOOLS, prompt="", *, cut=False, **options):
     syntax = format_of(chat_format).syntax
-    parser = MessageParser(syntax, ReplyStart.after(prompt, syntax), Toolset.of(tools))
+    parser = MessageParser(syntax, ReplyStart.after(prompt, syntax), Toolset.of(tools), **options)
     for piece in pieces:
         parser.feed(piece)
     parser.finish(cut=cut)
-    return parser.message()
+    return parser.message(response_metadata={"interventions": parser.interventions})
 
 
 def chat_on(template, *replies, are_controls=True, **options):

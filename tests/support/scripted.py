@@ -142,12 +142,6 @@ class Unsure(str):
     sureness = 0.1
 
 
-class Wary(str):
-    """A reply whose long markers are likelier than not, but no more."""
-
-    sureness = 0.55
-
-
 class _ScriptSampler(GreedySampler):
     """Wants to write a text, in the longest tokens that the grammar lets it."""
 
@@ -171,9 +165,6 @@ class _ScriptSampler(GreedySampler):
         if not self._left:
             logits[list(self._script.vocabulary.end_ids)] = 1
         logits *= self._sureness
-        if self._sureness < 1 and self.sampling.logprobs:  # Asked what else, it names a call.
-            logits *= 100
-            logits[ord("<")] = max(logits[ord("<")], logits.max() - 1)
         return logits
 
     def accept(self, token):
@@ -184,12 +175,16 @@ class _ScriptSampler(GreedySampler):
 class Script(ChecksumRunner):
     """A model that tries to write the given replies in turn, and then the last one again."""
 
+    context_length = 32768
+
     def __init__(self, replies, vocabulary):
         super().__init__(replace(CONFIG, max_speculating=1), vocabulary_size=len(vocabulary.pieces))
         self.replies = deque(replies)
         self.vocabulary = vocabulary
         self.prompts = []
-        self.vision = self.first_thought = None
+        self.vision = None
+        self.opinion, self.opinion_prompts = Unsure(""), []
+        """What it writes when the review asks for a second opinion."""
         self.by_piece = {}
         for token, piece in enumerate(vocabulary.pieces):
             self.by_piece.setdefault(piece, []).append(token)
@@ -199,17 +194,24 @@ class Script(ChecksumRunner):
         return b"".join(self.vocabulary.pieces[t] for t in self.prompts[-1]).decode()
 
     def prepare(self, request):
-        if request.stopping.max_tokens == 1 and request.sampling.logprobs:  # A look at its start.
-            return _ScriptSampler(request, self.first_thought or self.replies[0], self)
+        if "answer_general_question" in (text := self.vocabulary.decode(request.prompt.tokens)):
+            self.opinion_prompts.append(text)
+            return _ScriptSampler(request, self.opinion, self)
+        openings = request.stopping.openings
+        if openings and not self.replies[0].encode().lstrip().startswith(openings):
+            return _ScriptSampler(request, self.replies[0], self)  # It is ended, and asked again.
         self.prompts.append(request.prompt.tokens)
         reply = self.replies.popleft() if len(self.replies) > 1 else self.replies[0]
         return _ScriptSampler(request, reply, self)
+
+    def logits(self, tokens):
+        return np.zeros(self.vocabulary_size, np.float32)
 
     def load(self):
         info = ModelInfo(
             self.vocabulary,
             GrammarCompiler(self.vocabulary),
-            32768,
+            self.context_length,
             "raise `n_ctx`",
             4,
             {},

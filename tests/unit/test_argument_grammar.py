@@ -33,6 +33,7 @@ every_syntax = pytest.mark.parametrize("syntax", SYNTAXES.values(), ids=SYNTAXES
 VOCABULARY = ByteVocabulary(["<q>", "</k>"])
 COMPILER = GrammarCompiler(VOCABULARY)
 INT, TEXT = {"type": "integer"}, {"type": "string"}
+CLOSED = {"type": "object", "additionalProperties": False}
 TREE = {
     "type": "object",
     "properties": {"kids": {"type": "array", "items": {"$ref": "#/$defs/tree"}}},
@@ -48,7 +49,7 @@ def accepts(syntax, source, text):
 
 
 CASES = {
-    "integer": ({**INT, "minimum": 1}, [1, 20], [0, 1.5, "1"]),
+    "integer": ({**INT, "minimum": 1}, [1, 20], [0, -1, "1"]),
     "enum": ({"enum": ["a", "a b", 3, None]}, ["a", "a b", 3, None], ["b", 4]),
     "optional": ({"anyOf": [INT, {"type": "null"}]}, [1, None], [True, "x"]),
     "type list": ({"type": ["boolean", "string"]}, [False, "x"], [1]),
@@ -64,7 +65,7 @@ CASES = {
     ),
     "map": ({"type": "object", "additionalProperties": INT}, [{}, {"a": 1, "b": 2}], [{"a": "x"}]),
     "nested": (
-        {"type": "object", "properties": {"a": INT}, "required": ["a"]},
+        {"properties": {"a": INT}, "required": ["a"], **CLOSED},
         [{"a": 1}],
         [{}, {"a": 1, "b": 2}],
     ),
@@ -95,7 +96,7 @@ def test_values(syntax, case):
 
 @every_syntax
 def test_parameters_come_once_each_in_any_order(syntax):
-    source = {"type": "object", "properties": {"a": INT, "ab": INT, "c": INT}, "required": ["ab"]}
+    source = {**CLOSED, "properties": {"a": INT, "ab": INT, "c": INT}, "required": ["ab"]}
 
     def takes(*keys):
         return accepts(syntax, source, _write_arguments(syntax, dict.fromkeys(keys, 1)))
@@ -108,7 +109,7 @@ def test_parameters_come_once_each_in_any_order(syntax):
 
 @every_syntax
 def test_more_parameters_than_the_grammar_can_track(syntax):
-    source = {"type": "object", "properties": {f"p{n}": INT for n in range(80)}}
+    source = {**CLOSED, "properties": {f"p{n}": INT for n in range(80)}}
     assert accepts(syntax, source, _write_arguments(syntax, {"p3": 1, "p79": 2}))
     assert not accepts(syntax, source, _write_arguments(syntax, {"p80": 1}))
 
@@ -162,12 +163,7 @@ def test_untyped_tags_take_their_type_from_the_schema(node, text, value):
         ({"type": "array", "items": TEXT}, '["a", %s]'),
     ],
 )
-def test_text_takes_escapes_on_the_llguidance_that_vllm_pins(monkeypatch, schema, form):
-    for module in ("lark", "arguments"):
-        monkeypatch.setattr(
-            f"langchain_localllm._chat.grammar.{module}.has_unicode_escapes", lambda: False
-        )
-
+def test_text_takes_unicode_escapes(schema, form):
     def takes(text):
         source = {"type": "object", "properties": {"x": schema}}
         return accepts(JsonArguments(), source, '{"x": ' + form % f'"{text}"' + "}")

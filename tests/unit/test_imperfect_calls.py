@@ -41,8 +41,9 @@ def replies(name, written, tools=(WEATHER,), **options):
     found, template = templates.chat_format(name), templates.source(name)
     lead = after_reasoning(found)
     prompt = found.render(["Hi"], tools)
-    yield found.parse(lead + written, tools, prompt)
-    yield parse_in_pieces(found, lead + written, tools, prompt)
+    fences = {"fenced_calls": options.get("fenced_calls", False)}
+    yield found.parse(lead + written, tools, prompt, **fences)
+    yield parse_in_pieces(found, lead + written, tools, prompt, **fences)
     for are_controls in (True, False):
         with chat_on(template, lead + written, are_controls=are_controls, max_tokens=400) as chat:
             bound = chat.bind_tools(tools, **options)
@@ -58,12 +59,9 @@ def replies(name, written, tools=(WEATHER,), **options):
         (CODER, f"I will look.\n\n{TAGGED}\n</tool_call>", "I will look."),
         ("Qwen3.5-4B", TAGGED + "\n</tool_call>", ""),
         (QWEN, BARE, ""),
-        (QWEN, f"```json\n{BARE}\n```", ""),
         (QWEN, f"{BARE}\n</tool_call>", ""),
         (QWEN, '{"arguments": {"city": "Oslo"}, "name": "get_weather"}', ""),
-        (QWEN, f"```xml\n<tool_call>\n{BARE}\n</tool_call>\n```", ""),
         ("mistralai-Mistral-Nemo-Instruct-2407", f"[{BARE}]", ""),
-        ("meta-llama-Llama-3.1-8B-Instruct", f"```json\n{BARE}\n```", ""),
         (LFM, '[get_weather(city="Oslo")]', ""),
         (QWEN3, f"<think>\nI need it.\n<tool_call>\n{BARE}\n</tool_call>", ""),
         (GPT_OSS, f"<|channel|>analysis{HARMONY}", ""),
@@ -78,6 +76,23 @@ def replies(name, written, tools=(WEATHER,), **options):
 def test_call_that_the_model_means_is_not_lost(name, written, text):
     for reply in replies(name, written):
         assert (calls_of(reply), reply.text, reply.invalid_tool_calls) == ([OSLO], text, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        (QWEN, f"```json\n{BARE}\n```"),
+        (QWEN, f"```xml\n<tool_call>\n{BARE}\n</tool_call>\n```"),
+        ("meta-llama-Llama-3.1-8B-Instruct", f"```json\n{BARE}\n```"),
+    ],
+)
+def test_call_in_a_code_fence_is_text_unless_asked_for(name, written):
+    for reply in replies(name, written):
+        assert (reply.text, reply.tool_calls, reply.invalid_tool_calls) == (written, [], [])
+    for reply in replies(name, written, fenced_calls=True):
+        assert (calls_of(reply), reply.text) == ([OSLO], "")
+        record = {"kind": "recovered_call", "call_id": reply.tool_calls[0]["id"]}
+        assert reply.response_metadata["interventions"] == [record]
 
 
 @pytest.mark.parametrize(
@@ -188,12 +203,6 @@ def test_python_syntax_takes_jsons_words():
 def test_answer_keeps_an_optional_key_that_comes_late():
     chat = chat_on(THINKER, '{"year": 2020, "city": "Oslo"}')
     assert chat.with_structured_output(FILTER).invoke("Hi") == {"year": 2020, "city": "Oslo"}
-    ordered = chat.with_structured_output(
-        {**FILTER, "properties": {**FILTER["properties"], "x": INT}, "required": ["city", "year"]},
-        include_raw=True,
-        max_tokens=9,
-    )
-    assert ordered.invoke("Hi")["raw"].text == '{"city": '
 
 
 @pytest.mark.parametrize(

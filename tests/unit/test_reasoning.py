@@ -196,6 +196,7 @@ def test_real_template_with_a_schema_and_thinking_on_off_and_capped(name):
     chat_format = templates.chat_format(name)
     syntax = format_of(chat_format).syntax
     schema = {"type": "object", "properties": {"n": {"const": 1}}, "required": ["n"]}
+    schema["additionalProperties"] = False  # Or the script would write its thought as a key.
     answer = syntax.text_open + '{"n": 1}'
     with chat_on(templates.source(name), answer) as chat:
         reply = chat.invoke("Hi", reasoning=False, response_format=schema)

@@ -108,8 +108,8 @@ def test_recursion_is_enforced_at_depth(method, schema, data):
     assert result["parsing_error"] is None or isinstance(result["parsing_error"], OutputLengthError)
 
 
-@pytest.mark.parametrize(("optional", "may_lead"), [("note", True), ("next", False)])
-def test_a_key_that_recurs_waits_for_the_required_ones(optional, may_lead):
+@pytest.mark.parametrize("optional", ["note", "next"])
+def test_an_optional_key_comes_anywhere(optional):
     link = {"anyOf": [{"$ref": "#"}, {"type": "null"}]}
     properties = {"label": {"const": "a"}, "note": {"type": "null"}, "next": link}
     schema = {"type": "object", "properties": properties, "required": ["label"]}
@@ -118,7 +118,7 @@ def test_a_key_that_recurs_waits_for_the_required_ones(optional, may_lead):
         return list(writing(data, schema, "json_schema").with_structured_output(schema).invoke("."))
 
     assert keys_of({"label": "a", optional: None}) == ["label", optional]
-    assert (keys_of({optional: None, "label": "a"})[0] == optional) == may_lead
+    assert keys_of({optional: None, "label": "a"}) == [optional, "label"]
 
 
 def test_dict_grows_as_it_streams():

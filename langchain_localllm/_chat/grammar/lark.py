@@ -2,13 +2,12 @@
 
 Its lexer is greedy and never goes back, so two literals that begin alike can shut each other
 out. Literals are therefore written one character to a lexeme, which lets the parser choose.
+Values follow the other safe rule: lexemes that can match the same text all end at the same place.
 """
 
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 
 from langchain_localllm._runtime.vocabulary import any_of
 
@@ -18,8 +17,8 @@ ANYTHING = "/(?s:.*)/"
 
 _SLOTS = {ID: "/[a-zA-Z0-9]{9}/", INDEX: "/[0-9]{1,4}/"}
 _CHARACTER = re.compile(".", re.DOTALL)
-# The lexemes of %json, for literals that compete with a JSON answer.
-_JSON_LEXEME = re.compile(r'"[\w./-]+"|[:,] |.', re.DOTALL)
+# A JSON value's strings are whole lexemes, and so must be those of a literal that competes with it.
+_JSON_LEXEME = re.compile(r'"[^"\\]*"|.', re.DOTALL)
 
 
 def quoted(text: str) -> str:
@@ -38,15 +37,6 @@ def optional(expression: str) -> str:
     return f"({expression})?" if expression else ""
 
 
-@cache
-def has_unicode_escapes() -> bool:
-    """vLLM and Aphrodite pin an llguidance from before this option."""
-    from llguidance import LLMatcher
-
-    probe = json.dumps({"x-guidance": {"json_allow_general_unicode_escapes": True}})
-    return not LLMatcher.validate_grammar(f"start: %json {probe}")
-
-
 class Lark:
     def __init__(self, controls: Mapping[str, int]) -> None:
         """Quoted text never matches a token in `controls`: those are written by id."""
@@ -55,6 +45,8 @@ class Lark:
         self._rules: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._count = 0
+        self._recursive: dict[Hashable, str] = {}
+        self._unbuilt: list[tuple[str, Callable[[], str]]] = []
 
     def new_name(self) -> str:
         self._count += 1
@@ -68,6 +60,17 @@ class Lark:
             self._names[body, attributes] = name = self.new_name()
             self.define(name + attributes, body)
         return self._names[body, attributes]
+
+    def recursive(self, key: Hashable, build: Callable[[], str]) -> str:
+        """The one rule for `key`. It is named before it is built, so it may contain itself."""
+        if key not in self._recursive:
+            self._recursive[key] = self.new_name()
+            self._unbuilt.append((self._recursive[key], build))
+            if len(self._unbuilt) == 1:  # In a loop, since references can lead a long way.
+                for name, body in self._unbuilt:
+                    self.define(name, body())
+                self._unbuilt.clear()
+        return self._recursive[key]
 
     def lazy(self, lexeme: str) -> str:
         """A lexeme that ends as soon as it matches, and then wins over any that could go on."""
@@ -86,6 +89,10 @@ class Lark:
     def until(self, closer: str) -> str:
         """Any text, and then `closer`, whether as control tokens or spelled in ordinary ones."""
         return self._ending_in(closer, ANYTHING)
+
+    def one_of_until(self, texts: Iterable[str], closer: str) -> str:
+        """One of `texts` and then `closer`, in lexemes that can compete with those of `until`."""
+        return self._ending_in(closer, either(map(quoted, texts)))
 
     def leading(self, opener: str) -> str:
         """`opener` at the very start, where it must win over free text."""
@@ -111,27 +118,16 @@ class Lark:
         """Any text, in which the control tokens of `markers` may stand, up to the last of them."""
         ids = sorted({self._controls[found] for found in self._control_pattern.findall(markers)})
         # One lexeme for each, as elsewhere: a token is taken for only one of those that it matches.
-        return f"({self._terminal(ANYTHING)} {either(f'<[{i}]>' for i in ids)})*" if ids else ""
+        return f"({self.terminal(ANYTHING)} {either(f'<[{i}]>' for i in ids)})*" if ids else ""
 
     def ending_with(self, closer: str) -> str:
         """Like `until`, but the text may also go on, so it can only be the last of a rule."""
-        spelled = self._terminal(rf"{ANYTHING} {quoted(closer)} /\s*/")
+        spelled = self.terminal(rf"{ANYTHING} {quoted(closer)} /\s*/")
         in_tokens = self._ending_in_tokens(closer, ANYTHING)
         return either([spelled, rf"{in_tokens} /\s+/?"]) if in_tokens else spelled
 
     def _spelled(self, text: str) -> str:
         return " ".join(map(quoted, text))
-
-    def json(self, schema: Mapping[str, Any], comma: str = ", ", colon: str = ": ") -> str:
-        # Whitespace is fixed, or a model could write it for ever. Leniency skips the keywords
-        # that cannot be enforced, which are checked afterwards.
-        options = {"item_separator": comma, "key_separator": colon, "whitespace_flexible": False}
-        options["lenient"] = True
-        # Many models write "\u96ea" for a character, and are led astray where they may not.
-        if has_unicode_escapes():
-            options["json_allow_general_unicode_escapes"] = True
-        guided = {**schema, "x-guidance": options}
-        return self.rule(f"%json {json.dumps(guided, ensure_ascii=False)}")
 
     def source(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules, ""])
@@ -144,10 +140,10 @@ class Lark:
         head, *rest = self._control_pattern.split(marker)
         if not rest:
             return ""
-        lead = self._terminal(f"{before} {quoted(head)}" if head else before)
+        lead = self.terminal(f"{before} {quoted(head)}" if head else before)
         return f"{lead} {self.literal(''.join(rest))}"
 
-    def _terminal(self, body: str) -> str:
+    def terminal(self, body: str) -> str:
         if (body, "terminal") not in self._names:
             self._names[body, "terminal"] = name = self.new_name().upper()
             self.define(name, body)

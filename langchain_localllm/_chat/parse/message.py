@@ -1,7 +1,9 @@
 """Turns a reply's text into LangChain's chunks and its message."""
 
+import json
 import uuid
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from langchain_core.exceptions import OutputParserException
@@ -9,9 +11,10 @@ from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.messages.tool import invalid_tool_call, tool_call, tool_call_chunk
 
 from ..call_writer import to_json
-from ..grounds import Grounds
 from ..schema.answers import Answer, JsonAnswer
+from ..schema.shapes import ANYTHING, Shape, with_integers
 from ..schema.tools import Toolset
+from ..schema.unlisted import KeyFilter
 from ..syntax import ReplyStart, ReplySyntax
 from ..turns import Call
 from .calls import InvalidCall
@@ -28,17 +31,26 @@ class MessageParser:
         start: ReplyStart,
         tools: Toolset | None,
         answer: Answer | None = None,
+        *,
         streams_calls: bool = False,
-        grounds: Grounds | None = None,
+        fenced_calls: bool = False,
     ) -> None:
-        """With `grounds`, a call that must wait for an earlier one's result is withdrawn."""
         self.can_reason = syntax.reasoning is not None
         self.was_reasoning = False
         """Whether the text that was fed last belongs to the reasoning or its markers."""
         self._parser = ReplyParser(
-            syntax, start, tools, is_prose=answer is None, streams_calls=streams_calls
+            syntax,
+            start,
+            tools,
+            is_prose=answer is None,
+            streams_calls=streams_calls,
+            fenced_calls=fenced_calls,
         )
-        self._answer, self._grounds = answer, grounds
+        self._answer, self._schemas = answer, tools.schemas if tools else {}
+        self._keys = KeyFilter(answer.schema.shape) if isinstance(answer, JsonAnswer) else None
+        self._offsets: list[int] = []  # Of each character of text, in all that was fed.
+        self._call_records: list[dict[str, Any]] = []
+        self._why_cut = CUT_OFF
         self._may_call = bool(tools and tools.callable_names)
         self._open: tuple[str, str] | None = None  # A call's id, and its arguments so far.
         self._texts: list[str] = []
@@ -51,11 +63,21 @@ class MessageParser:
 
     @property
     def has_cut_call(self) -> bool:
-        return any(isinstance(c, InvalidCall) and c.reason == CUT_OFF for _, c in self._calls)
+        return any(isinstance(c, InvalidCall) and c.reason == self._why_cut for _, c in self._calls)
 
     @property
     def has_only_thought_of_tools(self) -> bool:
         return self._may_call and bool(self._thoughts) and not (self._texts or self._calls)
+
+    @property
+    def text_offsets(self) -> list[int]:
+        """Where each character of the message's text stood in all that was fed."""
+        return [self._offsets[at] for at in self._keys.kept] if self._keys else self._offsets
+
+    @property
+    def interventions(self) -> list[dict[str, Any]]:
+        """The `recovered_call` and `dropped_key` records so far."""
+        return self._call_records + (_dropped_keys(self._keys) if self._keys else [])
 
     def feed(self, text: str) -> list[AIMessageChunk]:
         began_reasoning = self._parser.is_reasoning
@@ -64,8 +86,11 @@ class MessageParser:
         self.was_reasoning = began_reasoning or self._parser.is_reasoning or has_thought
         return [chunk for part in parts for chunk in self._add(part)]
 
-    def finish(self, *, cut: bool = False) -> list[AIMessageChunk]:
-        chunks = [chunk for part in self._parser.finish(cut=cut) for chunk in self._add(part)]
+    def finish(self, *, cut: bool = False, reason: str = CUT_OFF) -> list[AIMessageChunk]:
+        """Return the last chunks. With `cut`, a half-written call is invalid for this `reason`."""
+        self._why_cut, parts = reason, self._parser.finish(cut=cut, reason=reason)
+        chunks = [chunk for part in parts for chunk in self._add(part)]
+        chunks += self._add_text(self._keys.flush() if self._keys else "")
         answer, text = self._answer, "".join(self._texts)
         # A grammar cannot enforce every keyword of a schema.
         if cut or self._calls or not isinstance(answer, JsonAnswer) or answer.is_checked_by_caller:
@@ -96,25 +121,36 @@ class MessageParser:
 
     def _add(self, part: Part) -> Iterator[AIMessageChunk]:
         if isinstance(part, Text):
-            self._texts.append(part.text)
-            yield AIMessageChunk(content=part.text)
+            self._offsets += range(part.start, part.start + len(part.text))
+            yield from self._add_text(self._keys.feed(part.text) if self._keys else part.text)
         elif isinstance(part, Reasoning):
             self._thoughts.append(part.text)
             yield AIMessageChunk(content="", additional_kwargs={"reasoning_content": part.text})
-        elif self._must_wait(part):
-            return
         elif isinstance(part, CallSoFar):
-            yield from self._grow(part.name, part.arguments)
-        else:
+            yield from self._grow(part.name, KeyFilter(self._shape(part.name)).feed(part.arguments))
+        elif isinstance(part, InvalidCall):
             yield from self._end_call(part)
+        else:
+            yield from self._add_call(part)
 
-    def _must_wait(self, part: CallSoFar | Call | InvalidCall) -> bool:
-        """A placeholder after a call to another tool stands for what that will return."""
-        if not (self._grounds and self._calls and part.name != self._calls[0][1].name):
-            return False
-        if isinstance(part, Call):
-            return self._grounds.has_placeholder(part.name, part.arguments)
-        return isinstance(part, CallSoFar)  # What is sent cannot be taken back.
+    def _add_text(self, text: str) -> Iterator[AIMessageChunk]:
+        if text:
+            self._texts.append(text)
+            yield AIMessageChunk(content=text)
+
+    def _add_call(self, call: Call) -> Iterator[AIMessageChunk]:
+        """Add a valid call without the keys that its tool does not list, and record the changes."""
+        shape, whole = self._shape(call.name), to_json(call.arguments)
+        listed = (keys := KeyFilter(shape)).feed(whole)
+        arguments = with_integers(json.loads(listed) if keys.dropped else call.arguments, [shape])
+        written = KeyFilter(shape).feed(call.json) if call.json else listed
+        yield from self._end_call(replace(call, arguments=arguments, json=written))
+        records = [{"kind": "recovered_call"}] if call.is_recovered else []
+        call_id = self._calls[-1][0]
+        self._call_records += [{**r, "call_id": call_id} for r in records + _dropped_keys(keys)]
+
+    def _shape(self, name: str) -> Shape:
+        return self._schemas[name].shape if name in self._schemas else ANYTHING
 
     def _grow(self, name: str | None, arguments: str) -> Iterator[AIMessageChunk]:
         if self._open is None:
@@ -143,6 +179,10 @@ class MessageParser:
         index = len([*self._thoughts[:1], *self._texts[:1], *self._calls])
         chunk = tool_call_chunk(name=name, args=arguments, id=call_id, index=index)
         return AIMessageChunk(content="", tool_call_chunks=[chunk])
+
+
+def _dropped_keys(keys: KeyFilter) -> list[dict[str, Any]]:
+    return [{"kind": "dropped_key", "path": key.path, "value": key.value} for key in keys.dropped]
 
 
 def _completed(sent: str, call: Call) -> str | None:

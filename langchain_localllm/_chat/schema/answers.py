@@ -14,7 +14,6 @@ from langchain_localllm._runtime.vocabulary import check_text
 
 from ..call_writer import to_json
 from .grammar_limits import check_grammar_depth
-from .limits import check_schema_size
 from .schema import Schema
 from .tools import schema_of
 
@@ -23,6 +22,13 @@ from .tools import schema_of
 class JsonAnswer:
     schema: Schema
     is_checked_by_caller: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.schema.shape.forms:
+            raise ModelInvalidRequestError(
+                "No value fits this schema. Look for rules that contradict each other, such as a "
+                "minimum above the maximum."
+            )
 
     @classmethod
     def from_response_format(cls, response_format: Any) -> JsonAnswer | None:
@@ -42,8 +48,8 @@ class JsonAnswer:
                 'This response_format has no schema. Write {"type": "json_schema", '
                 '"json_schema": {"name": ..., "schema": {...}}}.'
             )
-        check_schema_size(source)
-        return cls(Schema.of(source), bool(response_format.get(CHECKED_BY_CALLER)))
+        schema = Schema.of(schema_of({"schema": source}))
+        return cls(schema, bool(response_format.get(CHECKED_BY_CALLER)))
 
     def problem_with(self, text: str) -> str | None:
         try:

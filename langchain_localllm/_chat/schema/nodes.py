@@ -12,7 +12,7 @@ _MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSc
 
 _CHILDREN = (
     *("items", "prefixItems", "additionalProperties", "contains", "propertyNames"),
-    *("unevaluatedProperties", "unevaluatedItems"),
+    *("additionalItems", "unevaluatedProperties", "unevaluatedItems"),
     *("anyOf", "oneOf", "allOf", "not", "if", "then", "else"),
 )
 
@@ -55,23 +55,6 @@ def without_nulls(node: Any, _keyword: str = "") -> Any:
         return node
     kept = {k: v for k, v in node.items() if v is not None or k in ("const", "default")}
     return map_subschemas(kept, without_nulls)
-
-
-def modernised(node: Any, _keyword: str = "") -> Any:
-    """In the words of draft 2020-12, so that one draft's rules serve for all."""
-    if not isinstance(node, Mapping):
-        return node
-    node = {key: value for key, value in node.items() if key not in ("$schema", "$id", "id")}
-    if isinstance(node.get("items"), list):
-        node["prefixItems"], node["items"] = node["items"], node.pop("additionalItems", True)
-    for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
-        if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and bound in node:
-            node[exclusive] = node.pop(bound)
-    if isinstance(node.get("dependencies"), Mapping):
-        needs = node.pop("dependencies").items()
-        node["dependentRequired"] = {name: on for name, on in needs if isinstance(on, list)}
-        node["dependentSchemas"] = {name: on for name, on in needs if not isinstance(on, list)}
-    return map_subschemas(node, modernised)
 
 
 def without_keywords(node: Any, *keywords: str) -> Any:

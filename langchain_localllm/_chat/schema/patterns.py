@@ -8,7 +8,10 @@ from functools import lru_cache
 
 import regex
 
-_PIECE = re.compile(r"\[\^?\]|\\u\{[0-9a-fA-F]+\}|\\c[A-Za-z]|\\0(?![0-9])|\\.|\[|\]", re.DOTALL)
+_PIECE = re.compile(
+    r"(?<!^)\[:\^?[a-z]{4,6}:\]|\[\^?\]|\\u\{[0-9a-fA-F]+\}|\\c[A-Za-z]|\\0(?![0-9])|\\.|\[|\]",
+    re.DOTALL,
+)
 _EMPTY_CLASSES = {"[^]": r"[\s\S]", "[]": r"[^\s\S]"}
 _STRUCTURE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\{(\d+)[,\d]*\}|.", re.DOTALL)
 # `regex` writes counted repeats out as it compiles, holding the GIL.
@@ -24,6 +27,8 @@ def portable(pattern: str) -> str:
         piece = match[0]
         if piece in _EMPTY_CLASSES and not in_class:
             return _EMPTY_CLASSES[piece]
+        if piece.startswith("[:"):  # A POSIX class, which Pydantic's patterns may have.
+            return piece
         if piece[0] in "[]":
             was_in_class, in_class = in_class, piece == "["
             return f"\\{piece}" if was_in_class and piece[0] == "[" else piece
@@ -47,6 +52,16 @@ def compiled(pattern: str) -> regex.Pattern[str] | None:
         reason = str(error)
     warnings.warn(f"The schema's pattern {pattern!r:.200} is not checked: {reason}.", stacklevel=2)
     return None
+
+
+def is_pattern(text: str) -> bool:
+    """Whether a text is a regular expression. One that is too costly to compile counts as one."""
+    try:
+        if _unrolled_length(source := portable(text)) <= _MOST_UNROLLED:
+            regex.compile(source, cache_pattern=False)
+    except (regex.error, ValueError, OverflowError, RecursionError):
+        return False
+    return True
 
 
 def _unrolled_length(pattern: str) -> int:

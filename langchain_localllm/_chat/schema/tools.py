@@ -17,6 +17,7 @@ from pydantic import BaseModel, TypeAdapter
 from .limits import MOST_TOOLS, check_schema_size, is_recursive
 from .nodes import resolve, without_keywords, without_nulls
 from .schema import Schema
+from .string_formats import is_from_pydantic, with_optional_zones
 
 ToolDefinition = dict[str, Any]
 """OpenAI's shape: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
@@ -25,7 +26,12 @@ ToolDefinition = dict[str, Any]
 def schema_of(schema: Any) -> dict[str, Any]:
     """The JSON Schema of a class, a tool or a schema, with its references intact."""
     check_schema_size(found := _schema_of(schema))
-    return found
+    return with_optional_zones(found) if _is_python(schema, found) else found
+
+
+def _is_python(source: Any, schema: Mapping[str, Any]) -> bool:
+    """Whether Pydantic, and not the standard, says what the schema's formats mean."""
+    return not isinstance(source, Mapping) or is_from_pydantic(schema)
 
 
 def _schema_of(schema: Any) -> dict[str, Any]:
@@ -79,6 +85,8 @@ def _function_of(tool: Any) -> Mapping[str, Any]:
         ]
         if isinstance(parameters := function.get("parameters"), Mapping):
             check_schema_size(parameters)
+            if _is_python(tool, _schema_of(tool)):
+                parameters = with_optional_zones(parameters)
             return {**function, "parameters": with_object_at_root(dict(parameters))}
         return function
     source = getattr(tool, "tool_call_schema", tool)
@@ -91,7 +99,10 @@ def _function_of(tool: Any) -> Mapping[str, Any]:
         )
     schema = schema_of({"schema": source} if isinstance(source, Mapping) else source)
     if not is_recursive(schema) and not dataclasses.is_dataclass(tool):
-        return dict(convert_to_openai_tool(tool)["function"])
+        function = dict(convert_to_openai_tool(tool)["function"])
+        if _is_python(source, source):
+            function["parameters"] = with_optional_zones(function.get("parameters"))
+        return function
     schema = with_object_at_root(schema)
     if hasattr(tool, "tool_call_schema"):
         return {"name": tool.name, "description": tool.description, "parameters": schema}
@@ -179,7 +190,7 @@ def _parameters_of(tool: ToolDefinition) -> Schema:
     takes_nothing = not parameters["properties"] and set(parameters) <= plain
     closed = {**parameters, "additionalProperties": False} if takes_nothing else parameters
     try:
-        return Schema.of(closed, is_tool=True)
+        return Schema.of(closed)
     except ModelInvalidRequestError as error:
         name = tool["function"]["name"]
         raise ModelInvalidRequestError(f"The tool {name!r:.200} cannot be bound. {error}") from None

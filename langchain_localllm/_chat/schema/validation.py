@@ -15,7 +15,8 @@ from referencing.exceptions import Unresolvable
 from langchain_localllm._runtime.vocabulary import any_of
 
 from .nodes import Node, map_subschemas, subschemas
-from .patterns import compiled
+from .patterns import compiled, is_pattern
+from .string_formats import CHECKED_FORMATS
 
 _SECONDS = 2.0
 _DRAFT = jsonschema.Draft202012Validator
@@ -36,7 +37,7 @@ class Validator:
     def __init__(self, schema: Node) -> None:
         self._schema = schema
         self._has_key_patterns = any("patternProperties" in node for node in subschemas(schema))
-        own: dict[str, Any] = {"pattern": _pattern, "multipleOf": _multiple_of}
+        own: dict[str, Any] = {"pattern": _pattern, "format": _format, "multipleOf": _multiple_of}
         keywords = {name: _timed(check) for name, check in (_DRAFT.VALIDATORS | own).items()}
         self._draft = jsonschema.validators.extend(_DRAFT, keywords)  # type: ignore[no-untyped-call]
 
@@ -104,6 +105,13 @@ def _finds(pattern: str, text: str) -> bool:
 def _pattern(_validator: Any, pattern: str, value: Any, _schema: Node) -> Errors:
     if isinstance(value, str) and not _finds(pattern, value):
         yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _format(_validator: Any, name: str, value: Any, _schema: Node) -> Errors:
+    if not isinstance(value, str):
+        return
+    if not (is_pattern(value) if name == "regex" else _finds(CHECKED_FORMATS.get(name, ""), value)):
+        yield jsonschema.ValidationError(f"{value!r} is not a valid {name}")
 
 
 def _multiple_of(validator: Any, step: float, value: Any, _schema: Node) -> Errors:

@@ -196,7 +196,8 @@ class VllmEngine(Engine):
         deltas = []
         for index, token in enumerate(completion.token_ids):
             scores = completion.logprobs[index] if completion.logprobs else None
-            deltas.append(reply.append(_choice(token, scores, sampling.logprobs or 0)))
+            count = reply.request.alternatives_at(len(reply.tokens)) or 0
+            deltas.append(reply.append(_choice(token, scores, count)))
             if deltas[-1].is_final:
                 return deltas
             if closing := reply.overdue_closing():

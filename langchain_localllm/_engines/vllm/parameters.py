@@ -34,7 +34,7 @@ def shared_parameters(request: Request, written: int) -> dict[str, Any]:
         )
     return {
         **_named(sampling, _SHARED),
-        "logprobs": sampling.logprobs or 0 if request.scores_choices else sampling.logprobs,
+        "logprobs": request.alternatives_at(written),
         "seed": None if sampling.seed is None else sampling.seed % _SEEDS,
         "logit_bias": dict(sampling.logit_bias) or None,
         "prompt_logprobs": None if written else sampling.prompt_logprobs,

@@ -18,14 +18,18 @@ class Detokenizer:
         return bool(self._incomplete)
 
     def add(self, token: int) -> str:
-        spaced = self._request.spaced_controls
-        gap = b" " if token in spaced and self._previous in spaced else b""
-        data = self._incomplete + gap + self.piece(token)
+        data = self._incomplete + self.advance(token)
         text, used = codecs.utf_8_decode(data, "replace", False)
-        if self._previous is None and self._vocabulary.closing_ids:
-            text = text.removeprefix(" ")  # An encoder's prompt is not continued.
-        self._previous, self._incomplete = token, data[used:]
+        self._incomplete = data[used:]
         return text
+
+    def advance(self, token: int) -> bytes:
+        """Take the next token, and return the bytes that it adds to the text."""
+        previous, self._previous = self._previous, token
+        if previous is None and self._vocabulary.closing_ids:
+            return self.piece(token).removeprefix(b" ")  # An encoder's prompt is not continued.
+        spaced = self._request.spaced_controls
+        return (b" " if token in spaced and previous in spaced else b"") + self.piece(token)
 
     def flush(self) -> str:
         return self._incomplete.decode(errors="replace")

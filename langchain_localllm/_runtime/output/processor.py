@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from copy import copy, deepcopy
+from dataclasses import replace
 
 from ..request import Delta, FinishReason, Request, SampledToken
 from ..vocabulary import Vocabulary
 from .detokenizer import Detokenizer
+from .hidden_controls import HiddenControls
 from .reasoning import ReasoningLimit
-from .repetition import LoopDetector
+from .repetition import LoopDetector, ValueLoopDetector
 from .stop_strings import ReplyStops
 
 
@@ -22,11 +24,18 @@ class OutputProcessor:
         self.prompt_choices: tuple[SampledToken, ...] = ()
         grammar = request.grammar
         self.matcher = grammar.start(request.stopping.tokens) if grammar else None
+        self._pieces = vocabulary.pieces
         self._detokenizer = Detokenizer(request, vocabulary)
-        self._stop_strings = ReplyStops(request.stopping, request.reasoning)
-        self._answer_at = 0  # Where reasoning that was closed for the model ends.
-        limits = request.stopping.repetition
-        self._loops = LoopDetector(limits, vocabulary.pieces) if limits else None
+        self._hidden = HiddenControls(request, vocabulary)
+        self._stop_strings = ReplyStops(self._hidden.stopping, request.reasoning)
+        self._opening = b"" if request.stopping.openings else None  # None once one has come.
+        self._closing = range(0)  # The tokens that closed reasoning for the model.
+        limits, openers = request.stopping.repetition, request.stopping.value_openers
+        self._loops: LoopDetector | ValueLoopDetector | None = None
+        if limits:
+            self._loops = LoopDetector(limits, vocabulary.pieces)
+        elif openers:
+            self._loops = ValueLoopDetector(openers, request.prompt.tokens, vocabulary.pieces)
         span = request.reasoning
         self._reasoning = span and ReasoningLimit(span, vocabulary.pieces, ends_loops=not limits)
 
@@ -42,22 +51,27 @@ class OutputProcessor:
 
     def append(self, choice: SampledToken, *, is_last: bool = False) -> Delta:
         token, stopping = choice.token, self.request.stopping
+        if len(self.tokens) in self._closing:
+            choice = replace(choice, forbidden=None)  # No grammar chose it.
         self.tokens.append(token)
         if token in stopping.tokens:
             return self._finish("stop", "", choice)
         if self.matcher:
             self.matcher.accept(token)
         span = self.request.reasoning
-        if len(self.tokens) == self._answer_at and span and span.answer_grammar:
+        if len(self.tokens) == self._closing.stop and span and span.answer_grammar:
             self.matcher = span.answer_grammar.start(stopping.tokens)
         text = self._detokenizer.add(token)
         if len(self.tokens) > stopping.min_tokens:
-            text = self._stop_strings.feed(text)
+            text = self._stop_strings.feed(text + self._hidden.signs.get(token, ""))
+            text = self._hidden.without_signs(text)
         is_complete = self.matcher and self.matcher.is_exhausted
         if is_last or is_complete or self._stop_strings.found:
             return self._finish("stop", text, choice)
+        if self._misses_openings(token):
+            return replace(self._finish("stop", text, choice), missed_openings=True)
         if self._loops and self._loops.loops_with(token):
-            return self._finish("repetition", text, choice)
+            return replace(self._finish("repetition", text, choice), loop=self._loops.repeated)
         if len(self.tokens) >= stopping.max_tokens:
             return self._finish("length", text, choice)
         return Delta(text, (choice,))
@@ -74,7 +88,7 @@ class OutputProcessor:
         if not limit.is_due or self._detokenizer.is_inside_character:
             return ()
         self._reasoning = None
-        self._answer_at = len(self.tokens) + len(span.closing_tokens)
+        self._closing = range(len(self.tokens), len(self.tokens) + len(span.closing_tokens))
         return span.closing_tokens
 
     def fork(self) -> OutputProcessor:
@@ -87,13 +101,24 @@ class OutputProcessor:
         other._reasoning = None  # A search cannot be made to write given tokens.
         return other
 
+    def _misses_openings(self, token: int) -> bool:
+        if self._opening is None:
+            return False
+        text = (self._opening + self._pieces[token]).lstrip()
+        openings = self.request.stopping.openings
+        self._opening = None if text.startswith(openings) else text
+        return self._opening is not None and not any(one.startswith(text) for one in openings)
+
     def _finish(self, reason: FinishReason, text: str, choice: SampledToken) -> Delta:
         if not self._stop_strings.found:
-            text += self._stop_strings.flush() + self._detokenizer.flush()
+            text += (
+                self._hidden.without_signs(self._stop_strings.flush()) + self._detokenizer.flush()
+            )
         return Delta(
             text,
             (choice,),
             reason,
             cached_tokens=self.cached_tokens,
             prompt_choices=self.prompt_choices,
+            reasoning_closed_at=self._closing.start if self._closing else None,
         )

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -10,6 +12,13 @@ from langchain_localllm._common import public
 _NEVER = 2**40  # Longer than any reply, and within the range of NumPy.
 _LETTER = re.compile(r"[^\W\d_]")
 _STRUCTURE = re.compile(r'[|{}\[\]=;<>\t]|":|\w\(|\b(null|true|false|None|True|False)\b')
+
+# Inside one line of one string, a run may come this often, and over this many tokens.
+_LINE_COPIES, _LINE_TOKENS = 64, 192
+# Items, rows and lines repeat by right, as a matrix of zeros does, up to this many tokens.
+_DATA_TOKENS, _LONGEST_VALUE_RUN = 2048, 512
+_SEPARATOR = re.compile(rb"[,<\n]|\\n")
+_LAYOUT = re.compile(rb"\s|\\[nrt]|\\")
 
 
 @public
@@ -32,33 +41,91 @@ class RepetitionLimits(BaseModel):
     """How often a single token must come in a row."""
 
 
-class LoopDetector:
-    """Its arrays are replaced and never changed, so a shallow copy can go on by itself."""
+class _Periods:
+    """Tracks how far back the last tokens repeat, for each length of run.
 
-    def __init__(self, limits: RepetitionLimits, pieces: Sequence[bytes]) -> None:
+    Its arrays are replaced and never changed, so a shallow copy can go on by itself.
+    """
+
+    def __init__(self, longest_run: int, pieces: Sequence[bytes]) -> None:
         import numpy as np
 
-        self._limits = limits
         self._pieces = pieces
-        self._periods = np.arange(1, limits.longest_run + 1)
-        repeats, min_tokens = min(limits.repeats, _NEVER), min(limits.min_tokens, _NEVER)
-        self._needed = np.maximum(self._periods * repeats, min_tokens)
-        self._recent = np.full(limits.longest_run, -1)  # latest first
-        self._streaks = np.zeros(limits.longest_run, int)
+        self._periods = np.arange(1, longest_run + 1)
+        self._recent = np.full(longest_run, -1)  # latest first
+        self._streaks = np.zeros(longest_run, int)
+        self.repeated = ""
+        """Once a loop is found, the text that it repeats."""
 
-    def loops_with(self, token: int) -> bool:
-        # For each period: how many of the last tokens equal the one that far before them.
+    def _spans_with(self, token: int) -> Any:
+        """For each period: how many of the last tokens are copies of one run of that length."""
         self._streaks = (self._streaks + 1) * (self._recent == token)
         self._recent = self._recent[self._periods - 2]  # Moves each back by one.
         self._recent[0] = token
-        spans = self._streaks + self._periods
+        return self._streaks + self._periods
+
+    def _note_run(self, period: int) -> bytes:
+        run = b"".join(self._pieces[token] for token in self._recent[period - 1 :: -1])
+        self.repeated = run.decode(errors="replace")
+        return run
+
+
+class LoopDetector(_Periods):
+    """Finds the loops that `RepetitionLimits` describes."""
+
+    def __init__(self, limits: RepetitionLimits, pieces: Sequence[bytes]) -> None:
+        super().__init__(limits.longest_run, pieces)
+        self._limits = limits
+        repeats, min_tokens = min(limits.repeats, _NEVER), min(limits.min_tokens, _NEVER)
+        self._needed = (self._periods * repeats).clip(min=min_tokens)
+
+    def loops_with(self, token: int) -> bool:
+        spans = self._spans_with(token)
         if spans[0] >= self._limits.same_token:
+            self._note_run(1)
             return True
         # One token by itself would also pass for a run of any length.
         [found] = ((spans >= self._needed) & (spans > spans[0])).nonzero()
         if not len(found):
             return False
-        run = b"".join(self._pieces[t] for t in self._recent[found[0] :: -1])
-        text = run.decode(errors="replace") * 2  # The run may begin in mid-word.
+        self._note_run(found[0] + 1)
+        text = self.repeated * 2  # The run may begin in mid-word.
         is_prose = _LETTER.search(text) and not _STRUCTURE.search(text)
         return bool(is_prose or spans[found[0]] >= self._limits.structured_tokens)
+
+
+class ValueLoopDetector(_Periods):
+    """Finds a loop in a call or a JSON answer. It is on by default, so its bounds are generous."""
+
+    def __init__(
+        self, openers: Sequence[str], prompt: Sequence[int], pieces: Sequence[bytes]
+    ) -> None:
+        """Nothing counts until one of `openers` has been written."""
+        super().__init__(_LONGEST_VALUE_RUN, pieces)
+        self._openers = [opener.encode() for opener in openers]
+        self._before: bytes | None = b""  # The text's end, while no opener has come.
+        self._prompt = prompt
+
+    def loops_with(self, token: int) -> bool:
+        if self._before is not None:
+            text = self._before + self._pieces[token]
+            is_open = any(opener in text for opener in self._openers)
+            self._before = None if is_open else text[-max(map(len, self._openers)) :]
+            return False
+        spans = self._spans_with(token)
+        [found] = (
+            spans >= (self._periods * _LINE_COPIES).clip(_LINE_TOKENS, _DATA_TOKENS)
+        ).nonzero()
+        if not len(found):
+            return False
+        period, span = found[0] + 1, spans[found[0]]
+        run = self._note_run(period)
+        if span < _DATA_TOKENS and (period == 1 or _SEPARATOR.search(run * 2)):
+            return False
+        # A model may be copying repeats that it was given.
+        copies = _LAYOUT.sub(b"", run * (span // period - 1))
+        return not copies or copies not in self._prompt_text
+
+    @cached_property
+    def _prompt_text(self) -> bytes:
+        return _LAYOUT.sub(b"", b"".join(self._pieces[token] for token in self._prompt))

@@ -18,9 +18,6 @@ from .filters import Filters, Logits, likeliest
 if TYPE_CHECKING:
     from .grammar import Mask
 
-# Tokens this far below the best one add nothing to a sum of probabilities, but most of its cost.
-_NEGLIGIBLE_GAP = 16
-
 
 class _Window:
     """How often each token occurs among the last `size`, or among all if `size` is None."""
@@ -44,7 +41,7 @@ class Sampler:
 
     def __init__(self, request: Request) -> None:
         self.sampling = sampling = request.sampling
-        self._scores_choices = request.scores_choices
+        self._alternatives_at, self._position = request.alternatives_at, 0
         # As in transformers and vLLM, only the repetition penalty looks at the prompt.
         repeats = request.prompt.tokens if sampling.repetition_penalty != 1 else ()
         self._seen = _Window(sampling.last_n_tokens, repeats)
@@ -60,7 +57,8 @@ class Sampler:
             logits[list(banned)] = -math.inf
         best = int(logits.argmax())
         is_greedy = self.sampling.temperature == 0
-        if allowed is not None and not (is_greedy and allowed[best]):
+        forbidden = None if allowed is None or allowed[best] else best
+        if allowed is not None and not (is_greedy and forbidden is None):
             np.copyto(logits, -math.inf, where=~allowed)
             best = int(logits.argmax())
         if not math.isfinite(logits[best]):
@@ -68,22 +66,20 @@ class Sampler:
                 "No token can be chosen: a bias, penalty or logits processor has made the scores "
                 "infinite or NaN, or `min_tokens` and the grammar exclude them all. Soften them."
             )
-        top = float(logits[best])
         if not is_greedy:
             best = self._filters.draw(logits) if self._filters else self._draw(logits)
-        if self._scores_choices and logprobs is None:
-            share = np.exp(logits[logits > top - _NEGLIGIBLE_GAP] - top).sum()
-            return SampledToken(best, float(logits[best]) - top - math.log(share))
-        return self._choice(best, logprobs)
+        return self._choice(best, logprobs, forbidden)
 
     def score(self, logits: Logits, token: int) -> SampledToken:
         """For a token that is already decided. It draws no random number."""
-        return self._choice(token, self._checked_logprobs(logits))
+        logprobs, best = self._checked_logprobs(logits), int(logits.argmax())
+        return self._choice(token, logprobs, None if best == token else best)
 
     def meets_stopping_criteria(self) -> bool:
         return False
 
     def accept(self, token: int) -> None:
+        self._position += 1
         self._seen.append(token)
         self._written.append(token)
         if self._dry:
@@ -92,19 +88,18 @@ class Sampler:
     def _checked_logprobs(self, logits: Logits) -> Logits | None:
         if not math.isfinite(logits.max()):
             raise nan_error()
-        if self.sampling.logprobs is None:
+        if self._alternatives_at(self._position) is None:
             return None
         shifted: Logits = logits - logits.max()
         shifted -= np.log(np.exp(shifted).sum())
         return shifted
 
-    def _choice(self, token: int, logprobs: Logits | None) -> SampledToken:
+    def _choice(self, token: int, logprobs: Logits | None, forbidden: int | None) -> SampledToken:
         if logprobs is None:
-            return SampledToken(token)
-        best = likeliest(logprobs, self.sampling.logprobs or 0).tolist()
-        return SampledToken(
-            token, float(logprobs[token]), tuple((t, float(logprobs[t])) for t in best)
-        )
+            return SampledToken(token, forbidden=forbidden)
+        best = likeliest(logprobs, self._alternatives_at(self._position) or 0).tolist()
+        alternatives = tuple((t, float(logprobs[t])) for t in best)
+        return SampledToken(token, float(logprobs[token]), alternatives, forbidden)
 
     def _process_logits(self, logits: Logits) -> None:
         sampling = self.sampling

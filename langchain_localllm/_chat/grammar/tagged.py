@@ -1,0 +1,66 @@
+"""The grammar of arguments that each stand between tags: strings as they are, the rest as JSON."""
+
+from collections.abc import Sequence
+
+from ..schema.shapes import ANYTHING, Form, Shape
+from ..syntax import TaggedArguments
+from .lark import Lark, either, in_class
+from .values import ValueGrammar
+
+_ENDS_OF_KEY = r"\x22<>\n"
+_SPACE = r" \n"
+
+
+class TaggedGrammar:
+    def __init__(self, lark: Lark, syntax: TaggedArguments, call_close: str) -> None:
+        self._lark = lark
+        self._syntax = syntax
+        self._call_close = call_close
+        self._values = ValueGrammar(lark, syntax)
+        self._closer = syntax.value_close.strip()
+        self._is_untyped = syntax.string_open == syntax.json_open
+
+    def arguments(self, roots: Sequence[Form]) -> str:
+        lark = self._lark
+        # Free text in one alternative would shut out another's JSON, since the lexer is greedy.
+        may_clash = self._is_untyped and len(roots) > 1
+        ends = _ENDS_OF_KEY + in_class(self._syntax.string_open[:1])
+
+        def member(names: Sequence[str], is_other: bool, shape: Shape) -> str:
+            key = self._values.bare_key(names, is_other, ends)
+            value = self._value(ANYTHING if may_clash or not shape.forms else shape)
+            return f"{lark.literal(self._syntax.key_open)} {key} {value}"
+
+        separator = lark.literal(self._syntax.separator)
+        return either(self._values.members(root, member, separator) for root in roots)
+
+    def _value(self, shape: Shape) -> str:
+        lark, syntax = self._lark, self._syntax
+        strings = shape.of_type("string")
+        others = [form for form in shape.forms if form.type != "string"]
+        takes_any_text = any(not form.constants for form in strings)
+        options = [self._string(strings, takes_any_text)] if strings else []
+        if others and not (takes_any_text and self._is_untyped):
+            value = self._values.of_forms(others)
+            options.append(
+                f"{lark.literal(syntax.json_open)} {value} {lark.literal(syntax.value_close)}"
+            )
+        return lark.rule(either(options))
+
+    def _string(self, forms: Sequence[Form], takes_any_text: bool) -> str:
+        lark, syntax, closer = self._lark, self._syntax, self._closer
+        before, _, after = syntax.value_close.partition(closer)
+        if takes_any_text:
+            text = f"{lark.until(closer)} {self._after_false_close()}"
+        else:
+            text = lark.one_of_until([c + before for form in forms for c in form.constants], closer)
+        return f"{lark.literal(syntax.string_open)} {text} {lark.literal(after)}"
+
+    def _after_false_close(self) -> str:
+        """A closing tag is part of a string, unless a parameter or the call's end follows it."""
+        lark, syntax, closer = self._lark, self._syntax, self._closer
+        followers = [
+            text.strip() for text in (syntax.separator + syntax.key_open, self._call_close, closer)
+        ]
+        more = f"{lark.parting_from(list(filter(None, followers)), _SPACE)} {lark.until(closer)}"
+        return lark.rule(f"(/[{_SPACE}]/* {either([more, lark.literal(closer)])})*")
