@@ -86,6 +86,7 @@ bench-costs: .venv/dev.installed
 bench-tools: .venv/dev.installed
 	$(BIN)/python -m benchmarks.tool_calls
 	$(BIN)/python -m benchmarks.conversation
+	$(BIN)/python -m benchmarks.questions
 	$(BIN)/python -m benchmarks.extraction
 	$(BIN)/python -m benchmarks.decisions
 

@@ -88,4 +88,9 @@ def _calls_in(text):
 
 
 PEERS = {"alone": alone, "llama-server": server}
-SIDES = {"ours": ours, "ours-without-drafts": partial(ours, speculate=False), **PEERS}
+SIDES = {
+    "ours": ours,
+    "ours-without-review": partial(ours, review_calls=False),
+    "ours-without-drafts": partial(ours, speculate=False),
+    **PEERS,
+}

@@ -50,7 +50,8 @@ def main():
     parser.add_argument("--repo", default=NATIVE_TOOLS, help="a checkpoint, which runs as GGUF")
     parser.add_argument("--slice", choices=SLICES, default="report")
     parser.add_argument("--per-category", type=int, default=50)
-    parser.add_argument("--sides", nargs="+", choices=SIDES, default=["ours", *PEERS])
+    usual = ["ours", "ours-without-review", *PEERS]
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=usual)
     parser.add_argument("--transcript", type=Path, default=os.devnull, help="takes every answer")
     args = parser.parse_args()
     if "BFCL_DIR" not in os.environ:
