@@ -24,7 +24,7 @@ from langchain_localllm._runtime.sampling.grammar import Grammar
 from langchain_localllm._runtime.vocabulary import Vocabulary
 
 from . import parameters
-from .grammars import ending_in
+from .grammars import with_stop_tokens
 from .vision import EngineVision
 
 
@@ -33,9 +33,9 @@ class _Sequence:
     reply: OutputProcessor
     params: Any
     id: str = ""
-    """The engine's request, while there is one."""
+    """The id of the request in the engine, or "" while it is not submitted."""
     core_id: str = ""
-    """The name that the engine gives it inside."""
+    """The id under which the engine's core reports the request."""
 
 
 class VllmEngine(Engine):
@@ -61,7 +61,7 @@ class VllmEngine(Engine):
         self._waiting: deque[_Sequence] = deque()
         self._running: dict[str, _Sequence] = {}
         self._loras: dict[Lora | None, Any] = {None: None}
-        self._with_nans = _watch_for_nans(engine.engine_core)
+        self._nan_requests = _watch_for_nans(engine.engine_core)
 
     def add(self, request: Request) -> None:
         package = self._package
@@ -85,7 +85,7 @@ class VllmEngine(Engine):
     def abort(self, request: Request) -> None:
         sequence = self._sequences.pop(request)
         if sequence.id:
-            self._withdraw(sequence)
+            self._abort_in_engine(sequence)
         else:
             self._waiting.remove(sequence)
 
@@ -93,7 +93,7 @@ class VllmEngine(Engine):
         events = self._admit()
         for output in self._engine.step() if self._running else ():
             if sequence := self._running.get(output.request_id):
-                events += self._guarded(sequence, self._process_output, output)
+                events += self._isolate_errors(sequence, self._process_output, output)
         return events
 
     def close(self) -> None:
@@ -101,7 +101,7 @@ class VllmEngine(Engine):
         self._close()
 
     def _load_lora(self, lora: Lora) -> None:
-        """Now, since a failure in mid-step would end every request."""
+        """Load an adapter before its first step, where a failure would end every request."""
         number = int(next(self._ids)) + 1
         kind = import_module(f"{self._package}.lora.request").LoRARequest
         request = kind(lora.version, number, lora.path)
@@ -119,13 +119,13 @@ class VllmEngine(Engine):
         events: list[Event] = []
         while self._waiting:
             running = next(iter(self._running.values()), self._waiting[0])
-            if self._batch_kind(running) != self._batch_kind(self._waiting[0]):
+            if self._batch_key(running) != self._batch_key(self._waiting[0]):
                 break
-            events += self._guarded(self._waiting.popleft(), self._submit)
+            events += self._isolate_errors(self._waiting.popleft(), self._submit)
         return events
 
-    def _batch_kind(self, sequence: _Sequence) -> tuple[bool, bool]:
-        """Requests of different kinds would spoil each other in one batch.
+    def _batch_key(self, sequence: _Sequence) -> tuple[bool, bool]:
+        """Return a key that is equal for requests that can safely share a batch.
 
         Mirostat switches off Aphrodite's other samplers for all. On a CPU, both engines give a
         request that has no LoRA its neighbour's.
@@ -133,7 +133,7 @@ class VllmEngine(Engine):
         request = sequence.reply.request
         return parameters.uses_mirostat(request.sampling), self._on_cpu and bool(request.lora)
 
-    def _guarded(
+    def _isolate_errors(
         self, sequence: _Sequence, action: Callable[..., list[Delta]], *args: Any
     ) -> list[Event]:
         try:
@@ -142,7 +142,7 @@ class VllmEngine(Engine):
             deltas = [Delta(error=error)]
         if deltas and deltas[-1].is_final:
             del self._sequences[sequence.reply.request]
-            self._withdraw(sequence)
+            self._abort_in_engine(sequence)
         return [(sequence.reply.request, delta) for delta in deltas]
 
     def _params(self, reply: OutputProcessor, grammar: Grammar | None) -> Any:
@@ -151,7 +151,7 @@ class VllmEngine(Engine):
         if self._package == "aphrodite":
             fields |= parameters.aphrodite_parameters(request.sampling)
         if grammar:
-            source = ending_in(grammar.source, request.stopping.tokens - {self._eos})
+            source = with_stop_tokens(grammar.source, request.stopping.tokens - {self._eos})
             fields["structured_outputs"] = self._types.StructuredOutputsParams(grammar=source)
         try:
             kind = self._types.RequestOutputKind.DELTA
@@ -160,12 +160,12 @@ class VllmEngine(Engine):
             raise self._refusal(error) from None
 
     def _submit(self, sequence: _Sequence) -> list[Delta]:
-        own, written = sequence.reply.request.prompt, sequence.reply.tokens
+        original, written = sequence.reply.request.prompt, sequence.reply.tokens
         name = next(self._ids)
         try:
-            prompt = {"type": "token", "prompt_token_ids": own.tokens + written}
-            if own.media and self._vision:
-                given = self._vision.unexpanded(own, written, self._vocabulary)
+            prompt = {"type": "token", "prompt_token_ids": original.tokens + written}
+            if original.media and self._vision:
+                given = self._vision.engine_prompt(original, written, self._vocabulary)
                 [prompt] = self._engine.renderer.render_cmpl([given])
             lora = self._loras[sequence.reply.request.lora]
             sequence.core_id = self._engine.add_request(
@@ -176,28 +176,27 @@ class VllmEngine(Engine):
         sequence.id, self._running[name] = name, sequence
         return []
 
-    def _withdraw(self, sequence: _Sequence) -> None:
+    def _abort_in_engine(self, sequence: _Sequence) -> None:
         if self._running.pop(sequence.id, None):
             self._engine.abort_request([sequence.id])
         sequence.id = ""
 
     def _process_output(self, sequence: _Sequence, output: Any) -> list[Delta]:
-        if sequence.core_id in self._with_nans:
+        if sequence.core_id in self._nan_requests:
             raise nan_error()
         reply, [completion] = sequence.reply, output.outputs
         sampling = reply.request.sampling
         if not reply.tokens:
             reply.cached_tokens = output.num_cached_tokens or 0
         if output.prompt_logprobs and sampling.prompt_logprobs is not None:
-            found = zip(
-                reply.request.prompt.tokens[1:], list(output.prompt_logprobs)[1:], strict=True
-            )
-            reply.prompt_choices = tuple(_choice(*pair, sampling.prompt_logprobs) for pair in found)
+            tokens, count = reply.request.prompt.tokens, sampling.prompt_logprobs
+            pairs = zip(tokens[1:], list(output.prompt_logprobs)[1:], strict=True)
+            reply.prompt_choices = tuple(_sampled_token(*pair, count) for pair in pairs)
         deltas = []
         for index, token in enumerate(completion.token_ids):
             scores = completion.logprobs[index] if completion.logprobs else None
             count = reply.request.alternatives_at(len(reply.tokens)) or 0
-            deltas.append(reply.append(_choice(token, scores, count)))
+            deltas.append(reply.append(_sampled_token(token, scores, count)))
             if deltas[-1].is_final:
                 return deltas
             if closing := reply.overdue_closing():
@@ -210,9 +209,9 @@ class VllmEngine(Engine):
         return deltas
 
     def _close_reasoning(self, sequence: _Sequence, closing: tuple[int, ...]) -> list[Delta]:
-        """The engine cannot be made to write given tokens, so it starts anew after them."""
+        """Append the tokens that end reasoning and resubmit, as the engine cannot force tokens."""
         reply, span = sequence.reply, sequence.reply.request.reasoning
-        self._withdraw(sequence)
+        self._abort_in_engine(sequence)
         deltas = []
         for token in closing:
             deltas.append(reply.append(SampledToken(token, 0.0)))
@@ -226,7 +225,7 @@ class VllmEngine(Engine):
 
 
 def _watch_for_nans(core: Any) -> set[str]:
-    """The requests of the latest step that had NaN logits. `LLMEngine` does not pass this on."""
+    """Return a live set of the last step's requests with NaN logits, which `LLMEngine` hides."""
     get_output, found = core.get_output, set[str]()
 
     def watched() -> Any:
@@ -239,10 +238,8 @@ def _watch_for_nans(core: Any) -> set[str]:
     return found
 
 
-def _choice(token: int, scores: Mapping[int, Any] | None, alternatives: int) -> SampledToken:
+def _sampled_token(token: int, scores: Mapping[int, Any] | None, alternatives: int) -> SampledToken:
     if scores is None:
         return SampledToken(token)
     best = sorted(scores.items(), key=lambda item: -item[1].logprob)[:alternatives]
-    return SampledToken(
-        token, scores[token].logprob, tuple((t, score.logprob) for t, score in best)
-    )
+    return SampledToken(token, scores[token].logprob, tuple((t, s.logprob) for t, s in best))

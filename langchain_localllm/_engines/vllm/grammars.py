@@ -17,7 +17,7 @@ class EngineGrammars(GrammarCompiler):
 
     @cached_property
     def controls(self) -> Mapping[str, int]:
-        """Here they include every added token that is shaped like `<...>`."""
+        """The engine's control tokens, which include every added token shaped like `<...>`."""
         added, tokenizer = self._vocabulary.added, self._tokenizer
         return {text: token for text, token in added.items() if tokenizer.is_special_token(token)}
 
@@ -27,8 +27,8 @@ class EngineGrammars(GrammarCompiler):
         return hf.from_tokenizer(self._engine_tokenizer, size)
 
 
-def ending_in(grammar: str, stop_tokens: Collection[int]) -> str:
-    """At the end the engine's mask allows only the EOS, and a turn may end otherwise."""
+def with_stop_tokens(grammar: str, stop_tokens: Collection[int]) -> str:
+    """Let a grammar end in any of `stop_tokens`. The engine's mask would allow only EOS there."""
     if not stop_tokens:
         return grammar
     ends = ",".join(map(str, sorted(stop_tokens)))

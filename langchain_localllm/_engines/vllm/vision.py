@@ -1,4 +1,4 @@
-"""Images for the engine, which runs the checkpoint's processor on them itself."""
+"""Passes images to vLLM, which runs the checkpoint's processor on them itself."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from ..transformers.vision import ProcessorVision
 
 
 class EngineVision(ProcessorVision):
-    """Our own run of the processor counts an image's tokens, and finds what it would refuse."""
+    """Runs the processor ahead of vLLM, only to count an image's tokens and to refuse bad ones."""
 
     def encode(self, prompt: PromptText, vocabulary: Vocabulary) -> list[Part]:
         def whole(image: Image) -> list[Part]:
@@ -19,7 +19,7 @@ class EngineVision(ProcessorVision):
 
         return self._interleaved(prompt, vocabulary, whole)
 
-    def unexpanded(
+    def engine_prompt(
         self, prompt: Prompt, reply: list[int], vocabulary: Vocabulary
     ) -> dict[str, Any]:
         placeholder, media = vocabulary.encode(self.placeholder), prompt.media.values()
