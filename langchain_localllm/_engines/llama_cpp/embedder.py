@@ -21,9 +21,9 @@ from .spec import LlamaCppEmbeddingOptions, LlamaCppEncoderOptions
 from .vocabulary import LlamaVocabulary
 from .wordpiece import WordPieceTokenizer
 
-_SEQUENCES = 32
-# A text is read in one pass, whose memory grows with the square of its length.
-_LONGEST_DEFAULT = 2048
+_MAX_SEQUENCES = 32
+# The default is capped, since a text takes one pass whose memory is quadratic in its length.
+_DEFAULT_N_CTX = 2048
 _POOLINGS = {1: "mean", 2: "cls", 3: "last"}
 _RANK = 4
 
@@ -39,7 +39,7 @@ def cross_encoder_loader(options: LlamaCppEncoderOptions) -> Loader[Embedder[tup
 
 
 def _inspect(path: Path) -> tuple[dict[str, Any], int | None]:
-    """The file's metadata, and its pooling."""
+    """Return a GGUF file's metadata and its pooling type, which is `_RANK` for a reranker."""
     native.initialize()
     metadata = native.read_metadata(path)
     pooling = metadata.get(f"{metadata['general.architecture']}.pooling_type")
@@ -56,14 +56,14 @@ class _Encoder:
     ) -> None:
         trained = metadata.get(f"{metadata['general.architecture']}.context_length")
         # Past its trained positions, an encoder aborts the process.
-        self.limit = min(trained or _LONGEST_DEFAULT, own.n_ctx or _LONGEST_DEFAULT)
+        self.limit = min(trained or _DEFAULT_N_CTX, own.n_ctx or _DEFAULT_N_CTX)
         layers = -1 if own.n_gpu_layers is None else own.n_gpu_layers
         mode = native.load_mode(use_mmap=None, use_mlock=own.use_mlock)
         self._weights = native.Weights(path, {"n_gpu_layers": layers, **mode}, own.progress)
         is_wordpiece = metadata.get("tokenizer.ggml.model") == "bert"
         self._wordpiece = WordPieceTokenizer(self._weights, metadata) if is_wordpiece else None
         self._pass_tokens = own.n_batch or 512
-        size = max(self.limit, self._pass_tokens, _SEQUENCES)
+        size = max(self.limit, self._pass_tokens, _MAX_SEQUENCES)
         threads = own.n_threads or hardware.performance_cores()
         self._context = Context(
             self._weights,
@@ -71,7 +71,7 @@ class _Encoder:
                 **dict.fromkeys(("n_ctx", "n_batch", "n_ubatch"), size),
                 **dict.fromkeys(("type_k", "type_v"), ggml.cache_type(own.cache_type)),
                 **dict.fromkeys(("n_threads", "n_threads_batch"), threads),
-                "n_seq_max": _SEQUENCES,
+                "n_seq_max": _MAX_SEQUENCES,
                 "kv_unified": True,
                 "embeddings": True,
                 "pooling_type": native.pooling_type(pooling),
@@ -83,13 +83,14 @@ class _Encoder:
         del self._weights
 
     def _pooled(self, documents: Sequence[list[int]]) -> list[Row]:
-        return [row for part in self._passes(documents) for row in self._context.embed(part)]
+        passes = self._split_into_passes(documents)
+        return [row for part in passes for row in self._context.embed(part)]
 
-    def _passes(self, documents: Sequence[list[int]]) -> Iterator[list[list[int]]]:
+    def _split_into_passes(self, documents: Sequence[list[int]]) -> Iterator[list[list[int]]]:
         part: list[list[int]] = []
         for tokens in documents:
             is_full = len(tokens) + sum(map(len, part)) > self._pass_tokens
-            if part and (is_full or len(part) == _SEQUENCES):
+            if part and (is_full or len(part) == _MAX_SEQUENCES):
                 yield part
                 part = []
             part.append(tokens)
@@ -112,9 +113,8 @@ class LlamaEmbedder(_Encoder):
     def embed(self, texts: Sequence[str], options: Mapping[str, Any]) -> list[Row]:
         bare = self._weights.tokenize(b"", as_document=True)
         closing = len(bare) - 1 if bare[:1] == [self._weights.bos] else len(bare)
-        return self._pooled(
-            [cut_before_closing(self._tokens(t), self.limit, closing) for t in texts]
-        )
+        documents = [cut_before_closing(self._tokens(text), self.limit, closing) for text in texts]
+        return self._pooled(documents)
 
     def _tokens(self, text: str) -> list[int]:
         if self._wordpiece:
@@ -125,7 +125,7 @@ class LlamaEmbedder(_Encoder):
 
 
 class LlamaCrossEncoder(_Encoder):
-    """It lays a pair out as llama.cpp's server does, except that no text becomes a control."""
+    """Scores pairs of texts, laid out as by llama-server but with no text read as control."""
 
     def __init__(self, path: Path, own: LlamaCppEncoderOptions) -> None:
         metadata, pooling = _inspect(path)
@@ -142,14 +142,14 @@ class LlamaCrossEncoder(_Encoder):
         return len(self._tokens(*text))
 
     def embed(self, texts: Sequence[tuple[str, str]], options: Mapping[str, Any]) -> list[Row]:
-        return [row[:1] for row in self._pooled([self._fitted(*pair) for pair in texts])]
+        return [row[:1] for row in self._pooled([self._truncated_tokens(*pair) for pair in texts])]
 
     def close(self) -> None:
         self._vocabulary = None
         super().close()
 
-    def _fitted(self, query: str, document: str) -> list[int]:
-        """The longer text loses its end, since the markers and the template must stay."""
+    def _truncated_tokens(self, query: str, document: str) -> list[int]:
+        """Tokenize a pair, cutting the longer text until it fits. Markers and template stay."""
         while (excess := len(tokens := self._tokens(query, document)) - self.limit) > 0:
             if not (longest := max(len(query), len(document))):
                 raise ModelInvalidRequestError(
@@ -166,7 +166,7 @@ class LlamaCrossEncoder(_Encoder):
             return [*before, *literal(query), *between, *literal(document), *after]
         given = {"{query}": query, "{document}": document}
         parts = re.split("({query}|{document})", self._template)
-        if self._wordpiece:  # It reads word by word, so the parts can be read apart.
+        if self._wordpiece:  # WordPiece splits at words, so each part can be tokenized alone.
             encode = self._vocabulary.encode
             return [t for p in parts for t in (literal(given[p]) if p in given else encode(p))]
         text = ""

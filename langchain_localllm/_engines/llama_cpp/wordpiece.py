@@ -44,6 +44,6 @@ class WordPieceTokenizer:
 
 
 def _checkpoint_name(weights: Weights, token: int) -> str:
-    """A GGUF file marks the pieces that begin a word, and a checkpoint those that do not."""
+    """Return a token's text as in the checkpoint, where "##" marks pieces inside a word."""
     text = str(lib.llama_vocab_get_text(weights.vocab, token).decode(errors="replace"))
     return text[1:] if text.startswith(_WORD_START) and len(text) > 1 else f"##{text}"

@@ -20,7 +20,7 @@ from .loading import quiet
 from .spec import EncoderOptions, SentenceTransformersOptions
 
 _UNLIMITED = 2**31
-# Where each method looks for a saved prompt.
+# The names of the saved prompts that each encode method looks for, in order.
 _PROMPTS: dict[Any, tuple[str, ...]] = {
     "encode_query": ("query",),
     "encode_document": ("document", "passage", "corpus"),
@@ -42,7 +42,7 @@ class SentenceEmbedder:
         self._pool = self._model.start_multi_process_pool() if has_pool else None
 
     def count(self, text: str, options: Mapping[str, Any]) -> int:
-        if self.limit == _UNLIMITED:  # Static embeddings have no such tokenizer.
+        if self.limit == _UNLIMITED:  # Static embeddings have no transformers tokenizer.
             return 0
         return len(self._model.tokenizer(self._prompt(options) + text, verbose=False)["input_ids"])
 
@@ -65,7 +65,7 @@ class SentenceEmbedder:
         return quantize_embeddings(vectors, precision, ranges)
 
     def _prompt(self, options: Mapping[str, Any]) -> str:
-        """Return all that goes before a text. A prefix replaces a prompt that nobody asked for."""
+        """Return the text put before each input. A prefix replaces the model's default prompt."""
         prompts, prefix = self._model.prompts, options.get("prefix")
         if (prompt := options.get("prompt")) is None and (name := options.get("prompt_name")):
             if name not in prompts:
@@ -88,7 +88,7 @@ class SentenceEmbedder:
 class SentenceCrossEncoder:
     def __init__(self, name: str, arguments: Mapping[str, Any], shown: bool | None) -> None:
         with quiet(shown), explain_hub_errors(name):
-            config = _saved(name, "config.json", arguments) or {}
+            config = _read_config(name, "config.json", arguments) or {}
             scores = _architecture(config).endswith(("ForSequenceClassification", "ForCausalLM"))
             if config and not scores and not _is_cross_encoder(name, arguments):
                 raise ModelInvalidRequestError(
@@ -114,7 +114,7 @@ class SentenceCrossEncoder:
         placement.return_cached_memory()
 
 
-def _saved(name: str, file: str, arguments: Mapping[str, Any]) -> Any:
+def _read_config(name: str, file: str, arguments: Mapping[str, Any]) -> Any:
     where = {n: arguments.get(n) for n in ("token", "cache_folder", "revision", "local_files_only")}
     path = load_file_path(name, file, **where)
     return path and read_json(Path(path))
@@ -125,11 +125,11 @@ def _architecture(config: Mapping[str, Any]) -> str:
 
 
 def _is_cross_encoder(name: str, arguments: Mapping[str, Any]) -> bool:
-    if _saved(name, "modules.json", arguments):
-        own = _saved(name, "config_sentence_transformers.json", arguments) or {}
+    if _read_config(name, "modules.json", arguments):
+        own = _read_config(name, "config_sentence_transformers.json", arguments) or {}
         return own.get("model_type") == "CrossEncoder"
-    # A classifier of single texts has two labels or more, and its vectors can serve.
-    config = _saved(name, "config.json", arguments) or {}
+    # A cross-encoder has one label. A text classifier has more, and its vectors are usable.
+    config = _read_config(name, "config.json", arguments) or {}
     has_one_label = len(config.get("id2label") or ()) == 1
     return has_one_label and _architecture(config).endswith("ForSequenceClassification")
 

@@ -1,4 +1,4 @@
-"""A request in the terms of the engine's `SamplingParams`."""
+"""Converts a request into the arguments of the engine's `SamplingParams`."""
 
 import math
 from typing import Any
@@ -17,20 +17,20 @@ _APHRODITE_FILTERS = (
     *("xtc_probability", "xtc_threshold"),
 )
 _APHRODITE_MIROSTAT = ("mirostat_mode", "mirostat_tau", "mirostat_eta")
-# On a GPU, vLLM finds more than this only in mid-step, where the error ends every request.
-_MOST_BIASES = 1024
-_MOST_STOP_TOKENS = 120
+# Checked here, since on a GPU vLLM checks these only in mid-step, and then fails every request.
+_MAX_BIASES = 1024
+_MAX_STOP_TOKENS = 120
 _SEEDS = 2**63
 _NEGLIGIBLE = 1e-9
 
 
 def shared_parameters(request: Request, written: int) -> dict[str, Any]:
-    """`written` tokens of the reply are already part of the engine's prompt."""
+    """Return the arguments for both engines. `written` reply tokens are already in the prompt."""
     sampling, stopping = request.sampling, request.stopping
-    if len(sampling.logit_bias) > _MOST_BIASES or len(stopping.tokens) > _MOST_STOP_TOKENS:
+    if len(sampling.logit_bias) > _MAX_BIASES or len(stopping.tokens) > _MAX_STOP_TOKENS:
         raise ModelInvalidRequestError(
-            f"This engine takes {_MOST_BIASES} tokens in `logit_bias` and `custom_token_bans` "
-            f"together, and {_MOST_STOP_TOKENS} end tokens. Give fewer."
+            f"This engine takes {_MAX_BIASES} tokens in `logit_bias` and `custom_token_bans` "
+            f"together, and {_MAX_STOP_TOKENS} end tokens. Give fewer."
         )
     return {
         **_named(sampling, _SHARED),
@@ -40,7 +40,7 @@ def shared_parameters(request: Request, written: int) -> dict[str, Any]:
         "prompt_logprobs": None if written else sampling.prompt_logprobs,
         "max_tokens": stopping.max_tokens - written,
         "min_tokens": max(0, stopping.min_tokens - written),
-        # The request names its own end tokens, and its text is made outside the engine.
+        # We pass the stop tokens explicitly, and detokenize outside the engine.
         "stop_token_ids": sorted(stopping.tokens),
         "ignore_eos": True,
         "detokenize": False,
@@ -48,9 +48,9 @@ def shared_parameters(request: Request, written: int) -> dict[str, Any]:
 
 
 def aphrodite_parameters(sampling: SamplingParams) -> dict[str, Any]:
-    """What is added to the shared ones, or differs from them."""
-    is_left_to_chance = uses_mirostat(sampling) or 0 < sampling.xtc_probability < 1
-    if sampling.seed is not None and sampling.temperature and is_left_to_chance:
+    """Return the arguments that Aphrodite adds to `shared_parameters`, or overrides there."""
+    ignores_seed = uses_mirostat(sampling) or 0 < sampling.xtc_probability < 1
+    if sampling.seed is not None and sampling.temperature and ignores_seed:
         raise ModelInvalidRequestError(
             "Aphrodite's Mirostat and XTC do not draw from `seed`. Leave it unset, or use "
             "llama.cpp, transformers or ctransformers."
@@ -74,7 +74,7 @@ def aphrodite_parameters(sampling: SamplingParams) -> dict[str, Any]:
         "frequency_penalty": sampling.frequency_penalty / 2,
         **_named(sampling, _APHRODITE_DRY),
         "dry_sequence_breaker_ids": sorted(sampling.dry_breakers),
-        # It would apply them at temperature 0 too, where they can drop the likeliest token.
+        # Aphrodite would apply filters at temperature 0 too, where they can drop the best token.
         **_named(sampling, _APHRODITE_FILTERS if sampling.temperature else ()),
     }
 
