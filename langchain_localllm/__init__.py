@@ -1,6 +1,5 @@
 """LangChain models that run open weights in your own process. Importing this loads no engine."""
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -63,8 +62,6 @@ __all__ = [
     "load_chat_model",
     "register",
 ]
-if sys.version_info < (3, 11):  # The last langchain-core for it has no decision models.
-    __all__.remove("DecisionModel")
 
 # A program pays only for the classes that it names.
 _MODULES = {

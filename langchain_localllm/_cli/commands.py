@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs, so that --help is quick."""
 
+import json
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -23,11 +24,16 @@ class _Commands(click.Group):
 
 
 def _as_options(_ctx: object, _parameter: object, given: tuple[str, ...]) -> dict[str, Any]:
-    from .report import option
-
     if wrong := [text for text in given if "=" not in text]:
         raise click.BadParameter(f"Write {wrong[0]!r} as name=value, such as n_ctx=4096.")
-    return dict(map(option, given))
+    return {name: _json_or_text(value) for name, value in (text.split("=", 1) for text in given)}
+
+
+def _json_or_text(value: str) -> Any:
+    try:
+        return json.loads(value)
+    except ValueError:
+        return value
 
 
 def _model_options(command: Command) -> Command:
@@ -68,11 +74,10 @@ def info(model: str | None, options: dict[str, Any]) -> None:
 
     from . import report
 
-    report.show([*report.machine(), *report.what_fits()])
+    report.show(report.machine())
     if model:
         with load_chat_model(model, **options) as chat:
-            plan = chat._lease().info.memory_plan
-            report.show([("Model", model), *report.model(chat), ("Memory plan", plan)])
+            report.show(report.model(chat))
 
 
 @main.command()

@@ -1,11 +1,9 @@
 """What is found on this machine and in a model, as labelled lines."""
 
-import json
 import platform
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
 
 from langchain_localllm._engines import hardware
 from langchain_localllm._langchain.chat import LocalChatModel
@@ -30,9 +28,6 @@ def machine() -> Lines:
     yield "CPU", f"{platform.machine()}, {hardware.performance_cores()} cores to compute on"
     yield "Free memory", f"{hardware.free_memory() / 1e9:.1f} GB"
     yield "GPU", hardware.find_gpu() or "none found"
-
-
-def what_fits() -> Lines:
     free = hardware.free_memory() / 1e9
     sizes = ", ".join(f"{free / size:.0f}B at {name}" for name, size in _BYTES.items())
     yield "Fits in free memory", f"about {sizes}; a GPU's memory comes on top"
@@ -40,20 +35,14 @@ def what_fits() -> Lines:
 
 def model(chat: LocalChatModel) -> Lines:
     info, found = chat._lease().info, chat.chat_format
+    yield "Model", chat.model
     yield "Class", type(chat).__name__
     yield "Context", f"{info.context_length} tokens, {info.max_running} requests at once"
     yield "Call format", f"{found.tool_format}: {found.call_example!r}"
     yield "Reasoning", " ... ".join(found.reasoning_markers or ["none"])
+    yield "Memory plan", info.memory_plan
 
 
 def show(lines: Iterable[tuple[str, object]]) -> None:
     for label, value in lines:
         print(f"{label:22}{value}", flush=True)
-
-
-def option(text: str) -> tuple[str, Any]:
-    name, value = text.split("=", 1)
-    try:
-        return name, json.loads(value)
-    except ValueError:
-        return name, value

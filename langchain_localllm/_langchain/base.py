@@ -4,11 +4,10 @@ import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from langchain_core.language_models import BaseLanguageModel
 from pydantic import BaseModel, PrivateAttr, model_validator
-from typing_extensions import Self
 
 from langchain_localllm._common import public
 from langchain_localllm._common.checks import refuse_unknown

@@ -4,23 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
+from langchain_core.decisions import BaseDecisionModel, ClassifierResponse, Question, State
 from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.runnables import run_in_executor
 from pydantic import ConfigDict, Field, PrivateAttr
-from typing_extensions import Self
 
 from langchain_localllm._common import public
 from langchain_localllm._session.scoring import ScoringRun
 
 from .chat import LocalChatModel
-
-try:
-    from langchain_core.decisions import BaseDecisionModel, ClassifierResponse, Question, State
-except ImportError as error:
-    raise ImportError("DecisionModel needs Python 3.11, and langchain-core 1.9.6.") from error
-
 from .questions import NO_STATE, Ballot, as_text, ballot_for
 
 _MOST_PRIORS = 1024

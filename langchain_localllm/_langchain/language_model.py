@@ -7,12 +7,11 @@ from contextlib import aclosing, closing
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, Self
 
 from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.language_models import BaseLanguageModel, LangSmithParams, LanguageModelInput
 from langchain_core.runnables import RunnableConfig, get_config_list
-from typing_extensions import Self
 
 from langchain_localllm._common import progress
 from langchain_localllm._common.checks import read_text

@@ -2,14 +2,13 @@
 
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import aclosing
-from typing import Any
+from typing import Any, Self
 
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
 from langchain_core.language_models import BaseLLM
 from langchain_core.outputs import GenerationChunk, LLMResult
 from langchain_core.runnables import run_in_executor
 from pydantic import BaseModel, PrivateAttr
-from typing_extensions import Self
 
 from langchain_localllm._session.completion import TextRun, TokenPrompt
 from langchain_localllm._session.options import TextOptions

@@ -3,10 +3,9 @@
 import reprlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
-from typing_extensions import Self
 
 from langchain_localllm._common.checks import refuse_unknown
 from langchain_localllm._runtime.output.repetition import RepetitionLimits

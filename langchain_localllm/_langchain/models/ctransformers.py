@@ -1,7 +1,8 @@
 """Old GGML models on ctransformers."""
 
+from typing import Self
+
 from pydantic import PrivateAttr
-from typing_extensions import Self
 
 from langchain_localllm._engines.ctransformers import spec
 from langchain_localllm._migration import community

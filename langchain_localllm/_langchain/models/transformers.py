@@ -1,11 +1,10 @@
 """Hugging Face checkpoints on transformers and sentence-transformers."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from langchain_core.exceptions import ModelInvalidRequestError
 from pydantic import Field, field_validator
-from typing_extensions import Self
 
 from langchain_localllm._common.checks import refuse_unknown
 from langchain_localllm._engines.transformers import spec
