@@ -1,9 +1,7 @@
 """Progress bars for people who are watching, and none for logs."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib import import_module
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 # Work that is over sooner shows nothing.
@@ -23,18 +21,10 @@ def bar(label: str, total: int, choice: bool | None) -> Any:
     return tqdm(desc=label, total=total, disable=not is_shown(choice), delay=delay, leave=False)
 
 
-@contextmanager
-def download_bars(choice: bool | None) -> Iterator[None]:
-    """huggingface_hub draws its own, and has only a global switch for them."""
+def download_bars(choice: bool | None) -> AbstractContextManager[Any]:
+    """Return a context that hides huggingface_hub's bars, unless they are wanted."""
     from huggingface_hub import constants
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    bars = import_module("huggingface_hub.utils.tqdm")
     is_set_by_user = constants.HF_HUB_DISABLE_PROGRESS_BARS is not None
-    if is_shown(choice) or is_set_by_user or bars.are_progress_bars_disabled():
-        yield
-        return
-    bars.disable_progress_bars()
-    try:
-        yield
-    finally:
-        bars.enable_progress_bars()
+    return nullcontext() if is_shown(choice) or is_set_by_user else disable_progress_bars()

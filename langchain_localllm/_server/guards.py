@@ -5,6 +5,7 @@ import ipaddress
 import json
 from collections.abc import Collection
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -23,14 +24,14 @@ class Guards:
 
     def check_host(self, request: Request) -> None:
         """A web page can reach this machine through a name of its own, but not as an address."""
-        given = request.headers.get("host", "").lower()
-        host = given[1:].partition("]")[0] if given.startswith("[") else given.partition(":")[0]
-        if host not in ("localhost", *(name.lower() for name in self.hosts)):
-            try:
+        host = request.headers.get("host", "")
+        try:
+            host = urlsplit(f"//{host}").hostname or ""
+            if host not in ("localhost", *(name.lower() for name in self.hosts)):
                 ipaddress.ip_address(host)
-            except ValueError:
-                advice = f"Start the server with --allow-host {host:.100}."
-                raise HTTPException(403, f"This host's name is not allowed. {advice}") from None
+        except ValueError:
+            advice = f"Start the server with --allow-host {host:.100}."
+            raise HTTPException(403, f"This host's name is not allowed. {advice}") from None
 
     def check(self, request: Request) -> None:
         self.check_host(request)
@@ -46,7 +47,7 @@ class Guards:
         # Without asking first, a browser lets another site's page post only other types.
         if request.headers.get("content-type", "").split(";")[0].strip().lower() != _JSON:
             raise HTTPException(415, f"Send the header `Content-Type: {_JSON}`.")
-        raw = bytearray()
+        raw = bytearray()  # Starlette's `max_body_size` answers in plain text, with no advice.
         async for part in request.stream():
             raw += part
             if len(raw) > self.max_body_bytes:

@@ -1,14 +1,18 @@
-"""Runs calls side by side, so that they share a batch and end together."""
+"""Runs the calls of a batch concurrently, and stops them all at the first error.
 
-from __future__ import annotations
+LangChain's own `batch` lets running calls finish, which can take minutes on a local model.
+"""
 
 import asyncio
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextvars import ContextVar, copy_context
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
+from contextvars import ContextVar
 from queue import Empty, SimpleQueue
 from typing import TypeVar
+
+from langchain_core.runnables.config import ContextThreadPoolExecutor
 
 from langchain_localllm._runtime.worker import POLL_SECONDS
 
@@ -18,76 +22,69 @@ _cancellations: ContextVar[tuple[threading.Event, ...]] = ContextVar("cancellati
 
 
 def raise_if_cancelled() -> None:
+    """Raise `CancelledError` if a batch that this call belongs to has ended."""
     if any(event.is_set() for event in _cancellations.get()):
         raise CancelledError
 
 
 def as_completed(
-    calls: Sequence[Callable[[], T]], width: int
+    calls: Sequence[Callable[[], T]], concurrency: int
 ) -> Generator[tuple[int, T], None, None]:
-    """An exception, here or in a call, ends the other calls. So does leaving."""
+    """Yield each call's index and result. An error, or closing the generator, cancels the rest."""
     if len(calls) == 1:
         yield 0, calls[0]()
         return
     cancelled = threading.Event()
-    done: SimpleQueue[tuple[int, T] | None] = SimpleQueue()
-    errors: list[BaseException] = []
+    finished: SimpleQueue[int] = SimpleQueue()
 
-    def run(index: int) -> None:
+    def run(index: int) -> tuple[int, T]:
         _cancellations.set((*_cancellations.get(), cancelled))
         try:
-            done.put((index, calls[index]()))
-        except BaseException as error:
-            errors.append(error)
-            done.put(None)
+            return index, calls[index]()
+        finally:
+            finished.put(index)
 
-    pool = ThreadPoolExecutor(width)
+    executor, futures = ContextThreadPoolExecutor(concurrency), list[Future[tuple[int, T]]]()
     try:
-        for index in range(len(calls)):
-            pool.submit(copy_context().run, run, index)
-        left = len(calls)
-        while left:
-            try:
-                result = done.get(timeout=POLL_SECONDS)
-            except Empty:
-                continue
-            if result is None:
-                raise errors[0]
-            left -= 1
-            yield result
+        futures += (executor.submit(run, index) for index in range(len(calls)))
+        for _ in calls:
+            yield futures[_wait_for_item(finished)].result()
     finally:
         cancelled.set()
-        pool.shutdown(cancel_futures=True)
-        errors.clear()  # Their tracebacks lead back here, and would keep the model alive.
+        executor.shutdown(cancel_futures=True)
+        futures.clear()  # An error's traceback leads back here, and that cycle holds the model.
+
+
+def _wait_for_item(queue: SimpleQueue[T]) -> T:
+    while True:
+        with suppress(Empty):
+            return queue.get(timeout=POLL_SECONDS)
 
 
 async def aas_completed(
-    calls: Sequence[Callable[[], Awaitable[T]]], width: int
+    calls: Sequence[Callable[[], Awaitable[T]]], concurrency: int
 ) -> AsyncGenerator[tuple[int, T], None]:
-    room = asyncio.Semaphore(width)
-    done: asyncio.Queue[tuple[int, T] | None] = asyncio.Queue()
-    errors: list[BaseException] = []
+    """The async form of `as_completed`."""
+    limit, finished = asyncio.Semaphore(concurrency), asyncio.Queue[int]()
 
-    async def run(index: int) -> None:
+    async def run(index: int) -> tuple[int, T]:
         try:
-            async with room:
-                done.put_nowait((index, await calls[index]()))
-        except BaseException as error:
-            errors.append(error)
-            done.put_nowait(None)
+            async with limit:
+                return index, await calls[index]()
+        finally:
+            finished.put_nowait(index)
 
-    tasks = [asyncio.ensure_future(run(index)) for index in range(len(calls))]
+    tasks = [asyncio.create_task(run(index)) for index in range(len(calls))]
     try:
-        for _ in tasks:
-            if (result := await done.get()) is None:
-                raise errors[0]
-            yield result
+        for _ in calls:
+            yield await tasks[await finished.get()]
     finally:
-        for task in tasks:
-            task.cancel()
+        for index in range(len(tasks)):
+            tasks[index].cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        errors.clear()
+        tasks.clear()
 
 
 def in_order(results: Iterable[tuple[int, T]]) -> list[T]:
+    """Return the results of `as_completed` in the order of their calls."""
     return [result for _, result in sorted(results, key=lambda pair: pair[0])]

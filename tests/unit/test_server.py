@@ -153,7 +153,7 @@ def test_guards():
         assert status({"authorization": "Bearer sesam"}) == 401
         assert client.get("/v1/models").status_code == 401
         assert client.get("/health").status_code == 200
-        assert status({"host": "localhost.other.example"}) == 403
+        assert status({"host": "localhost.other.example"}) == status({"host": "[::1"}) == 403
         assert status({"content-type": "text/plain"}) == 415
         assert status(content=" " * 201) == status(content=iter([b" " * 150] * 2)) == 413
         assert status(content="{") == status(content="[]") == 400
