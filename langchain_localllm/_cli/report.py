@@ -6,6 +6,7 @@ from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 
 from langchain_localllm._engines import hardware
+from langchain_localllm._langchain.base import session_of
 from langchain_localllm._langchain.chat import LocalChatModel
 from langchain_localllm._version import __version__
 
@@ -34,13 +35,15 @@ def machine() -> Lines:
 
 
 def model(chat: LocalChatModel) -> Lines:
-    info, found = chat._lease().info, chat.chat_format
+    info, found = session_of(chat).lease().info, chat.chat_format
     yield "Model", chat.model
     yield "Class", type(chat).__name__
     yield "Context", f"{info.context_length} tokens, {info.max_running} requests at once"
     yield "Call format", f"{found.tool_format}: {found.call_example!r}"
     yield "Reasoning", " ... ".join(found.reasoning_markers or ["none"])
-    yield "Memory plan", info.memory_plan
+    plan = info.memory
+    sizes = f"{plan.host_bytes / 1e9:.2f} GB of host memory, {plan.gpu_bytes / 1e9:.2f} GB on a GPU"
+    yield "Memory plan", f"{sizes}; {plan.details}"
 
 
 def show(lines: Iterable[tuple[str, object]]) -> None:

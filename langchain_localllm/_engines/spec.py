@@ -49,6 +49,8 @@ class LoadOptions(BaseModel):
     keep_alive: float | None = Field(default=None, ge=0, allow_inf_nan=False, frozen=True)
     """Free the model after this many idle seconds; the next call loads it again. Unset, never."""
 
+    _location: Location | None = None
+
     @field_validator("keep_alive", mode="before")
     @classmethod
     def _as_seconds(cls, value: Any) -> Any:
@@ -77,7 +79,7 @@ class LoadOptions(BaseModel):
 
     @property
     def _source(self) -> Source:
-        return Source(locate(str(self.model)), self.revision, self._secret_token)
+        return Source(self._location or locate(str(self.model)), self.revision, self._secret_token)
 
 
 class ContextOptions(LoadOptions):

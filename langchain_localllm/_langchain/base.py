@@ -1,22 +1,20 @@
-"""What every class shares: naming a model, and holding, copying and closing it."""
+"""The base of every model class: it owns a session, and copies, pickles and closes it."""
 
 import inspect
-from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from langchain_core.language_models import BaseLanguageModel
 from pydantic import BaseModel, PrivateAttr, model_validator
 
 from langchain_localllm._common import public
 from langchain_localllm._common.checks import refuse_unknown
-from langchain_localllm._common.progress import download_bars
-from langchain_localllm._engines.spec import EngineSpec, LoadOptions, require_engine
-from langchain_localllm._hub.sources import Location, Source, locate
+from langchain_localllm._engines.spec import EngineSpec, LoadOptions
 from langchain_localllm._migration.rules import Aliases, Renamed
 from langchain_localllm._migration.servers import with_servers_arguments
-from langchain_localllm._session.handle import Handle
+from langchain_localllm._session.session import Session
+
+from .fields import settings_of
 
 _PRIVATE = "__pydantic_private__"
 Class = TypeVar("Class", bound="type[LocalModel]")
@@ -32,13 +30,22 @@ class _DeferredSignature:
         return cls.__signature__
 
 
-class LocalModel(LoadOptions):
+class LocalModel(BaseModel):
+    __slots__ = ("_session",)  # Pydantic neither copies, compares nor pickles a slot.
+    model_config = LoadOptions.model_config
+
     provider: ClassVar[str]
     _engine: ClassVar[EngineSpec]
     _aliases: ClassVar[Aliases] = Aliases({})
+    _session_class: ClassVar[type[Session[Any]]]
+    if TYPE_CHECKING:
+        _session: Session[Any] = PrivateAttr()
+    else:
 
-    _handle: Handle = PrivateAttr(default_factory=Handle)
-    _location: Location | None = PrivateAttr(default=None)
+        def __setattr__(self, name: str, value: Any) -> None:
+            super().__setattr__(name, value)
+            if name in type(self).model_fields and hasattr(self, "_session"):
+                self._session.settings = settings_of(self)
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
@@ -55,47 +62,17 @@ class LocalModel(LoadOptions):
         return values
 
     def model_post_init(self, context: Any, /) -> None:
-        # The one that Pydantic would write for the private attributes skips the other bases.
         super().model_post_init(context)
+        self._new_session().open()
 
-    def _open(self, modules: Sequence[str]) -> None:
-        """Check the environment, and then load."""
-        require_engine(self._engine.name, *modules)
-        if self._is_preloaded and self.keep_alive is not None:
-            raise ValueError(
-                "`keep_alive` cannot free a model that you have loaded. Give a path or an id."
-            )
-        self._location = None if self._is_preloaded else locate(str(self.model))
-        held = self._held()  # Whatever `keep_alive` is, it stays until this is done.
-        try:
-            self._after_loading()
-        except BaseException:
-            del held
-            self.close()
-            raise
-
-    @abstractmethod
-    def _acquire(self) -> Any:
-        """Find the model's files, and share or load it."""
-
-    def _after_loading(self) -> None:
-        """For subclasses, since Pydantic's wrapper of `model_post_init` skips second bases."""
-
-    @property
-    def _source(self) -> Source:
-        """As it was first found, so that a change of directory does not lose it."""
-        return Source(self._location or locate(str(self.model)), self.revision, self._secret_token)
-
-    def _held(self) -> Any:
-        return self._handle.hold(self._acquire_with_progress, self.keep_alive)
-
-    def _acquire_with_progress(self) -> Any:
-        with download_bars(self.progress):
-            return self._acquire()
+    def _new_session(self) -> Session[Any]:
+        session = self._session_class(self._engine, settings_of(self), self._aliases.translate)
+        object.__setattr__(self, "_session", session)
+        return session
 
     def close(self) -> None:
         """Release the model. Its memory is freed once no other object shares it."""
-        self._handle.close()
+        self._session.close()
 
     def __enter__(self) -> Self:
         return self
@@ -117,33 +94,35 @@ class LocalModel(LoadOptions):
 
     def __getstate__(self) -> dict[str, Any]:
         """Only public names and plain values, which every later release can read."""
-        state, location = super().__getstate__(), self._location
-        private = {name: value for name, value in state[_PRIVATE].items() if name != "_handle"}
-        private["_location"] = str(location) if isinstance(location, Path) else None
-        return {**state, _PRIVATE: private}
+        state = super().__getstate__()
+        return {**state, _PRIVATE: {**(state[_PRIVATE] or {}), **self._session.save()}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """What the storing release did not have yet takes its default."""
-        cls, location = type(self), state[_PRIVATE]["_location"]
+        cls, saved = type(self), state[_PRIVATE]
         fields = {n: f.get_default(call_default_factory=True) for n, f in cls.model_fields.items()}
         own = cls.__private_attributes__.items()
-        private = {name: p.default_factory() if p.default_factory else p.default for name, p in own}  # type: ignore[call-arg]
-        # On another machine, `model` is looked for anew.
-        is_here = isinstance(location, str | Path) and Path(location).exists()
-        private |= {**state[_PRIVATE], "_location": Path(location) if is_here else None}
-        super().__setstate__({**state, "__dict__": fields | state["__dict__"], _PRIVATE: private})
+        private = {n: p.default_factory() if p.default_factory else p.default for n, p in own}  # type: ignore[call-arg]
+        private |= {name: saved[name] for name in private.keys() & saved.keys()}
+        values = fields | state["__dict__"]
+        super().__setstate__({**state, "__dict__": values, _PRIVATE: private or None})
+        self._new_session().restore(saved)
 
     def __copy__(self) -> Self:
-        return self._with_own_handle(super().__copy__())
+        copy = super().__copy__()
+        copy._new_session().share_model_of(self._session)
+        return copy
 
     def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
-        return self._with_own_handle(super().__deepcopy__(memo))
-
-    def _with_own_handle(self, copy: Self) -> Self:
-        copy._handle = Handle()
-        if self._handle.is_held:
-            copy._held()
+        loaded_by_user = (getattr(self, name, None) for name in ("pipeline", "tokenizer"))
+        copy = super().__deepcopy__({**(memo or {}), **{id(one): one for one in loaded_by_user}})
+        copy._new_session().share_model_of(self._session)
         return copy
+
+
+def session_of(model: LocalModel) -> Any:
+    """Return the session behind a public object, for the server and the command line."""
+    return model._session
 
 
 def runs_on(engine: EngineSpec, aliases: Aliases | None = None) -> Callable[[Class], Class]:

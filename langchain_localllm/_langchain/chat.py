@@ -1,39 +1,31 @@
-"""Chat on any engine.
-
-Templates and parsers are imported with the first chat model: they are half of the import time,
-and the modules of the LLM and embedding classes import this one too.
-"""
+"""The base class of chat models, on any engine."""
 
 from __future__ import annotations
 
 import traceback
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import aclosing
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 from uuid import UUID
 
-from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
 from langchain_core.exceptions import ModelError
 from langchain_core.language_models import BaseChatModel, LanguageModelInput, ModelProfile
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, convert_to_messages
-from langchain_core.outputs import ChatGenerationChunk, ChatResult, LLMResult
-from langchain_core.runnables import Runnable, run_in_executor
+from langchain_core.outputs import ChatGenerationChunk, LLMResult
+from langchain_core.runnables import Runnable
 from langchain_core.tools import BaseTool
-from pydantic import Field, field_validator
+from pydantic import PrivateAttr
 
 from langchain_localllm._chat.schema.tools import Toolset, schema_of
 from langchain_localllm._session.fan_out import as_completed, in_order
-from langchain_localllm._session.options import ChatCall, ChatOptions
+from langchain_localllm._session.language_models import ChatSession, ChatSettings
 
-from .language_model import LocalLanguageModel
+from .fields import fields_only
+from .language_model import LocalLanguageModel, Stop
 from .structured import structured_output
 
 if TYPE_CHECKING:
     from langchain_localllm._chat.chat_format import ChatFormat
-    from langchain_localllm._chat.formatter import Formatter
-    from langchain_localllm._session.chat import ChatRun
 
 
 class _SystemCount(int):
@@ -52,31 +44,19 @@ class _SystemCount(int):
         return int, (int(self),)
 
 
-class LocalChatModel(LocalLanguageModel, ChatOptions, BaseChatModel):
+@fields_only
+class _ChatFields(ChatSettings): ...
+
+
+class LocalChatModel(LocalLanguageModel, _ChatFields, BaseChatModel):
     """A message's content is always text: it never becomes a control token."""
 
-    chat_template: str | Path | None = Field(default=None, frozen=True)
-    """Instead of the model's own: Jinja text, its file, or the name of a prompt style."""
-    tool_format: str | None = Field(default=None, frozen=True)
-    """The name of a call syntax, instead of the one found in the template."""
+    _session_class = ChatSession
+    if TYPE_CHECKING:
+        _session: ChatSession = PrivateAttr()
 
-    @field_validator("chat_template")
-    @classmethod
-    def _read_template(cls, template: str | Path | None) -> str | None:
-        from langchain_localllm._session.templates import template_text
-
-        return None if template is None else template_text(template)
-
-    @field_validator("tool_format")
-    @classmethod
-    def _check_tool_format(cls, name: str | None) -> str | None:
-        from langchain_localllm._chat.formats.detect import check_tool_format
-
-        check_tool_format(name)
-        return name
-
-    def _after_loading(self) -> None:
-        self._formatter()
+    def model_post_init(self, context: Any, /) -> None:
+        super().model_post_init(context)
         # Past __setattr__, so that a copy does not take it for the user's own.
         vars(self)["profile"] = self.profile or self._resolve_model_profile()
 
@@ -85,14 +65,7 @@ class LocalChatModel(LocalLanguageModel, ChatOptions, BaseChatModel):
         """How this model writes conversations, calls and reasoning."""
         from langchain_localllm._chat.chat_format import ChatFormat
 
-        return ChatFormat(self._formatter())
-
-    def _formatter(self) -> Formatter:
-        from langchain_localllm._session.templates import formatter_for
-
-        template = str(self.chat_template) if self.chat_template else None
-        lease = self._lease()
-        return formatter_for(lease.info, template, self.tool_format)
+        return ChatFormat(self._session.formatter())
 
     def bind_tools(
         self,
@@ -144,16 +117,10 @@ class LocalChatModel(LocalLanguageModel, ChatOptions, BaseChatModel):
         self, messages: Sequence[BaseMessage], tools: Sequence[Any] | None = None, **kwargs: Any
     ) -> int:
         """Exactly the `input_tokens` of a call with these messages, tools and options."""
-        from langchain_localllm._session.chat import chat_inputs
-
-        inputs = chat_inputs(
-            self._options(ChatCall, {**kwargs, "tools": list(tools) if tools else None})
-        )
-        lease, formatter = self._lease(), self._formatter()
+        options = {**kwargs, "tools": list(tools) if tools else None}
 
         def count(*some: BaseMessage) -> int:
-            text, _, _ = formatter.render(some, *inputs)
-            return len(formatter.encode(text, lease.info.vocabulary))
+            return self._session.count_tokens(some, options)
 
         given = convert_to_messages(messages)
         if [message.type for message in given] != ["system"]:
@@ -196,62 +163,25 @@ class LocalChatModel(LocalLanguageModel, ChatOptions, BaseChatModel):
             traceback.clear_frames(error.__traceback__)
             raise
 
-    def _start(self, messages: list[BaseMessage], given: Mapping[str, Any]) -> ChatRun:
-        from langchain_localllm._session.chat import ChatRun
-
-        chat, given = self._serving(given)
-        options = self._options(ChatCall, given)
-        names = {"model_name": str(chat.model), "model_provider": self.provider}
-        lora = self._lora(options)
-        return ChatRun(chat._lease(), chat._formatter(), messages, options, lora, names)
-
     def _generate(
-        self,
-        messages: list[BaseMessage],
-        stop: list[str] | None = None,
-        run_manager: CallbackManagerForLLMRun | None = None,
-        **kwargs: Any,
-    ) -> ChatResult:
-        run = self._start(messages, {**kwargs, "stop": stop})
-        for _ in run.chunks([run_manager]):
-            pass
-        return run.result()
+        self, messages: list[BaseMessage], stop: Stop = None, run_manager: Any = None, **kwargs: Any
+    ) -> Any:
+        return self._session.generate(messages, {**kwargs, "stop": stop}, [run_manager])
 
     async def _agenerate(
-        self,
-        messages: list[BaseMessage],
-        stop: list[str] | None = None,
-        run_manager: AsyncCallbackManagerForLLMRun | None = None,
-        **kwargs: Any,
-    ) -> ChatResult:
-        run = await run_in_executor(None, self._start, messages, {**kwargs, "stop": stop})
-        async for _ in run.achunks([run_manager]):
-            pass
-        return run.result()
+        self, messages: list[BaseMessage], stop: Stop = None, run_manager: Any = None, **kwargs: Any
+    ) -> Any:
+        return await self._session.agenerate(messages, {**kwargs, "stop": stop}, [run_manager])
 
     def _stream(
-        self,
-        messages: list[BaseMessage],
-        stop: list[str] | None = None,
-        run_manager: CallbackManagerForLLMRun | None = None,
-        **kwargs: Any,
+        self, messages: list[BaseMessage], stop: Stop = None, run_manager: Any = None, **kwargs: Any
     ) -> Iterator[ChatGenerationChunk]:
-        run = self._start(messages, {**kwargs, "stop": stop})
-        run.refuse_many()
-        yield from run.chunks([run_manager])
+        return self._session.stream(messages, {**kwargs, "stop": stop}, run_manager)
 
-    async def _astream(
-        self,
-        messages: list[BaseMessage],
-        stop: list[str] | None = None,
-        run_manager: AsyncCallbackManagerForLLMRun | None = None,
-        **kwargs: Any,
+    def _astream(
+        self, messages: list[BaseMessage], stop: Stop = None, run_manager: Any = None, **kwargs: Any
     ) -> AsyncIterator[ChatGenerationChunk]:
-        run = await run_in_executor(None, self._start, messages, {**kwargs, "stop": stop})
-        run.refuse_many()
-        async with aclosing(run.achunks([run_manager])) as chunks:
-            async for chunk in chunks:
-                yield chunk
+        return self._session.astream(messages, {**kwargs, "stop": stop}, run_manager)
 
     def _streaming_disabled(self, **kwargs: Any) -> bool:
         # A streaming handler must not turn `generate` with n > 1 into a single stream.
@@ -278,7 +208,7 @@ class LocalChatModel(LocalLanguageModel, ChatOptions, BaseChatModel):
         return {**outputs[0], "token_usage": totals}
 
     def _resolve_model_profile(self) -> ModelProfile:
-        info = self._lease().info
+        info = self._session.lease().info
         context, sees = info.context_length, info.vision is not None
         return ModelProfile(
             name=str(self.model),

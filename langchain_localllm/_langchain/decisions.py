@@ -85,13 +85,13 @@ class DecisionModel(BaseDecisionModel):
     ) -> tuple[ScoringRun, Callable[[Sequence[float]], ClassifierResponse]]:
         if not questions:
             raise ModelInvalidRequestError("`questions` is empty. Ask at least one.")
-        chat, text, priors = self.chat, as_text(state), dict(self._priors)
+        text, priors = as_text(state), dict(self._priors)
         ballots = {name: ballot_for(name, question) for name, question in questions.items()}
         asked = list(dict.fromkeys(ballots.values()))
         new = [ballot for ballot in asked if ballot.needs_prior and ballot not in priors]
         pairs = [*((one, text) for one in asked), *((one, NO_STATE) for one in new)]
         candidates = [(one.messages(about), reply) for one, about in pairs for reply in one.replies]
-        run = ScoringRun(chat._lease(), chat._formatter(), candidates, chat, chat._lora(chat))
+        run = self.chat._session.start_scoring(candidates)
 
         def respond(logprobs: Sequence[float]) -> ClassifierResponse:
             each = iter(logprobs)

@@ -13,8 +13,7 @@ from langchain_localllm._hub.sources import locate
 
 from .base import LocalModel
 from .chat import LocalChatModel
-from .cross_encoder import LocalCrossEncoder
-from .embeddings import LocalEmbeddings
+from .encoders import LocalCrossEncoder, LocalEmbeddings
 from .llm import LocalLLM
 from .models import ctransformers, llama_cpp, transformers, vllm  # noqa: F401
 

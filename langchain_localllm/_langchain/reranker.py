@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field, PrivateAttr
 
 from langchain_localllm._common import public
 
-from .cross_encoder import LocalCrossEncoder
+from .encoders import LocalCrossEncoder
 from .loader import load_cross_encoder
 
 

@@ -1,7 +1,7 @@
 """The private names in the pickles of release 0.1.0, and where they are now."""
 
 import sys
-from importlib import import_module
+from pkgutil import resolve_name
 from types import ModuleType
 
 _PACKAGE = "langchain_localllm"
@@ -12,16 +12,16 @@ _MODULES = (
     *("_models.ctransformers", "_models.llama_cpp", "_models.transformers", "_models.vllm"),
 )
 _PRIVATE_NAMES = {
-    "Handle": "_session.handle",
-    "HubId": "_hub.sources",
-    "_Parser": "_langchain.structured",
+    "Handle": "builtins:object",  # It was stored empty, and is dropped on loading.
+    "HubId": f"{_PACKAGE}._hub.sources:HubId",
+    "_Parser": f"{_PACKAGE}._langchain.structured:_Parser",
 }
 
 
 def _find(name: str) -> object:
     if name.startswith("__"):
         raise AttributeError(name)
-    return getattr(import_module(f".{_PRIVATE_NAMES.get(name, '')}", _PACKAGE), name)
+    return resolve_name(_PRIVATE_NAMES.get(name, f"{_PACKAGE}:{name}"))
 
 
 def add_old_modules() -> None:

@@ -11,6 +11,15 @@ from .vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
+class MemoryPlan:
+    """The most memory that a model takes, as far as its engine can tell when it loads."""
+
+    host_bytes: int = 0
+    gpu_bytes: int = 0
+    details: str = "left to the engine"
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     """All that callers' threads may read of a loaded model."""
 
@@ -23,7 +32,7 @@ class ModelInfo:
     chat_templates: Mapping[str, str] | str | None
     """One, or several by name: `default`, and for some models `tool_use`."""
     sampling_defaults: Mapping[str, Any]
-    memory_plan: str = "left to the engine"
+    memory: MemoryPlan = MemoryPlan()
     vision: Vision | None = None
     vision_advice: str = ""
     """Without `vision`: how to get it, if this model has any."""
@@ -46,6 +55,7 @@ class Embedder(Protocol[Input]):
     """
 
     limit: int
+    size_bytes: int
 
     def count(self, text: Input, options: Mapping[str, Any]) -> int: ...
 

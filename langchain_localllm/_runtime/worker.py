@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import atexit
-import os
-import sys
 import threading
 import time
-import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextvars import ContextVar
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -18,23 +14,19 @@ from langchain_core.exceptions import ModelError, ModelInvalidRequestError, Mode
 
 from langchain_localllm._common.heap import return_freed_heap
 
-from . import forks
 from .loaded import LoadedModel, ModelInfo
-from .request import Delta, Engine, Request, closed_error, timeout_error
+from .request import Delta, Engine, Event, Request, closed_error, timeout_error
 from .sampling.searches import Searches
 
-Sink = Callable[[Request, Delta], None]
+Sink = Callable[[Event], None]
 """Receives a request's deltas on the worker thread, so it must never block."""
 
 THREAD_NAME = "langchain-localllm"
 POLL_SECONDS = 0.1
 """On Windows, Ctrl-C cannot interrupt a wait that has no timeout."""
 
-_workers: weakref.WeakSet[Worker] = weakref.WeakSet()
 # It follows a logits processor into the threads and tasks that LangChain starts for it.
 _running_for: ContextVar[Worker | None] = ContextVar("running_for", default=None)
-# Each load plans for the memory that the one before it left free.
-_loading = threading.Lock()
 
 
 class Worker:
@@ -46,29 +38,35 @@ class Worker:
         self._sinks: dict[Request, Sink] = {}
         self._deadlines: dict[Request, tuple[float, float]] = {}  # With the timeout.
         self._info: Future[ModelInfo] = Future()
-        self.loaded = threading.Event()
         self._submitting = threading.Lock()
         self.is_usable = self._can_generate = True
-        self.is_stopping = False
         self._submitted = self._ended = 0
-        self._last_ended_at = 0.0
         self._thread = threading.Thread(
             target=self._run, args=[load], name=THREAD_NAME, daemon=True
         )
-        forks.watch(self._thread)
 
-    def start(self) -> None:
-        self._thread.start()
-
+    @property
     def info(self) -> ModelInfo:
-        """Wait for the model to load."""
-        while not self.loaded.wait(POLL_SECONDS):
-            pass
         return self._info.result()
 
     @property
-    def last_used_at(self) -> float:
-        return time.monotonic() if self._submitted > self._ended else self._last_ended_at
+    def is_loaded(self) -> bool:
+        return self._info.done() and self._info.exception() is None
+
+    @property
+    def is_open(self) -> bool:
+        return self._thread.is_alive()
+
+    @property
+    def size_bytes(self) -> int:
+        return self.info.memory.host_bytes + self.info.memory.gpu_bytes if self.is_loaded else 0
+
+    def load(self) -> None:
+        """Start the thread and wait until it has loaded the model. Raise what the load raised."""
+        self._thread.start()
+        while not wait([self._info], POLL_SECONDS).done:
+            pass
+        self._info.result()
 
     def submit(
         self,
@@ -89,7 +87,7 @@ class Worker:
         with self._submitting:
             if not self.is_usable:
                 raise closed_error()
-            waiting = self._submitted - self._ended - self._info.result().max_running
+            waiting = self._submitted - self._ended - self.info.max_running
             if max_queue is not None and waiting >= max_queue:
                 raise ModelRateLimitError(
                     f"The model is busy, and {waiting} requests are waiting. Try again later, or "
@@ -102,12 +100,15 @@ class Worker:
         self._commands.put(partial(self._abort, requests))
 
     def stop(self) -> None:
-        self.is_stopping = True
+        """Fail all requests and free the model, without waiting. Safe in a finalizer."""
+        self.is_usable = False
         self._commands.put(None)
 
     def join(self) -> None:
         while self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join(POLL_SECONDS)
+        if not self._can_generate:  # No engine has closed it.
+            self.info.vocabulary.close()
 
     def _run(self, load: Callable[[], LoadedModel]) -> None:
         _running_for.set(self)
@@ -116,7 +117,7 @@ class Worker:
             return
         make_error: Callable[[], Exception] = closed_error
         try:
-            while self._obey(engine):
+            while self._obey(engine) and self.is_usable:
                 self._drop_overdue(engine)
                 for request, delta in engine.step() if self._sinks else ():
                     self._deliver(request, delta)
@@ -128,20 +129,13 @@ class Worker:
 
     def _load(self, load: Callable[[], LoadedModel]) -> Engine | None:
         try:
-            with _loading:
-                _workers.add(self)
-                wait_for_closing_models()
-                model = load()
+            model = load()
         except BaseException as error:
-            self.is_usable = False
             self._info.set_exception(error)
             return None
-        else:
-            self._info.set_result(model.info)
-            self._can_generate = model.engine is not None
-            return model.engine and Searches(model.engine, model.info.vocabulary)
-        finally:
-            self.loaded.set()
+        self._can_generate = model.engine is not None
+        self._info.set_result(model.info)
+        return model.engine and Searches(model.engine, model.info.vocabulary)
 
     def _obey(self, engine: Engine) -> bool:
         """Run the queued commands, waiting for one if there is no work. False means stop."""
@@ -194,10 +188,9 @@ class Worker:
     def _deliver(self, request: Request, delta: Delta) -> None:
         sink = self._sinks.pop(request) if delta.is_final else self._sinks[request]
         if delta.is_final:
-            self._last_ended_at = time.monotonic()
             self._ended += 1
             self._deadlines.pop(request, None)
-        sink(request, delta)
+        sink((request, delta))
 
     def _shut_down(self, engine: Engine, make_error: Callable[[], Exception]) -> None:
         with self._submitting:
@@ -208,24 +201,3 @@ class Worker:
         for request in list(self._sinks):
             self._deliver(request, Delta(error=make_error()))
         engine.close()
-
-
-def wait_for_closing_models() -> None:
-    """A model whose last object was collected frees its memory in the background."""
-    for worker in list(_workers):
-        if worker.loaded.is_set() and (worker.is_stopping or not worker.is_usable):
-            worker.join()
-
-
-if sys.platform != "win32":
-    # Later hooks run first, so a model that was just dropped does not count as open.
-    os.register_at_fork(before=wait_for_closing_models)
-
-
-@atexit.register
-def _stop_all() -> None:
-    """Metal aborts the process if buffers remain at exit, and no engine may be in mid-step."""
-    for worker in list(_workers):
-        worker.stop()
-        if worker.loaded.is_set():  # After Ctrl-C, nobody wants to wait for a download.
-            worker.join()

@@ -17,8 +17,9 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from langchain_localllm._langchain.base import session_of
 from langchain_localllm._langchain.chat import LocalChatModel
-from langchain_localllm._langchain.embeddings import LocalEmbeddings
+from langchain_localllm._langchain.encoders import LocalEmbeddings
 from langchain_localllm._langchain.llm import LocalLLM
 
 from .chat import ChatCompletion
@@ -58,7 +59,7 @@ def create_app(
     async def embed(body: Json) -> Json:
         if embeddings is None:
             raise HTTPException(404, "Start the server with --embeddings MODEL to embed texts.")
-        return await create_embeddings(embeddings, body)
+        return await create_embeddings(session_of(embeddings), body)
 
     async def models(request: Request) -> Response:
         guards.check(request)

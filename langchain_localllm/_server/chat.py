@@ -11,6 +11,7 @@ from langchain_core.messages.tool import invalid_tool_call, tool_call
 from langchain_core.outputs import LLMResult
 
 from langchain_localllm._common import public
+from langchain_localllm._langchain.base import session_of
 from langchain_localllm._langchain.chat import LocalChatModel
 from langchain_localllm._session.options import ChatCall
 
@@ -51,7 +52,7 @@ class ChatCompletion(Completion):
             raise ModelInvalidRequestError(
                 f"`messages` or `functions` are not in OpenAI's shape: {error!r:.300}"
             ) from error
-        super().__init__(chat, request, ChatCall.model_fields)
+        super().__init__(str(chat.model), request, ChatCall.model_fields)
         self._chat = chat
         self._calls_sent: dict[int, list[int | None]] = {}
         self._usages: dict[int, Any] = {}
@@ -72,7 +73,7 @@ class ChatCompletion(Completion):
 
     def streams(self, *, is_async: bool) -> list[Any]:
         stream = self._chat.astream if is_async else self._chat.stream
-        each = self.for_each_choice(self._chat._options(ChatCall, self.options))
+        each = self.for_each_choice(session_of(self._chat).call_options(ChatCall, self.options))
         return [stream(self._messages, **options) for options in each]
 
     def chunks_of(self, index: int, piece: Any) -> Iterator[Json]:

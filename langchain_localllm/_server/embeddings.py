@@ -1,6 +1,7 @@
 """Embeddings in OpenAI's shape."""
 
 import base64
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -8,7 +9,7 @@ from langchain_core.exceptions import ModelInvalidRequestError
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.concurrency import run_in_threadpool
 
-from langchain_localllm._langchain.embeddings import LocalEmbeddings
+from langchain_localllm._session.encoders import EmbeddingSession
 
 from .shapes import Json
 
@@ -25,25 +26,18 @@ class _Request(BaseModel):
     dimensions: int | None = Field(default=None, ge=1)
 
 
-async def create_embeddings(embeddings: LocalEmbeddings, body: Json) -> Json:
+async def create_embeddings(session: EmbeddingSession, body: Json) -> Json:
     """Each text is embedded as a document, since a request does not say which are queries."""
     request = _checked(body)
-    # Like `BaseModel`'s own copy, this one shares the handle.
-    view = BaseModel.__copy__(embeddings)
-    assert isinstance(view, LocalEmbeddings)
-    view.dimensions = request.dimensions or view.dimensions
-    vectors, tokens = [], 0
-    for at in range(0, len(request.input), view.batch_size):  # A client may leave in between.
-        texts, options = (
-            request.input[at : at + view.batch_size],
-            view._engine_options(is_query=False),
-        )
-        rows, count = await run_in_threadpool(view._embed, texts, view.document_prefix, options)
+    embed = partial(session.embed, is_query=False, dimensions=request.dimensions)
+    vectors, tokens, size = [], 0, session.settings.batch_size
+    for at in range(0, len(request.input), size):  # A client may leave in between.
+        rows, count = await run_in_threadpool(embed, request.input[at : at + size])
         vectors += [_packed(row) if request.encoding_format == "base64" else row for row in rows]
         tokens += count
     return {
         "object": "list",
-        "model": request.model or str(embeddings.model),
+        "model": request.model or session.name,
         "data": [
             {"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(vectors)
         ],

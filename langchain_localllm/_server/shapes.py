@@ -13,7 +13,6 @@ from langchain_core.messages.ai import UsageMetadata
 from langchain_core.outputs import LLMResult
 
 from langchain_localllm._common.checks import refuse_unknown
-from langchain_localllm._langchain.language_model import LocalLanguageModel
 from langchain_localllm._runtime.request import seeds_from
 from langchain_localllm._session.runs import token_usage
 
@@ -32,9 +31,7 @@ _OWNERS_ONLY = {"lora", "max_queue", "timeout", "logits_processor", "stopping_cr
 class Completion(ABC):
     """One request, blocking or async."""
 
-    def __init__(
-        self, model: LocalLanguageModel, request: Mapping[str, Any], known: Collection[str]
-    ) -> None:
+    def __init__(self, model_name: str, request: Mapping[str, Any], known: Collection[str]) -> None:
         self.options = {n: v for n, v in request.items() if v is not None and n not in _HINTS}
         self.is_streamed = bool(self.options.pop("stream", False))
         stream_options = self.options.pop("stream_options", {})
@@ -51,7 +48,7 @@ class Completion(ABC):
             refuse_unknown(self.options, set(known) - _OWNERS_ONLY, "The request")
         except ValueError as error:
             raise ModelInvalidRequestError(str(error)) from None
-        self._name = request.get("model") or str(model.model)
+        self._name = request.get("model") or model_name
         self._id, self._created = uuid.uuid4().hex, int(time.time())
 
     def shape(self, kind: str, choices: list[Json], **more: Any) -> Json:

@@ -8,8 +8,10 @@ from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.outputs import Generation, LLMResult
 
 from langchain_localllm._common import public
+from langchain_localllm._langchain.base import session_of
 from langchain_localllm._langchain.llm import LocalLLM
 from langchain_localllm._session.completion import TokenPrompt, infill_prompt
+from langchain_localllm._session.language_models import TextSession
 from langchain_localllm._session.options import TextOptions
 from langchain_localllm._session.requests import _alternatives
 
@@ -44,8 +46,9 @@ def create_completion(llm: LocalLLM, /, **request: Any) -> Json | Iterator[Json]
 class TextCompletion(Completion):
     def __init__(self, llm: LocalLLM, request: Json) -> None:
         self._llm, self._prompts = llm, _prompts(llm, request.pop("prompt", None))
-        super().__init__(llm, request, TextOptions.model_fields)
-        vocabulary = llm._lease().info.vocabulary
+        self._session: TextSession = session_of(llm)
+        super().__init__(self._session.name, request, TextOptions.model_fields)
+        vocabulary = self._session.lease().info.vocabulary
         if request.get("suffix") and not infill_prompt(vocabulary, "", ""):
             raise ModelInvalidRequestError(
                 "This model has no tokens to fill a gap. Leave out `suffix`."
@@ -54,7 +57,7 @@ class TextCompletion(Completion):
         self._writes_nothing = self.options.get("max_tokens") == 0
         if self._writes_nothing:
             self.options["max_tokens"] = 1
-        options = llm._options(TextOptions, self.options)
+        options = self._session.call_options(TextOptions, self.options)
         self._echoes = bool(options.echo)
         if self._echoes and (count := _alternatives(options)) is not None:
             if options.suffix:
@@ -63,7 +66,8 @@ class TextCompletion(Completion):
                     "Leave one of them out."
                 )
             self.options["prompt_logprobs"] = count
-        self._bos_token, self._history_length = vocabulary.bos_token, len(llm._history() or ())
+        self._bos_token = vocabulary.bos_token
+        self._history_length = len(self._session.history or ())
         self._n = options.n or 1
         self._texts: dict[int, str] = defaultdict(str)
         self._usages: dict[int, Any] = {}
@@ -79,9 +83,9 @@ class TextCompletion(Completion):
 
     def streams(self, *, is_async: bool) -> list[Any]:
         # The public `stream` gives only text, without the finish reason and the usage.
-        stream = self._llm._astream if is_async else self._llm._stream
-        each = self.for_each_choice(self._llm._options(TextOptions, self.options))
-        return [stream(prompt, **options) for prompt in self._prompts for options in each]
+        stream = self._session.astream if is_async else self._session.stream
+        each = self.for_each_choice(self._session.call_options(TextOptions, self.options))
+        return [stream(prompt, options) for prompt in self._prompts for options in each]
 
     def chunks_of(self, index: int, piece: Any) -> Iterator[Json]:
         if piece.generation_info or not self._writes_nothing:

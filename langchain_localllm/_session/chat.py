@@ -19,7 +19,7 @@ from .replies import Reply
 from .requests import build_request, constrained_answer
 from .reviewed import ReviewedReply
 from .runs import Run
-from .sharing import Lease
+from .streams import LeasedModel
 
 _OPINION = GenerationOptions(temperature=0, max_tokens=64, logprobs=True)
 
@@ -51,7 +51,7 @@ def chat_inputs(options: ChatCall) -> tuple[Toolset, ReplyOptions]:
 class ChatRun(Run[ChatGenerationChunk]):
     def __init__(
         self,
-        lease: Lease,
+        lease: LeasedModel,
         formatter: Formatter,
         messages: Sequence[BaseMessage],
         options: ChatCall,

@@ -12,7 +12,7 @@ from langchain_localllm._runtime.vocabulary import Vocabulary
 from .options import TextOptions
 from .requests import build_request, constrained_answer
 from .runs import RequestOutput, Run
-from .sharing import Lease
+from .streams import LeasedModel
 
 _MARKERS = (
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
@@ -81,7 +81,7 @@ class _Completion(RequestOutput[GenerationChunk]):
 class TextRun(Run[GenerationChunk]):
     def __init__(
         self,
-        lease: Lease,
+        lease: LeasedModel,
         prompts: Sequence[str],
         options: TextOptions,
         lora: Lora | None,

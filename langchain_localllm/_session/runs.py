@@ -15,10 +15,9 @@ from langchain_core.outputs import Generation
 from langchain_localllm._runtime.request import Delta, Request, SampledToken
 from langchain_localllm._runtime.vocabulary import Vocabulary
 
-from . import streams
 from .logprobs import text_logprobs, token_logprobs
 from .options import GenerationOptions
-from .sharing import Lease
+from .streams import DeltaStream, LeasedModel
 
 Chunk = TypeVar("Chunk", bound=Generation)
 
@@ -91,14 +90,21 @@ def token_usage(usages: Sequence[UsageMetadata], n: int) -> dict[str, int]:
     return {"prompt_tokens": prompt, "completion_tokens": reply, "total_tokens": prompt + reply}
 
 
-class Run(Generic[Chunk]):
+class Run(ABC, Generic[Chunk]):
     """Every way of calling a model reads these chunks, so they cannot disagree."""
 
     def __init__(
-        self, lease: Lease, outputs: Sequence[RequestOutput[Chunk]], options: GenerationOptions
+        self,
+        lease: LeasedModel,
+        outputs: Sequence[RequestOutput[Chunk]],
+        options: GenerationOptions,
     ) -> None:
         self._outputs, self._n, self._options = outputs, options.n or 1, options
         self._lease = lease  # A stream may outlive the object that began it.
+
+    @abstractmethod
+    def result(self) -> Any:
+        """Return LangChain's result of the call, once all chunks have been read."""
 
     def refuse_many(self) -> None:
         if self._n > 1:
@@ -108,8 +114,8 @@ class Run(Generic[Chunk]):
 
     def chunks(self, managers: Sequence[Any]) -> Generator[Chunk, None, None]:
         """Those of each prompt's first generation, which its callback manager hears of too."""
-        for indexes, arguments in self._rounds():
-            with closing(streams.read(self._lease.worker, *arguments)) as deltas:
+        for indexes, stream in self._rounds():
+            with closing(stream.read()) as deltas:
                 for at, delta in deltas:
                     for chunk, manager in self._heard(indexes[at], delta, managers):
                         if manager:
@@ -117,8 +123,8 @@ class Run(Generic[Chunk]):
                         yield chunk
 
     async def achunks(self, managers: Sequence[Any]) -> AsyncGenerator[Chunk, None]:
-        for indexes, arguments in self._rounds():
-            async with aclosing(streams.aread(self._lease.worker, *arguments)) as deltas:
+        for indexes, stream in self._rounds():
+            async with aclosing(stream.aread()) as deltas:
                 async for at, delta in deltas:
                     hear = partial(self._heard, indexes[at], delta, managers)
                     is_slow = delta.finish and self._outputs[indexes[at]].may_ask_again
@@ -127,13 +133,14 @@ class Run(Generic[Chunk]):
                             await manager.on_llm_new_token(chunk.text, chunk=chunk)
                         yield chunk
 
-    def _rounds(self) -> Iterator[tuple[list[int], tuple[Any, ...]]]:
+    def _rounds(self) -> Iterator[tuple[list[int], DeltaStream]]:
         """Later requests share the first ones' deadline, and are not refused by a full queue."""
-        started, max_queue = time.perf_counter(), self._options.max_queue
+        started, timeout = time.perf_counter(), self._options.timeout
+        max_queue = self._options.max_queue
         while due := {i: r for i, o in enumerate(self._outputs) if (r := o.next_request)}:
             for output in self._outputs:
                 output.next_request = None
-            yield [*due], ([*due.values()], self._options.timeout, max_queue, started)
+            yield [*due], DeltaStream(self._lease, [*due.values()], timeout, max_queue, started)
             max_queue = None
 
     def _heard(self, index: int, delta: Delta, managers: Sequence[Any]) -> list[tuple[Chunk, Any]]:

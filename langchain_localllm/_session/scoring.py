@@ -12,10 +12,9 @@ from langchain_localllm._chat.schema.answers import LarkAnswer
 from langchain_localllm._chat.schema.tools import Toolset
 from langchain_localllm._runtime.request import Delta, Lora
 
-from . import streams
 from .options import ChatOptions, GenerationOptions
 from .requests import build_request
-from .sharing import Lease
+from .streams import DeltaStream, LeasedModel
 
 _SCORED = GenerationOptions(temperature=0, logprobs=True)
 
@@ -25,7 +24,7 @@ class ScoringRun:
 
     def __init__(
         self,
-        lease: Lease,
+        lease: LeasedModel,
         formatter: Formatter,
         candidates: Sequence[tuple[Sequence[BaseMessage], str]],
         options: ChatOptions,
@@ -39,18 +38,18 @@ class ScoringRun:
             self._requests.append(
                 build_request(chat.prompt, _SCORED, lease.info, lora, chat.grammar, chat.stops)
             )
-        self._arguments = lease.worker, self._requests, options.timeout, options.max_queue
+        self._stream = DeltaStream(lease, self._requests, options.timeout, options.max_queue)
         self._logprobs = [0.0] * len(candidates)
         self._prefilled = self._scored = 0
 
     def logprobs(self) -> list[float]:
-        with closing(streams.read(*self._arguments)) as deltas:
+        with closing(self._stream.read()) as deltas:
             for index, delta in deltas:
                 self._record(index, delta)
         return self._logprobs
 
     async def alogprobs(self) -> list[float]:
-        async with aclosing(streams.aread(*self._arguments)) as deltas:
+        async with aclosing(self._stream.aread()) as deltas:
             async for index, delta in deltas:
                 self._record(index, delta)
         return self._logprobs

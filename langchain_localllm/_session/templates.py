@@ -1,19 +1,13 @@
 """Chooses a chat model's template, and probes each one once."""
 
-from __future__ import annotations
-
-import weakref
 from pathlib import Path
+from typing import cast
 
 from langchain_localllm._chat.formats.styles import STYLES
 from langchain_localllm._chat.formatter import Formatter
 from langchain_localllm._common.checks import read_text
-from langchain_localllm._runtime.loaded import ModelInfo
-from langchain_localllm._runtime.vocabulary import Vocabulary
 
-_Key = tuple[str | None, str | None]
-_formatters: weakref.WeakKeyDictionary[Vocabulary, dict[_Key, Formatter]]
-_formatters = weakref.WeakKeyDictionary()
+from .streams import LeasedModel
 
 
 def template_text(template: str | Path) -> str:
@@ -29,17 +23,17 @@ def template_text(template: str | Path) -> str:
     return text
 
 
-def formatter_for(info: ModelInfo, template: str | None, tool_format: str | None) -> Formatter:
-    vocabulary = info.vocabulary
-    known = _formatters.setdefault(vocabulary, {})
-    if (template, tool_format) not in known:
-        templates = template or info.chat_templates or (tool_format in STYLES and tool_format)
-        if not templates:
-            raise ValueError(
-                "This model has no chat template. Pass `chat_template`: Jinja text, its file, or "
-                f"one of {', '.join(STYLES)}. For plain completion, use an LLM class."
-            )
-        known[template, tool_format] = Formatter(
-            templates, vocabulary.bos_token, vocabulary.eos_token, tool_format, info
+def formatter_for(model: LeasedModel, template: str | None, tool_format: str | None) -> Formatter:
+    """Return the formatter of `template`, or else of the model's own. It is kept with the model."""
+    info, cache, key = model.info, model.lease.cache, (Formatter, template, tool_format)
+    if formatter := cast(Formatter | None, cache.get(key)):
+        return formatter
+    templates = template or info.chat_templates or (tool_format in STYLES and tool_format)
+    if not templates:
+        raise ValueError(
+            "This model has no chat template. Pass `chat_template`: Jinja text, its file, or "
+            f"one of {', '.join(STYLES)}. For plain completion, use an LLM class."
         )
-    return known[template, tool_format]
+    bos, eos = info.vocabulary.bos_token, info.vocabulary.eos_token
+    formatter = cache[key] = Formatter(templates, bos, eos, tool_format, info)
+    return formatter

@@ -24,7 +24,11 @@ def run_script(engine, body):
 
 def test_objects_share_a_model_and_keep_their_own_options(llm, chat):
     with chat.model_copy(update={"max_tokens": 2}) as short:
-        assert llm._lease().worker is chat._lease().worker is short._lease().worker
+        assert (
+            llm._session.lease().worker
+            is chat._session.lease().worker
+            is short._session.lease().worker
+        )
         assert short.invoke("Hi").usage_metadata["output_tokens"] == 2
     assert chat.invoke("Hi").usage_metadata["output_tokens"] > 2
 
@@ -37,7 +41,7 @@ def test_pickle_and_deepcopy_after_use(llm, chat):
         for clone in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
             with clone:
                 assert clone == model and clone.invoke("Hi")
-                assert clone._lease().worker is model._lease().worker
+                assert clone._session.lease().worker is model._session.lease().worker
 
 
 @pytest.mark.slow_on("ctransformers")

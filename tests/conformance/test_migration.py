@@ -100,7 +100,7 @@ def use(model, run):
     if not hasattr(model, "invoke"):
         run.result = model.embed_query(PROMPT)
         return
-    run.info, run.tokens = model._lease().info, model.get_num_tokens(PROMPT)
+    run.info, run.tokens = model._session.lease().info, model.get_num_tokens(PROMPT)
     traces = RunCollectorCallbackHandler()
     short = {} if model.max_tokens == 3 else {"max_tokens": 2}
     if model.temperature is None:  # So that two runs can be compared.

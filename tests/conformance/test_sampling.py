@@ -260,7 +260,7 @@ def test_n_generations_also_under_a_streaming_handler(llm, chat):
 
 
 def test_end_token_min_tokens_and_ignore_eos(llm):
-    end = min(llm._lease().info.vocabulary.end_ids)
+    end = min(llm._session.lease().info.vocabulary.end_ids)
 
     def outcome(**options):
         result = info(llm, STORY, max_tokens=5, logit_bias={end: 100}, **options)

@@ -38,7 +38,7 @@ KINDS = {
 class Callers:
     def __init__(self, llm, chat):
         self.llm, self.chat, self.doubtful, self.left_open = llm, chat, [], []
-        pieces = llm._lease().info.vocabulary.pieces[3000:]
+        pieces = llm._session.lease().info.vocabulary.pieces[3000:]
         words = (piece.decode().strip() for piece in pieces if re.fullmatch(rb" [a-z]{5,7}", piece))
         self.words = list(islice(words, WORDS))
 
@@ -167,7 +167,7 @@ def soak(llm, chat, count, monkeypatch):
     callers.check_doubtful_alone()
     llm.invoke("Last")
     [engine] = engines
-    assert not (engine._running or engine._waiting or llm._lease().worker._sinks)
+    assert not (engine._running or engine._waiting or llm._session.lease().worker._sinks)
     if hasattr(engine, "_cache"):
         assert engine._cache.keys.keys() == engine._cache._idle_sizes.keys()
     else:

@@ -76,8 +76,8 @@ def test_disk_offload(tmp_path):
         TRANSFORMERS.llm(model=folder, **OPTIONS) as plain,
         TRANSFORMERS.llm(model=folder, **spread, **OPTIONS) as offloaded,
     ):
-        weights = offloaded._lease().info.vocabulary
-        assert weights is not plain._lease().info.vocabulary
+        weights = offloaded._session.lease().info.vocabulary
+        assert weights is not plain._session.lease().info.vocabulary
         assert offloaded.batch(PROMPTS) == plain.batch(PROMPTS)
 
 

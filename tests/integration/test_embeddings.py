@@ -127,7 +127,7 @@ def test_batches_and_threads_match_one_at_a_time(embeddings):
 def test_prefixes_normalisation_and_pickling(embeddings):
     options = {"query_prefix": "q: ", "document_prefix": "d: ", "normalize": True}
     with pickle.loads(pickle.dumps(embeddings.model_copy(update=options))) as other:
-        assert other._held() is embeddings._held()
+        assert other._session._acquire().model is embeddings._session._acquire().model
         for got, text in (
             (other.embed_query("Hi"), "q: Hi"),
             (other.embed_documents(["Hi"])[0], "d: Hi"),

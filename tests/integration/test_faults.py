@@ -125,6 +125,21 @@ def test_use_after_fork_says_what_to_do_and_leaves_the_parent_alone():
     """)
 
 
+def test_every_model_is_freed_at_exit():
+    """Metal aborts the process otherwise."""
+    result = assert_runs(f"""
+        import llama_cpp, os
+        from langchain_localllm import LlamaCpp, LlamaCppEmbeddings
+        free = llama_cpp.llama_model_free
+        llama_cpp.llama_model_free = lambda model: (free(model), os.write(1, b"freed "))
+        options = dict(model={str(tiny_gguf("llama"))!r}, n_ctx=64)
+        models = [LlamaCpp(**options), LlamaCpp(**options, vocab_only=True)]
+        models.append(LlamaCppEmbeddings(**options))
+        os.write(1, b"exit ")
+    """)
+    assert result.stdout.partition("exit ")[2].split() == ["freed"] * 3
+
+
 @pytest.mark.parametrize("content", [b"version https://git-lfs.github.com/spec/v1\n", None])
 def test_pointer_or_cut_weights_on_transformers(tmp_path, content):
     weights = shutil.copytree(tiny_checkpoint("llama"), tmp_path / "m") / "model.safetensors"
@@ -160,10 +175,10 @@ def test_config_files_with_a_bom_are_read_or_named(tmp_path):
     generation = folder / "generation_config.json"
     generation.write_text('{"do_sample": true,\n"top_k": 7}', "utf-8-sig", newline="\r\n")
     with HuggingFacePipeline(model=folder) as llm:
-        assert llm._lease().info.sampling_defaults["top_k"] == 7
+        assert llm._session.lease().info.sampling_defaults["top_k"] == 7
     generation.write_text('{"do_sample": true, "top_k": 7.0, "temperature": "0.5"}')
     with HuggingFacePipeline(model=folder, max_tokens=1) as llm:
-        assert llm._lease().info.sampling_defaults == {"top_k": 7, "temperature": 0.5}
+        assert llm._session.lease().info.sampling_defaults == {"top_k": 7, "temperature": 0.5}
         assert llm.invoke("Hi")
     generation.write_text('{"do_sample": true, "temperature": NaN}')
     with pytest.raises(ValueError, match="temperature=nan"):

@@ -10,42 +10,41 @@ import psutil
 import pytest
 
 from langchain_localllm import ChatHuggingFace, ChatLlamaCpp, LlamaCppEmbeddings
-from langchain_localllm._engines.llama_cpp import loading as llama_cpp
-from langchain_localllm._engines.transformers import loading as transformers
-from langchain_localllm._session import handle
+from langchain_localllm._runtime import pool
+from langchain_localllm._runtime.pool import POOL
+from langchain_localllm._runtime.worker import Worker
 from tests.support.models import EMBEDDER, SMALL, checkpoint, gguf
 from tests.support.processes import until
 from tests.support.scripted import scripted_chat
 
 
-@pytest.mark.parametrize(
-    ("cls", "loading"), [(ChatLlamaCpp, llama_cpp), (ChatHuggingFace, transformers)]
-)
-def test_weights_go_and_come_back(cls, loading, tmp_path):
+@pytest.mark.parametrize("cls", [ChatLlamaCpp, ChatHuggingFace])
+def test_weights_go_and_come_back(cls, tmp_path):
     # A copy, so that no other test shares it.
     source = gguf(SMALL) if cls is ChatLlamaCpp else checkpoint(SMALL)
     path = (shutil.copy if source.is_file() else shutil.copytree)(source, tmp_path / source.name)
-    others = set(loading._weights)
+    others = set(POOL.resources)
     with cls(model=path, keep_alive=0.5, temperature=0, max_tokens=3, n_ctx=256) as chat:
         first, loaded = chat.invoke("Hi").text, psutil.Process().memory_info().rss
-        assert set(loading._weights) - others
-        until(lambda: not set(loading._weights) - others)
+        assert set(POOL.resources) - others
+        until(lambda: not set(POOL.resources) - others)
         until(lambda: psutil.Process().memory_info().rss < loaded - 100e6)
         assert chat.invoke("Hi").text == first
 
 
 def test_embedder_goes_and_comes_back():
     with LlamaCppEmbeddings(model=gguf(EMBEDDER, "f32"), keep_alive=0.2, n_ctx=77) as embeddings:
-        first, held = embeddings.embed_query("Hi"), weakref.ref(embeddings._held())
+        first = embeddings.embed_query("Hi")
+        held = weakref.ref(embeddings._session._acquire().model)
         until(lambda: held() is None)
         assert embeddings.embed_query("Hi") == first
 
 
 def test_calls_that_race_with_the_unload_all_succeed(monkeypatch):
-    monkeypatch.setattr(handle, "_GRACE", 0.001)
+    monkeypatch.setattr(pool, "_GRACE_SECONDS", 0.001)
     chat = ChatLlamaCpp(model=gguf(SMALL), keep_alive=0, n_ctx=130, max_batch_size=2)
-    loads, acquire = [], ChatLlamaCpp._acquire
-    monkeypatch.setattr(ChatLlamaCpp, "_acquire", lambda self: loads.append(1) or acquire(self))
+    loads, load = [], Worker.load
+    monkeypatch.setattr(Worker, "load", lambda self: loads.append(1) or load(self))
 
     def call(seed):
         time.sleep(random.Random(seed).uniform(0, 0.4))
@@ -53,23 +52,23 @@ def test_calls_that_race_with_the_unload_all_succeed(monkeypatch):
             return chat.detokenize(chat.tokenize("word " * 2000)) == "word " * 2000
         return chat.invoke("Hi", max_tokens=1).usage_metadata["output_tokens"] == 1
 
-    with chat, ThreadPoolExecutor(2) as pool:
-        assert all(pool.map(call, range(12))) and len(loads) > 1
+    with chat, ThreadPoolExecutor(2) as threads:
+        assert all(threads.map(call, range(12))) and len(loads) > 1
 
 
 def test_idle_time_counts_from_the_end_of_a_reply():
     chat = scripted_chat("chatml", "Hello", keep_alive=0.3, speculate=False)
     forward = chat.script.forward
     chat.script.forward = lambda batch: time.sleep(0.2) or forward(batch)
-    assert chat.invoke("Hi").text == "Hello" and chat._handle.is_held
+    assert chat.invoke("Hi").text == "Hello" and not chat.script.closed
     until(lambda: chat.script.closed)
 
 
-def test_stream_keeps_the_model_that_its_object_has_let_go():
-    chat = scripted_chat("chatml", "Hello", speculate=False)
+def test_stream_keeps_its_model_past_keep_alive():
+    chat = scripted_chat("chatml", "Hello", keep_alive=0, speculate=False)
     forward = chat.script.forward
     chat.script.forward = lambda batch: time.sleep(0.1) or forward(batch)
     stream = chat.stream("Hi")
     first = next(stream).text
-    assert chat._handle.drop_if_idle(-60) is None
+    POOL.unload_idle(time.monotonic() + 60)
     assert first + "".join(chunk.text for chunk in stream) == "Hello"

@@ -90,13 +90,13 @@ def test_memory_follows_use():
     assert memory_after_a_call("") <= 1.15 * memory_after_a_call("n_ctx=4096")
 
 
-@pytest.mark.parametrize("end", ["chat.close()", "del chat; wait_for_closing_models()"])
+@pytest.mark.parametrize("end", ["chat.close()", "del chat; POOL.wait_for_closing_models()"])
 def test_what_a_model_frees_goes_back_to_the_system(end):
     assert_runs(
         f"""
         import psutil, langchain_localllm as local
         from langchain_localllm._common.heap import return_freed_heap
-        from langchain_localllm._runtime.worker import wait_for_closing_models
+        from langchain_localllm._runtime.pool import POOL
         process = psutil.Process()
         for _ in range(3):
             chat = local.ChatLlamaCpp(model={LLAMA_CPP.model()!r})

@@ -46,7 +46,9 @@ def test_pipeline_gives_the_text_that_it_gives_by_itself(loaded, settings):
     [own] = pipe(PROMPT, return_full_text=settings.get("return_full_text", False))
     with HuggingFacePipeline(pipeline=pipe) as llm, copy.deepcopy(llm) as clone:
         assert llm.invoke(PROMPT) == own["generated_text"] != " Tom, Sam, Tom,"
-        assert clone.pipeline is pipe and clone._lease().worker is llm._lease().worker
+        assert (
+            clone.pipeline is pipe and clone._session.lease().worker is llm._session.lease().worker
+        )
 
 
 def test_loaded_model_is_used_as_it_is(loaded):
@@ -74,7 +76,7 @@ def test_chat_around_an_llm_shares_its_model():
         ) as llm,
         ChatHuggingFace(llm=llm, model_id=llm.model_id) as chat,
     ):
-        assert chat._lease().worker is llm._lease().worker
+        assert chat._session.lease().worker is llm._session.lease().worker
         assert chat.invoke("Hi").usage_metadata["output_tokens"] == 3
     with pytest.raises(ValidationError, match="Hosted endpoints"):
         ChatHuggingFace(llm=object())

@@ -155,14 +155,17 @@ def test_gguf_reranker_reads_the_checkpoints_tokens():
     own = AutoTokenizer.from_pretrained(checkpoint(RERANKER))
     with (
         LlamaCppCrossEncoder(model=gguf(RERANKER, "f32")) as scorer,
-        scorer._held().alone() as read,
+        scorer._session._acquire().model.locked() as read,
     ):
         for pair in pairwise(SCRIPTS.values()):
             assert read._tokens(*pair) == own(*pair)["input_ids"]
 
 
 def test_rerank_template_is_filled_once_and_text_stays_text():
-    with LlamaCppCrossEncoder(model=gguf(RERANKER, "f32")) as scorer, scorer._held().alone() as own:
+    with (
+        LlamaCppCrossEncoder(model=gguf(RERANKER, "f32")) as scorer,
+        scorer._session._acquire().model.locked() as own,
+    ):
         plain = own._tokens("a {document}", "b")
         own._template, own._vocabulary = (
             "[CLS]{query}[SEP]{document}[SEP]",

@@ -43,9 +43,9 @@ def test_second_turn_reads_only_the_new_tokens(chat, steps):
 
 def test_weights_are_shared_though_context_options_differ(engine, chat):
     def weights_of(model):
-        vocabulary = model._lease().info.vocabulary
+        vocabulary = model._session.lease().info.vocabulary
         return getattr(vocabulary, "_weights", vocabulary)
 
     with engine.chat(n_ctx=256) as narrow:
-        assert narrow._lease().worker is not chat._lease().worker
+        assert narrow._session.lease().worker is not chat._session.lease().worker
         assert weights_of(narrow) is weights_of(chat)

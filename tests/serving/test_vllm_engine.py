@@ -49,7 +49,7 @@ def test_load_options_reach_the_engine_and_close_frees_it(engine, spy, tmp_path)
     ) as llm:
         assert spy.arguments.items() >= {**named, **engine.engine_kwargs()}.items()
         assert random.getstate() == state
-        info = llm._lease().info
+        info = llm._session.lease().info
         assert (info.context_length, info.max_running) == (512, 3)
 
         greedy = importlib.import_module(engine.name).SamplingParams(temperature=0, max_tokens=16)

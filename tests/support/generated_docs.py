@@ -26,12 +26,11 @@ from langchain_localllm._engines.transformers.spec import (
     TransformersOptions,
 )
 from langchain_localllm._engines.vllm.spec import AphroditeOptions, ServingOptions, VllmOptions
-from langchain_localllm._langchain.chat import LocalChatModel
-from langchain_localllm._langchain.embeddings import LocalEmbeddings
-from langchain_localllm._langchain.encoder import LocalEncoder
 from langchain_localllm._langchain.language_model import LocalLanguageModel
 from langchain_localllm._migration.rules import Refused, Renamed
 from langchain_localllm._migration.servers import SERVERS
+from langchain_localllm._session.encoders import EmbeddingSettings, EncoderSettings
+from langchain_localllm._session.language_models import ChatSettings
 from langchain_localllm._session.options import ChatOptions, GenerationOptions, TextOptions
 from tests.support import templates
 from tests.support.calls import check_hard_calls, format_of
@@ -158,17 +157,17 @@ def code_tables():
         "chat": option_table(ChatOptions),
         "engines": engine_table(),
         "repetition": option_table(RepetitionLimits),
-        "load": option_table(LoadOptions, ContextOptions, LocalLanguageModel, LocalChatModel),
+        "load": option_table(LoadOptions, ContextOptions, LocalLanguageModel, ChatSettings),
         "disk": option_table(DiskCacheOptions),
         "architectures": architecture_table(),
         "llamacpp": option_table(GgufOptions, LlamaCppOptions),
         "transformers": option_table(TransformersOptions),
         "vllm": option_table(ServingOptions, VllmOptions, AphroditeOptions),
         "ctransformers": option_table(GgmlOptions, CTransformersOptions, local.CTransformers),
-        "embeddings": option_table(LocalEmbeddings, LocalEncoder),
+        "embeddings": option_table(EmbeddingSettings, EncoderSettings),
         "gguf_embeddings": option_table(LlamaCppEncoderOptions, LlamaCppEmbeddingOptions),
         "sentence_embeddings": option_table(
-            SentenceTransformersOptions, EncoderOptions, local.HuggingFaceEmbeddings
+            SentenceTransformersOptions, EncoderOptions, local.HuggingFaceEmbeddings._settings_class
         ),
         "ggml_embeddings": option_table(CTransformersEmbeddingOptions),
         "renamed": renamed_table(),

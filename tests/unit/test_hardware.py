@@ -54,7 +54,7 @@ def test_containers_memory_limit_counts(monkeypatch, tmp_path):
     ],
 )
 def test_gpu_that_the_build_cannot_use_warns_once(monkeypatch, gpu, supported, flag):
-    monkeypatch.setattr(loading, "_gpu_checked", False)
+    loading.warn_once_of_unused_gpu.cache_clear()
     monkeypatch.setattr(hardware, "find_gpu", lambda: gpu)
     monkeypatch.setattr(native, "supports_gpu", lambda: supported)
     with warnings.catch_warnings(record=True) as caught:

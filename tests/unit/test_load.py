@@ -64,7 +64,7 @@ def test_unread_stream_holds_up_no_one_and_ends_by_itself():
     for stream in unread:
         next(stream)
     assert llm.invoke("Hi", max_tokens=60) == "ok"
-    assert not llm._lease().worker._sinks
+    assert not llm._session.lease().worker._sinks
 
 
 class OnToken(BaseCallbackHandler):
@@ -190,7 +190,7 @@ def test_dropped_model_is_freed_without_the_garbage_collector():
                 model.invoke("Hi", **ENDLESS, timeout=0.01)
             if hasattr(model, "bind_tools"):
                 model.with_structured_output({"type": "object"}).invoke("Hi")
-            script, worker = model.script, model._lease().worker
+            script, worker = model.script, model._session.lease().worker
             del model
             worker._thread.join(10)
             assert script.closed

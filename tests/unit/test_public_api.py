@@ -65,6 +65,11 @@ def test_imports_follow_the_layers_in_pyproject():
 
 
 @pytest.mark.parametrize("cls", MODELS)
+def test_class_has_at_most_five_ancestors_of_ours(cls):
+    assert sum(base.__module__.startswith("langchain_localllm") for base in cls.__mro__[1:]) <= 5
+
+
+@pytest.mark.parametrize("cls", MODELS)
 def test_help_shows_how_to_use_a_class(cls):
     assert all(word in cls.__doc__ for word in ("pip install", f"{cls.__name__}(model="))
     assert {"model", "revision"} <= inspect.signature(cls).parameters.keys()

@@ -27,7 +27,7 @@ def events(response):
 
 
 def open_requests(model):
-    worker = model._lease().worker
+    worker = model._session.lease().worker
     return worker._submitted - worker._ended
 
 

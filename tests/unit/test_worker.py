@@ -3,8 +3,10 @@
 import asyncio
 import gc
 import threading
+import weakref
 
 import pytest
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.exceptions import ModelError, ModelInvalidRequestError, ModelTimeoutError
 
 from tests.support.scripted import scripted_chat, scripted_llm
@@ -25,10 +27,18 @@ def test_last_holder_frees_the_model():
         llm.invoke("Hi")
 
 
+def test_session_follows_its_objects_options_and_holds_no_callback():
+    llm = scripted_llm("okay", callbacks=[handler := BaseCallbackHandler()])
+    llm.max_tokens, session, handler = 2, llm._session, weakref.ref(handler)
+    del llm
+    assert handler() is None
+    assert session.generate(["Hi"], {}).generations[0][0].text == "ok"
+
+
 def test_dropped_model_is_freed():
     llm = scripted_llm("ok")
     llm.invoke("Hi")
-    script, worker = llm.script, llm._lease().worker
+    script, worker = llm.script, llm._session.lease().worker
     del llm
     gc.collect()
     worker._thread.join(30)
@@ -102,4 +112,4 @@ def test_only_the_worker_touches_the_engine():
     llm.script.forward = lambda batch: threads.add(threading.current_thread()) or forward(batch)
     llm.batch(["a", "b", "c"])
     asyncio.run(llm.ainvoke("d"))
-    assert threads == {llm._lease().worker._thread}
+    assert threads == {llm._session.lease().worker._thread}

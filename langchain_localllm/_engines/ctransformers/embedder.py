@@ -21,6 +21,7 @@ class CTransformersEmbedder:
         self._model = open_model(file, options, options.n_ctx, PASS_TOKENS)
         self._vocabulary = GgmlVocabulary(self._model)
         self.limit = options.n_ctx or self._model.context_length
+        self.size_bytes = file.path.stat().st_size
         if not self.embed([""], {})[0]:
             raise ModelInvalidRequestError(
                 f"ctransformers embeds only with Llama and Falcon, and {file.path.name} is "

@@ -5,7 +5,7 @@ from functools import partial
 
 from langchain_localllm._hub.ggml import ModelFile, find_ggml
 from langchain_localllm._hub.sources import magic_of, version_of
-from langchain_localllm._runtime.loaded import LoadedModel, ModelInfo
+from langchain_localllm._runtime.loaded import LoadedModel, MemoryPlan, ModelInfo
 from langchain_localllm._runtime.sampling.grammar import GrammarCompiler
 from langchain_localllm._runtime.scheduling.runner import SchedulerConfig
 from langchain_localllm._runtime.scheduling.scheduler import Scheduler
@@ -68,5 +68,6 @@ def _load(file: ModelFile, options: CTransformersOptions) -> LoadedModel:
         max_running=1,
         chat_templates={},
         sampling_defaults={n: defaults[n] for n in SAMPLING_NAMES if defaults.get(n, -1) >= 0},
+        memory=MemoryPlan(file.path.stat().st_size, details="the KV cache comes on top"),
     )
     return LoadedModel(Scheduler(CTransformersRunner(model, config), vocabulary), info)

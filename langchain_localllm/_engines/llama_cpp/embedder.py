@@ -62,6 +62,7 @@ class _Encoder:
         self._weights = native.Weights(path, {"n_gpu_layers": layers, **mode}, own.progress)
         is_wordpiece = metadata.get("tokenizer.ggml.model") == "bert"
         self._wordpiece = WordPieceTokenizer(self._weights, metadata) if is_wordpiece else None
+        self.size_bytes = sum(metadata[ggml.TENSORS].values())
         self._pass_tokens = own.n_batch or 512
         size = max(self.limit, self._pass_tokens, _MAX_SEQUENCES)
         threads = own.n_threads or hardware.performance_cores()

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import sys
 import warnings
-import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,7 +16,8 @@ from langchain_localllm._common.checks import refuse_unknown
 from langchain_localllm._hub.gguf import find_gguf, parts_of
 from langchain_localllm._hub.projector import ProjectorFile, find_projector
 from langchain_localllm._hub.sources import Source, locate, version_of
-from langchain_localllm._runtime.loaded import LoadedModel, ModelInfo
+from langchain_localllm._runtime.loaded import LoadedModel, MemoryPlan, ModelInfo
+from langchain_localllm._runtime.pool import POOL
 from langchain_localllm._runtime.sampling.grammar import GrammarCompiler
 from langchain_localllm._runtime.scheduling.disk_cache import DiskCache
 from langchain_localllm._runtime.scheduling.runner import LONGEST_PAUSE, SchedulerConfig
@@ -46,9 +46,10 @@ _SAMPLING_KEYS = {
 }
 T = TypeVar("T")
 
-_weights: weakref.WeakValueDictionary[Hashable, native.Weights] = weakref.WeakValueDictionary()
-_plans: weakref.WeakKeyDictionary[native.Weights, Plan] = weakref.WeakKeyDictionary()
-_gpu_checked = False
+
+class _SharedWeights(native.Weights):
+    plan: Plan
+    """The plan of their first load, which has fixed the layers that are on the GPU."""
 
 
 def loader(options: LlamaCppOptions) -> Loader[LoadedModel]:
@@ -85,11 +86,8 @@ def as_asked(options: GgufOptions, load: Callable[[], T]) -> Callable[[], T]:
     return native.log_on_stderr()(load) if is_verbose else load
 
 
+@cache
 def warn_once_of_unused_gpu() -> None:
-    global _gpu_checked
-    if _gpu_checked:
-        return
-    _gpu_checked = True
     native.initialize()
     if not native.supports_gpu() and (gpu := hardware.find_gpu()):
         warnings.warn(
@@ -111,11 +109,11 @@ def _load(
     trained, engine, vision = footprint.trained_context(metadata), None, None
     if options.vocab_only:
         vocabulary = LlamaVocabulary(native.Weights(path, {"vocab_only": True}))
-        layout, summary = Layout(options.n_ctx or trained, 0, 1, 0), "no weights"
+        layout, memory = Layout(options.n_ctx or trained, 0, 1, 0), MemoryPlan(details="no weights")
     else:
         beside = _size_of_draft(draft, options) if draft else lambda _: 0
         runner, vocabulary, plan = _start(path, options, metadata, beside, projector)
-        layout, summary, vision = plan.layout, _describe(plan), runner.vision
+        layout, memory, vision = plan.layout, _memory_plan(plan), runner.vision
         try:
             if draft and not runner.config.max_speculating:
                 raise ValueError("This model cannot take back a draft. Leave `draft_model` unset.")
@@ -135,7 +133,7 @@ def _load(
         max_running=layout.max_running,
         chat_templates=_chat_templates(metadata),
         sampling_defaults=_sampling_defaults(metadata),
-        memory_plan=summary,
+        memory=memory,
         vision=vision,
         vision_advice="If it is a vision model, name its projector as `mmproj`.",
     )
@@ -147,17 +145,15 @@ def _identity(
 ) -> str:
     """llama.cpp would take the state of any model of the same shape."""
     files = [version_of(path.with_name(name)) for name in parts_of(path.name)]
-    cache = options.type_k, options.type_v, options.flash_attn, sorted(options.model_kwargs.items())
-    return repr([files, projector and projector.version, cache, rope_context, native.RELEASE])
+    kv = options.type_k, options.type_v, options.flash_attn, sorted(options.model_kwargs.items())
+    return repr([files, projector and projector.version, kv, rope_context, native.RELEASE])
 
 
-def _describe(plan: Plan) -> str:
+def _memory_plan(plan: Plan) -> MemoryPlan:
     experts = f", less the experts of the first {plan.n_cpu_moe}" if plan.n_cpu_moe else ""
-    return (
-        f"{plan.gpu_bytes / 1e9:.2f} GB for {sum(plan.layers_by_gpu)} layers on the GPU{experts}; "
-        f"up to {(plan.host_weights + plan.host_buffers) / 1e9:.2f} GB of host memory; "
-        f"a KV cache for {plan.layout.pool:,} tokens"
-    )
+    layers, tokens = sum(plan.layers_by_gpu), plan.layout.pool
+    details = f"{layers} layers on the GPU{experts}; a KV cache for {tokens:,} tokens"
+    return MemoryPlan(plan.host_weights + plan.host_buffers, plan.gpu_bytes, details)
 
 
 def _free_memory(options: LlamaCppOptions) -> Memory:
@@ -292,8 +288,8 @@ def _load_weights(
     """Weights that are already loaded serve again, whatever the context options."""
     overrides, own = _overrides(options), repr(sorted(parameters.users_own(options).items()))
     key = (path, path.stat().st_mtime_ns, options.n_gpu_layers, options.n_cpu_moe, own)
-    if weights := _weights.get(key):
-        first = _plans[weights]
+    if weights := POOL.resources.get(key):
+        first = weights.plan
         overrides = replace(overrides, n_gpu_layers=first.n_gpu_layers, n_cpu_moe=first.n_cpu_moe)
         measured = replace(measured, tensors={})
     plan = plan_for(measured, memory, overrides)
@@ -308,8 +304,8 @@ def _load_weights(
         fields = parameters.for_model(options, plan)
         if shortfall(plan, memory):
             fields["use_extra_bufts"] = False  # Repacking would copy them into memory.
-        weights = _weights[key] = native.Weights(path, fields, options.progress)
-        _plans[weights] = plan
+        weights = POOL.resources[key] = _SharedWeights(path, fields, options.progress)
+        weights.plan = plan
     return weights, plan
 
 

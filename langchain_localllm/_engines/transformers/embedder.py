@@ -39,6 +39,7 @@ class SentenceEmbedder:
                 )
             self._model = SentenceTransformer(name, **arguments)
         self.limit = int(min(self._model.max_seq_length or _UNLIMITED, _UNLIMITED))
+        self.size_bytes = sum(weight.nbytes for weight in self._model.parameters())
         self._pool = self._model.start_multi_process_pool() if has_pool else None
 
     def count(self, text: str, options: Mapping[str, Any]) -> int:
@@ -101,6 +102,7 @@ class SentenceCrossEncoder:
                 f"{name} gives {self._model.num_labels} labels, not one score. Choose a reranker."
             )
         self.limit = int(min(self._model.max_seq_length or _UNLIMITED, _UNLIMITED))
+        self.size_bytes = sum(weight.nbytes for weight in self._model.parameters())
 
     def count(self, text: tuple[str, str], options: Mapping[str, Any]) -> int:
         return len(self._model.tokenizer(*text, verbose=False)["input_ids"])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,7 +16,8 @@ import transformers
 from langchain_localllm._common import progress
 from langchain_localllm._hub.errors import explain_hub_errors
 from langchain_localllm._hub.sources import checkpoint_name, identity, version_of
-from langchain_localllm._runtime.loaded import LoadedModel, ModelInfo
+from langchain_localllm._runtime.loaded import LoadedModel, MemoryPlan, ModelInfo
+from langchain_localllm._runtime.pool import POOL
 from langchain_localllm._runtime.sampling.grammar import GrammarCompiler
 from langchain_localllm._runtime.scheduling.disk_cache import DiskCache
 from langchain_localllm._runtime.scheduling.runner import LONGEST_PAUSE, Runner, SchedulerConfig
@@ -33,7 +33,6 @@ from .spec import TransformersOptions
 from .weights import Weights
 
 _logger = logging.getLogger("langchain_localllm.transformers")
-_weights: weakref.WeakValueDictionary[Hashable, Weights] = weakref.WeakValueDictionary()
 
 _AT_ITS_LIMIT = "choose a model with a longer context, since `n_ctx` is at this one's limit"
 _OF_A_CONTEXT = (
@@ -93,10 +92,10 @@ def _load(
     open_disk: Callable[[str], DiskCache | None],
     options: TransformersOptions,
 ) -> LoadedModel:
-    name, weights = str(options.model), _weights.get(key)
+    name, weights = str(options.model), POOL.resources.get(key)
     if weights is None:
         with quiet(options.progress), explain_hub_errors(name):
-            weights = _weights[key] = Weights(*opener())
+            weights = POOL.resources[key] = Weights(*opener())
     trained = max(0, getattr(weights.text_config, "max_position_embeddings", None) or 0)
     if trained and options.n_ctx and options.n_ctx > trained:
         raise ValueError(
@@ -121,8 +120,7 @@ def _load(
         chat_templates=weights.tokenizer.chat_template
         or getattr(weights.vision, "chat_template", None),
         sampling_defaults=generation_config.sampling_defaults(weights.model.generation_config),
-        memory_plan=f"{weights.model.get_memory_footprint() / 1e9:.2f} GB of weights in "
-        f"{weights.model.dtype} on {weights.model.device}; the KV cache grows with use",
+        memory=_memory_plan(weights.model, is_preloaded=options._is_preloaded),
         vision=weights.vision,
         vision_advice=weights.vision_advice,
     )
@@ -130,6 +128,15 @@ def _load(
     disk = open_disk(repr([shaping, transformers.__version__]))
     engine = Scheduler(runner, weights.vocabulary, disk=disk)
     return LoadedModel(engine, info)
+
+
+def _memory_plan(model: Any, *, is_preloaded: bool) -> MemoryPlan:
+    if is_preloaded:  # Unloading it would free nothing.
+        return MemoryPlan(details="you have loaded the weights")
+    details = f"weights in {model.dtype} on {model.device}; the KV cache grows with use"
+    size = model.get_memory_footprint()
+    on_gpu = sum(p.nbytes for p in model.parameters() if p.device.type not in ("cpu", "meta"))
+    return MemoryPlan(max(0, size - on_gpu), on_gpu, details)
 
 
 def _runner(options: TransformersOptions, weights: Weights) -> Runner:

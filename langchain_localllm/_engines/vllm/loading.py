@@ -15,18 +15,19 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import psutil
 from langchain_core.exceptions import ModelInvalidRequestError
 
 from langchain_localllm._common import progress
 from langchain_localllm._common.checks import refuse_unknown, set_once
-from langchain_localllm._hub.lora import rank_of
+from langchain_localllm._hub.lora import peft_lora, rank_of
 from langchain_localllm._hub.sources import check_on_hub, checkpoint_name, version_of
-from langchain_localllm._runtime.loaded import LoadedModel, ModelInfo
+from langchain_localllm._runtime.loaded import LoadedModel, MemoryPlan, ModelInfo
+from langchain_localllm._runtime.pool import POOL
 from langchain_localllm._runtime.request import Lora
-from langchain_localllm._runtime.worker import wait_for_closing_models
 
 from ..spec import ContextOptions, Loader
-from .spec import ServingOptions
+from .spec import AphroditeOptions, ServingOptions
 
 _ENVIRONMENT = {
     # In this process, so that a script needs no `__main__` guard.
@@ -52,8 +53,12 @@ _SECONDS_TO_DIE = 30
 _GPU_SHARE = 0.9
 _SAMPLING_NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
-_in_process: dict[str, str] = {}
-"""For each package, the model that its global state belongs to."""
+
+@dataclasses.dataclass
+class _ProcessOwner:
+    """The model that a package's global state belongs to."""
+
+    name: str
 
 
 @cache
@@ -70,7 +75,9 @@ def _import(package: str) -> Any:
 
 
 def loader(options: Any) -> Loader[LoadedModel]:
-    package, source, lora = options.provider, options._source, options._lora(options)
+    package = "aphrodite" if isinstance(options, AphroditeOptions) else "vllm"
+    source = options._source
+    lora = peft_lora(os.fspath(options.lora), source.token) if options.lora else None
     name, arguments = checkpoint_name(source.location, package), _arguments(package, options, lora)
     check_on_hub(source)
     key = repr([package, version_of(source.location), sorted(arguments.items())])
@@ -122,8 +129,8 @@ def load(
     from .grammars import EngineGrammars
     from .vision import EngineVision
 
-    _claim_process(package, name)
-    core = None
+    owner, core = _claim_process(package, name), None
+    host_before, gpu_before = _memory_in_use()
     try:
         # The engine's fixed default seed would give every process the same unseeded replies.
         given = {
@@ -148,7 +155,7 @@ def load(
             tokenizer, config.get_vocab_size(), ends if isinstance(ends, list) else [ends]
         )
     except Exception as error:
-        _shut_down(package, [core])
+        _shut_down(package, [core], owner)
         raise ModelInvalidRequestError(
             f"{package} cannot load {name}: {error}{_advice(arguments)}"
         ) from error
@@ -162,6 +169,7 @@ def load(
         vision, advice = find_vision(lambda: EngineVision(processor(), config.hf_config, None))
     defaults = config.get_diff_sampling_param()
     greedy = {"temperature": 0.0} if generation.get("do_sample") is False else {}
+    host, gpu = _memory_in_use()
     info = ModelInfo(
         vocabulary=vocabulary,
         grammars=EngineGrammars(vocabulary, tokenizer),
@@ -170,13 +178,19 @@ def load(
         max_running=getattr(engine, f"{package}_config").scheduler_config.max_num_seqs,
         chat_templates=tokenizer.chat_template or (vision and vision.chat_template),
         sampling_defaults={**{n: defaults[n] for n in _SAMPLING_NAMES if n in defaults}, **greedy},
+        memory=MemoryPlan(max(0, host - host_before), max(0, gpu - gpu_before)),
         vision=vision,
         vision_advice=advice,
     )
-    close = partial(_shut_down, package, [core])
+    close = partial(_shut_down, package, [core], owner)
     return LoadedModel(
         VllmEngine(package, engine, vocabulary, tokenizer.eos_token_id, close, vision), info
     )
+
+
+def _memory_in_use() -> tuple[int, int]:
+    """Return this process's host and GPU bytes. The engines do not report what they take."""
+    return psutil.Process().memory_info().rss, import_module("torch").cuda.memory_reserved()
 
 
 def _advice(arguments: Mapping[str, Any]) -> str:
@@ -188,25 +202,26 @@ def _advice(arguments: Mapping[str, Any]) -> str:
     )
 
 
-def _claim_process(package: str, name: str) -> None:
+def _claim_process(package: str, name: str) -> _ProcessOwner | None:
     """Stopping an engine resets globals that a second one in the process would still need."""
     if getattr(import_module(f"{package}.envs"), f"{package.upper()}_ENABLE_V1_MULTIPROCESSING"):
-        return
-    if package in _in_process:
+        return None
+    if package in POOL.resources:
         gc.unfreeze()  # The engine hides all older objects from the collector.
         gc.collect()
-        wait_for_closing_models()
-    if package in _in_process:
+        POOL.wait_for_closing_models()
+    if owner := POOL.resources.get(package):
         raise ModelInvalidRequestError(
-            f"{package} runs one model in a process, and {_in_process[package]} is still open "
+            f"{package} runs one model in a process, and {owner.name} is still open "
             "with other load options. Call close() on its objects first. Or set "
             f"{package.upper()}_ENABLE_V1_MULTIPROCESSING=1 before the first, which gives each "
             "model a process of its own and needs an `if __name__ == '__main__'` guard."
         )
-    _in_process[package] = name
+    POOL.resources[package] = claim = _ProcessOwner(name)
+    return claim
 
 
-def _shut_down(package: str, cores: list[Any]) -> None:
+def _shut_down(package: str, cores: list[Any], owner: _ProcessOwner | None) -> None:
     """The list is emptied, so that no reference keeps the weights."""
     from ..transformers import placement
 
@@ -218,7 +233,8 @@ def _shut_down(package: str, cores: list[Any]) -> None:
                 process.join(_SECONDS_TO_DIE)
         del core
     finally:
-        if _in_process.pop(package, None):
+        if owner:
+            del POOL.resources[package]
             # It collects garbage and empties torch's cache, which only helps now.
             import_module(f"{package}.distributed.parallel_state").cleanup_dist_env_and_memory()
             placement.return_cached_memory()

@@ -1,20 +1,23 @@
 """Old GGML models on ctransformers."""
 
-from typing import Self
-
-from pydantic import PrivateAttr
+from typing import Any
 
 from langchain_localllm._engines.ctransformers import spec
 from langchain_localllm._migration import community
 
 from ..base import runs_on
 from ..chat import LocalChatModel
-from ..embeddings import LocalEmbeddings
+from ..encoders import LocalEmbeddings
+from ..fields import fields_only
 from ..llm import LocalLLM
 
 
+@fields_only
+class _Fields(spec.CTransformersOptions): ...
+
+
 @runs_on(spec.CTRANSFORMERS, community.CTRANSFORMERS)
-class CTransformers(LocalLLM, spec.CTransformersOptions):
+class CTransformers(LocalLLM, _Fields):
     """Text completion with an old GGML model, in this process.
 
     The prompt is raw: control tokens in it are read as such.
@@ -58,26 +61,18 @@ class CTransformers(LocalLLM, spec.CTransformersOptions):
     reset: bool = True
     """False makes each prompt go on from this object's earlier prompts and replies."""
 
-    _earlier: list[int] = PrivateAttr(default_factory=list)
-
-    def _history(self) -> list[int] | None:
-        return None if self.reset else self._earlier
-
-    def _after_loading(self) -> None:
+    def model_post_init(self, context: Any, /) -> None:
         if not self.reset:
             if self.cache:
                 raise ValueError(
                     "With reset=False a reply depends on earlier calls. Leave `cache` unset."
                 )
             self.cache = False
-
-    def _with_own_handle(self, copy: Self) -> Self:
-        copy._earlier = []
-        return super()._with_own_handle(copy)
+        super().model_post_init(context)
 
 
 @runs_on(spec.CTRANSFORMERS, community.CHAT_CTRANSFORMERS)
-class ChatCTransformers(LocalChatModel, spec.CTransformersOptions):
+class ChatCTransformers(LocalChatModel, _Fields):
     """Chat, tools and structured output with an old GGML model, in this process.
 
     Install:
@@ -135,8 +130,12 @@ class ChatCTransformers(LocalChatModel, spec.CTransformersOptions):
     """
 
 
+@fields_only
+class _EmbeddingFields(spec.CTransformersEmbeddingOptions): ...
+
+
 @runs_on(spec.CTRANSFORMERS, community.CTRANSFORMERS_EMBEDDINGS)
-class CTransformersEmbeddings(LocalEmbeddings, spec.CTransformersEmbeddingOptions):
+class CTransformersEmbeddings(LocalEmbeddings, _EmbeddingFields):
     """The last token's hidden state in an old GGML Llama or Falcon model.
 
     Install:

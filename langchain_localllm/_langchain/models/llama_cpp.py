@@ -5,13 +5,17 @@ from langchain_localllm._migration import community
 
 from ..base import runs_on
 from ..chat import LocalChatModel
-from ..cross_encoder import LocalCrossEncoder
-from ..embeddings import LocalEmbeddings
+from ..encoders import LocalCrossEncoder, LocalEmbeddings
+from ..fields import fields_only
 from ..llm import LocalLLM
 
 
+@fields_only
+class _Fields(spec.LlamaCppOptions): ...
+
+
 @runs_on(spec.LLAMA_CPP, community.LLAMA_CPP)
-class LlamaCpp(LocalLLM, spec.LlamaCppOptions):
+class LlamaCpp(LocalLLM, _Fields):
     """Text completion with a GGUF model, in this process.
 
     The prompt is raw: control tokens in it are read as such.
@@ -55,7 +59,7 @@ class LlamaCpp(LocalLLM, spec.LlamaCppOptions):
 
 
 @runs_on(spec.LLAMA_CPP, community.CHAT_LLAMA_CPP)
-class ChatLlamaCpp(LocalChatModel, spec.LlamaCppOptions):
+class ChatLlamaCpp(LocalChatModel, _Fields):
     """Chat, tools and structured output with a GGUF model, in this process.
 
     Install:
@@ -113,8 +117,12 @@ class ChatLlamaCpp(LocalChatModel, spec.LlamaCppOptions):
     """
 
 
+@fields_only
+class _EmbeddingFields(spec.LlamaCppEmbeddingOptions): ...
+
+
 @runs_on(spec.LLAMA_CPP, community.LLAMA_CPP_EMBEDDINGS)
-class LlamaCppEmbeddings(LocalEmbeddings, spec.LlamaCppEmbeddingOptions):
+class LlamaCppEmbeddings(LocalEmbeddings, _EmbeddingFields):
     """Embeddings from a GGUF model, in this process.
 
     Install:
@@ -143,8 +151,12 @@ class LlamaCppEmbeddings(LocalEmbeddings, spec.LlamaCppEmbeddingOptions):
     """
 
 
+@fields_only
+class _EncoderFields(spec.LlamaCppEncoderOptions): ...
+
+
 @runs_on(spec.LLAMA_CPP)
-class LlamaCppCrossEncoder(LocalCrossEncoder, spec.LlamaCppEncoderOptions):
+class LlamaCppCrossEncoder(LocalCrossEncoder, _EncoderFields):
     """Scores (query, document) pairs with a GGUF reranker, in this process.
 
     Install:

@@ -1,6 +1,6 @@
 """Hugging Face checkpoints on transformers and sentence-transformers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Self
 
 from langchain_core.exceptions import ModelInvalidRequestError
@@ -9,12 +9,12 @@ from pydantic import Field, field_validator
 from langchain_localllm._common.checks import refuse_unknown
 from langchain_localllm._engines.transformers import spec
 from langchain_localllm._migration import huggingface
+from langchain_localllm._session.encoders import EmbeddingSettings, checked_text
 
 from ..base import runs_on
 from ..chat import LocalChatModel
-from ..cross_encoder import LocalCrossEncoder
-from ..embeddings import LocalEmbeddings
-from ..encoder import checked_text
+from ..encoders import LocalCrossEncoder, LocalEmbeddings
+from ..fields import fields_only
 from ..llm import LocalLLM
 
 _ENCODE_KWARGS = (
@@ -36,7 +36,8 @@ def _check_precision(kwargs: Mapping[str, Any]) -> None:
         raise ModelInvalidRequestError('`ranges` needs a `precision` of "int8" or "uint8".')
 
 
-class _OnTransformers(spec.TransformersOptions):
+@fields_only
+class _Fields(spec.TransformersOptions):
     @classmethod
     def from_model_id(
         cls, model_id: str, task: str | None = None, backend: str | None = None, **options: Any
@@ -44,13 +45,9 @@ class _OnTransformers(spec.TransformersOptions):
         """langchain-huggingface's way to write `cls(model=model_id, **options)`."""
         return cls.model_validate({"model": model_id, "task": task, "backend": backend, **options})
 
-    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
-        shared = {id(thing): thing for thing in (self.pipeline, self.tokenizer)}
-        return super().__deepcopy__({**(memo or {}), **shared})
-
 
 @runs_on(spec.TRANSFORMERS, huggingface.HUGGING_FACE_PIPELINE)
-class HuggingFacePipeline(LocalLLM, _OnTransformers):
+class HuggingFacePipeline(LocalLLM, _Fields):
     """Text completion with a transformers model, in this process.
 
     The prompt is raw: control tokens in it are read as such.
@@ -94,7 +91,7 @@ class HuggingFacePipeline(LocalLLM, _OnTransformers):
 
 
 @runs_on(spec.TRANSFORMERS, huggingface.CHAT_HUGGING_FACE)
-class ChatHuggingFace(LocalChatModel, _OnTransformers):
+class ChatHuggingFace(LocalChatModel, _Fields):
     """Chat, tools and structured output with a transformers model, in this process.
 
     Install:
@@ -152,8 +149,31 @@ class ChatHuggingFace(LocalChatModel, _OnTransformers):
     """
 
 
+@fields_only
+class _EmbeddingFields(spec.SentenceTransformersOptions, EmbeddingSettings):
+    encode_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Arguments of its `encode`, such as `prompt_name` or `truncate_dim`."""
+    query_encode_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """For queries, instead of `encode_kwargs`."""
+
+    @field_validator("encode_kwargs", "query_encode_kwargs")
+    @classmethod
+    def _check_encode_kwargs(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
+        refuse_unknown(kwargs, _ENCODE_KWARGS, "`encode`")
+        _check_precision(kwargs)
+        return kwargs
+
+    def _prefix_and_engine_options(self, *, is_query: bool) -> tuple[str, dict[str, Any]]:
+        options = dict((is_query and self.query_encode_kwargs) or self.encode_kwargs)
+        _check_precision(options)  # A pickle is not validated.
+        side = "query" if is_query else "document"
+        if (prefix := getattr(self, f"{side}_prefix")) or f"{side}_prefix" in self.model_fields_set:
+            options["prefix"] = checked_text(prefix)  # The engine adds it itself.
+        return "", options if "task" in options else {**options, "method": f"encode_{side}"}
+
+
 @runs_on(spec.TRANSFORMERS, huggingface.HUGGING_FACE_EMBEDDINGS)
-class HuggingFaceEmbeddings(spec.SentenceTransformersOptions, LocalEmbeddings):
+class HuggingFaceEmbeddings(_EmbeddingFields, LocalEmbeddings):
     """Embeddings from a sentence-transformers model, in this process.
 
     Install:
@@ -182,42 +202,21 @@ class HuggingFaceEmbeddings(spec.SentenceTransformersOptions, LocalEmbeddings):
     Each field has a description. `close()`, or the end of a `with` block, frees the model.
     """
 
-    encode_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Arguments of its `encode`, such as `prompt_name` or `truncate_dim`."""
-    query_encode_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """For queries, instead of `encode_kwargs`."""
-
-    @field_validator("encode_kwargs", "query_encode_kwargs")
-    @classmethod
-    def _check_encode_kwargs(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
-        refuse_unknown(kwargs, _ENCODE_KWARGS, "`encode`")
-        _check_precision(kwargs)
-        return kwargs
-
-    def _engine_options(self, *, is_query: bool) -> dict[str, Any]:
-        options = dict((is_query and self.query_encode_kwargs) or self.encode_kwargs)
-        _check_precision(options)  # A pickle is not validated.
-        side = "query" if is_query else "document"
-        if (prefix := getattr(self, f"{side}_prefix")) or f"{side}_prefix" in self.model_fields_set:
-            options["prefix"] = checked_text(prefix)
-        return options if "task" in options else {**options, "method": f"encode_{side}"}
-
-    def _embed(
-        self, texts: Sequence[str], prefix: str, options: dict[str, Any]
-    ) -> tuple[list[list[float]], int]:
-        return super()._embed(texts, "", options)  # The engine has the prefix in `options`.
-
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
         # Release 0.1.0 called plain `encode`, and its vectors may be stored beside this object.
-        if "dimensions" not in state["__dict__"]:
-            self.__dict__["encode_kwargs"] = {"task": None, **self.encode_kwargs}
-            if self.query_encode_kwargs:
-                self.__dict__["query_encode_kwargs"] = {"task": None, **self.query_encode_kwargs}
+        if "dimensions" not in (values := state["__dict__"]):
+            values["encode_kwargs"] = {"task": None, **values["encode_kwargs"]}
+            if values["query_encode_kwargs"]:
+                values["query_encode_kwargs"] = {"task": None, **values["query_encode_kwargs"]}
+        super().__setstate__(state)
+
+
+@fields_only
+class _EncoderFields(spec.EncoderOptions): ...
 
 
 @runs_on(spec.TRANSFORMERS, huggingface.HUGGING_FACE_EMBEDDINGS)
-class HuggingFaceCrossEncoder(spec.EncoderOptions, LocalCrossEncoder):
+class HuggingFaceCrossEncoder(_EncoderFields, LocalCrossEncoder):
     """Scores (query, document) pairs with a sentence-transformers cross-encoder, in this process.
 
     Install:

@@ -1,16 +1,20 @@
 """Hugging Face checkpoints on vLLM, and on its fork Aphrodite."""
 
 from langchain_localllm._engines.vllm import spec
-from langchain_localllm._engines.vllm.spec import AphroditeOptions, VllmOptions
 from langchain_localllm._migration import community
 
 from ..base import runs_on
 from ..chat import LocalChatModel
+from ..fields import fields_only
 from ..llm import LocalLLM
 
 
+@fields_only
+class _VllmFields(spec.VllmOptions): ...
+
+
 @runs_on(spec.VLLM, community.VLLM)
-class VLLM(LocalLLM, VllmOptions):
+class VLLM(LocalLLM, _VllmFields):
     """Text completion on vLLM, in this process.
 
     The prompt is raw: control tokens in it are read as such.
@@ -55,7 +59,7 @@ class VLLM(LocalLLM, VllmOptions):
 
 
 @runs_on(spec.VLLM, community.VLLM)
-class ChatVLLM(LocalChatModel, VllmOptions):
+class ChatVLLM(LocalChatModel, _VllmFields):
     """Chat, tools and structured output on vLLM, in this process.
 
     Install:
@@ -114,8 +118,12 @@ class ChatVLLM(LocalChatModel, VllmOptions):
     """
 
 
+@fields_only
+class _AphroditeFields(spec.AphroditeOptions): ...
+
+
 @runs_on(spec.APHRODITE, community.VLLM)
-class Aphrodite(LocalLLM, AphroditeOptions):
+class Aphrodite(LocalLLM, _AphroditeFields):
     """Text completion on Aphrodite, in this process.
 
     The prompt is raw: control tokens in it are read as such.
@@ -160,7 +168,7 @@ class Aphrodite(LocalLLM, AphroditeOptions):
 
 
 @runs_on(spec.APHRODITE, community.VLLM)
-class ChatAphrodite(LocalChatModel, AphroditeOptions):
+class ChatAphrodite(LocalChatModel, _AphroditeFields):
     """Chat, tools and structured output on Aphrodite, in this process.
 
     Install:

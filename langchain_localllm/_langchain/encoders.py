@@ -1,0 +1,52 @@
+"""The base classes of embedding models and cross-encoders, on any engine."""
+
+from typing import TYPE_CHECKING
+
+from langchain_core.cross_encoders import BaseCrossEncoder
+from langchain_core.embeddings import Embeddings
+from langchain_core.exceptions import ModelInvalidRequestError
+from pydantic import PrivateAttr
+
+from langchain_localllm._session.encoders import (
+    CrossEncoderSession,
+    EmbeddingSession,
+    EmbeddingSettings,
+    EncoderSettings,
+)
+
+from .base import LocalModel
+from .fields import fields_only
+
+
+@fields_only
+class _EmbeddingFields(EmbeddingSettings): ...
+
+
+class LocalEmbeddings(LocalModel, _EmbeddingFields, Embeddings):
+    _session_class = EmbeddingSession
+    if TYPE_CHECKING:
+        _session: EmbeddingSession = PrivateAttr()
+
+    def embed_documents(self, texts: list[str]) -> list[list[float]]:
+        """Return one vector for each text."""
+        if isinstance(texts, str):
+            raise ModelInvalidRequestError("Give a list of texts. For one, use `embed_query`.")
+        return self._session.embed(texts, is_query=False)[0]
+
+    def embed_query(self, text: str) -> list[float]:
+        """Return the vector of a search query."""
+        return self._session.embed([text], is_query=True)[0][0]
+
+
+@fields_only
+class _CrossEncoderFields(EncoderSettings): ...
+
+
+class LocalCrossEncoder(LocalModel, _CrossEncoderFields, BaseCrossEncoder):
+    _session_class = CrossEncoderSession
+    if TYPE_CHECKING:
+        _session: CrossEncoderSession = PrivateAttr()
+
+    def score(self, text_pairs: list[tuple[str, str]]) -> list[float]:
+        """Return how well each (query, document) fits. Higher is better, on the model's scale."""
+        return self._session.score(text_pairs)[0]

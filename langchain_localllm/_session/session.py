@@ -1,0 +1,96 @@
+"""A model without LangChain: its settings, where its files are, and its hold in the pool."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+from langchain_localllm._common.progress import download_bars
+from langchain_localllm._engines.spec import EngineSpec, LoadOptions, require_engine
+from langchain_localllm._hub.sources import Location, locate
+from langchain_localllm._runtime.pool import POOL, Lease, Model
+from langchain_localllm._runtime.request import closed_error
+
+Settings = TypeVar("Settings", bound=LoadOptions)
+Translate = Callable[[Mapping[str, Any], Collection[str]], dict[str, Any]]
+"""Renames other libraries' arguments to ours, given the names that we have."""
+
+
+class Session(ABC, Generic[Settings]):
+    """Loads its model at `open` or at the first call, and again whenever the pool unloaded it."""
+
+    model_class: ClassVar[type[Model]]
+
+    def __init__(self, engine: EngineSpec, settings: Settings, translate: Translate) -> None:
+        self.engine, self.settings, self.translate = engine, settings, translate
+        self.location: Location | None = None
+        """Where `open` found the model, so that a change of directory does not lose it."""
+        self._is_closed = False
+        self._lock = threading.Lock()
+
+    @property
+    def name(self) -> str:
+        """The model's path or id, as the user gave it."""
+        return str(self.settings.model)
+
+    @property
+    @abstractmethod
+    def _loader_name(self) -> str:
+        """The "module:function" of the engine's loader for this kind of model."""
+
+    def open(self, modules: Sequence[str] = ()) -> None:
+        """Check that the engine's `modules` are installed, and then find and load the model."""
+        require_engine(self.engine.name, *(modules or self.engine.modules))
+        if not self.settings._is_preloaded:
+            self.location = locate(self.name)
+        elif self.settings.keep_alive is not None:
+            raise ValueError(
+                "`keep_alive` cannot free a model that you have loaded. Give a path or an id."
+            )
+        _lease = self._acquire()  # Whatever `keep_alive` is, the model stays for the check.
+        try:
+            self._check_loaded_model()
+        except BaseException:
+            self.close()
+            raise
+
+    def share_model_of(self, other: Self) -> None:
+        """Take a hold of our own on another session's model, if that is loaded."""
+        self.location = other.location
+        if _lease := POOL.lease(other):
+            self._acquire()
+
+    def close(self) -> None:
+        """Release the model, and refuse all later calls."""
+        with self._lock:
+            self._is_closed = True
+        POOL.release(self)
+
+    def save(self) -> dict[str, Any]:
+        """Return the plain values that a pickle needs beside the settings."""
+        return {"_location": str(self.location) if isinstance(self.location, Path) else None}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """Take over what `save` returned. A path that this machine lacks is looked for anew."""
+        if isinstance(path := saved["_location"], str | Path) and Path(path).exists():
+            self.location = Path(path)
+
+    def _check_loaded_model(self) -> None:
+        """Raise if the settings do not suit the model, so that the constructor fails."""
+
+    def _acquire(self) -> Lease:
+        POOL.refuse_if_forked()
+        with self._lock:
+            if self._is_closed:
+                raise closed_error()
+            if lease := POOL.lease(self):
+                return lease
+            settings = self.settings
+            settings._location = self.location
+            with download_bars(settings.progress):
+                loader = resolve_name(self._loader_name)(settings)
+                key, new = (self._loader_name, loader.key), partial(self.model_class, loader.load)
+                return POOL.acquire(self, key, new, settings.keep_alive)
