@@ -126,7 +126,11 @@ def session_of(model: LocalModel) -> Any:
 
 
 def runs_on(engine: EngineSpec, aliases: Aliases | None = None) -> Callable[[Class], Class]:
-    """Give a class its engine and its old arguments. Those only renamed stay attributes too."""
+    """Return a class decorator that sets the engine, and the arguments of other libraries' classes.
+
+    An argument that is only renamed stays an attribute too. The usage that all engines share is
+    appended to the docstring, from that of the base class, so that `help()` shows all of it.
+    """
 
     def forward_to(name: str) -> property:
         return property(lambda self: getattr(self, name), lambda self, v: setattr(self, name, v))
@@ -138,6 +142,9 @@ def runs_on(engine: EngineSpec, aliases: Aliases | None = None) -> Callable[[Cla
                 setattr(cls, old, forward_to(rule.name))
         if issubclass(cls, BaseLanguageModel):
             cls._aliases = with_servers_arguments(cls._aliases, cls.__pydantic_fields__)
+        base = next(base for base in cls.__mro__ if "_session_class" in vars(base))
+        usage = inspect.cleandoc(base.__doc__ or "").partition("\n\n")[2]
+        cls.__doc__ = f"{inspect.cleandoc(cls.__doc__ or '')}\n\n{usage}"
         return public(cls) if cls.__module__.startswith(f"{__package__}.") else cls
 
     return decorate

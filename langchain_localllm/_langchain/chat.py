@@ -49,7 +49,48 @@ class _ChatFields(ChatSettings): ...
 
 
 class LocalChatModel(LocalLanguageModel, _ChatFields, BaseChatModel):
-    """A message's content is always text: it never becomes a control token."""
+    """A chat model on any engine. The text of a message never becomes a control token.
+
+    Invoke:
+        ```python
+        chat.invoke([("system", "Be brief."), ("user", "Why is the sky blue?")]).text
+        chat.batch(["Name a river.", "Name a lake."])  # These share each forward pass.
+        ```
+
+    Stream:
+        ```python
+        for chunk in chat.stream("Tell me about tides."):
+            print(chunk.text, end="")
+        ```
+
+    Call tools:
+        ```python
+        def get_weather(city: str) -> str:
+            '''Look up the weather in a city.'''
+            return "7 degrees and raining"
+
+        chat.bind_tools([get_weather]).invoke("Is it raining in Oslo?").tool_calls
+        ```
+
+    Fill a schema:
+        ```python
+        from pydantic import BaseModel
+
+        class Person(BaseModel):
+            name: str
+            age: int
+
+        chat.with_structured_output(Person).invoke("Ann is 31 years old.")
+        ```
+
+    Main options of every engine:
+        max_tokens, temperature, top_p, top_k, seed, stop: Sampling. A call can set them too.
+        n_ctx: The tokens that one request may use, prompt and reply together.
+        chat_template: Jinja text, its file, or a prompt style, instead of the model's own.
+        reasoning, reasoning_budget: Switch reasoning on or off, or cap it.
+
+    Each field has a description. `close()`, or the end of a `with` block, frees the model.
+    """
 
     _session_class = ChatSession
     if TYPE_CHECKING:

@@ -23,6 +23,22 @@ class _EmbeddingFields(EmbeddingSettings): ...
 
 
 class LocalEmbeddings(LocalModel, _EmbeddingFields, Embeddings):
+    """An embedding model on any engine.
+
+    Embed:
+        ```python
+        embeddings.embed_query("Where is Oslo?")
+        embeddings.embed_documents(["Oslo is in Norway.", "Lima is in Peru."])
+        ```
+
+    Main options of every engine:
+        query_prefix, document_prefix: Put before each text, for models trained with them.
+        dimensions: Shorten each vector, for models trained to be shortened.
+        normalize: Scale each vector to length 1.
+
+    Each field has a description. `close()`, or the end of a `with` block, frees the model.
+    """
+
     _session_class = EmbeddingSession
     if TYPE_CHECKING:
         _session: EmbeddingSession = PrivateAttr()
@@ -43,6 +59,16 @@ class _CrossEncoderFields(EncoderSettings): ...
 
 
 class LocalCrossEncoder(LocalModel, _CrossEncoderFields, BaseCrossEncoder):
+    """A cross-encoder on any engine.
+
+    Score:
+        ```python
+        scorer.score([("Where is Oslo?", "Oslo is in Norway."), ("Where is Oslo?", "Ice is cold.")])
+        ```
+
+    `Reranker` puts documents in order with it. `close()`, or the end of a `with` block, frees it.
+    """
+
     _session_class = CrossEncoderSession
     if TYPE_CHECKING:
         _session: CrossEncoderSession = PrivateAttr()

@@ -21,7 +21,33 @@ class _TextFields(TextSettings): ...
 
 
 class LocalLLM(LocalLanguageModel, _TextFields, BaseLLM):
-    """The prompt is raw: control tokens in it are read as such."""
+    """Text completion on any engine.
+
+    The prompt is raw: "<|endoftext|>" in it, for example, becomes that control token.
+
+    Invoke:
+        ```python
+        llm.invoke("The three primary colours are", stop=["\\n"])
+        llm.batch(["The capital of Peru is", "The capital of Chad is"])
+        ```
+
+    Stream:
+        ```python
+        for text in llm.stream("Once upon a time"):
+            print(text, end="")
+        ```
+
+    Constrain:
+        ```python
+        llm.invoke("Is ice cold? ", choices=["yes", "no"])
+        ```
+
+    Main options of every engine:
+        max_tokens, temperature, top_p, top_k, seed, stop: Sampling. A call can set them too.
+        n_ctx: The tokens that one request may use, prompt and reply together.
+
+    Each field has a description. `close()`, or the end of a `with` block, frees the model.
+    """
 
     _session_class = TextSession
     _call_options: dict[str, Any] = PrivateAttr(default_factory=dict)

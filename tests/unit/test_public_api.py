@@ -1,6 +1,7 @@
 """The public surface is a contract: it may grow, and nothing in it may change."""
 
 import inspect
+import re
 
 import pytest
 from pydantic import BaseModel
@@ -72,6 +73,7 @@ def test_class_has_at_most_five_ancestors_of_ours(cls):
 @pytest.mark.parametrize("cls", MODELS)
 def test_help_shows_how_to_use_a_class(cls):
     assert all(word in cls.__doc__ for word in ("pip install", f"{cls.__name__}(model="))
+    assert re.search(r"\.(invoke|embed_query|score)\(", cls.__doc__)
     assert {"model", "revision"} <= inspect.signature(cls).parameters.keys()
     inherited = next(base for base in cls.__mro__ if base.__name__ in BASES).model_fields
     assert [n for n, f in cls.model_fields.items() if not (f.description or n in inherited)] == []

@@ -20,8 +20,6 @@ class _Fields(spec.CTransformersOptions): ...
 class CTransformers(LocalLLM, _Fields):
     """Text completion with an old GGML model, in this process.
 
-    The prompt is raw: control tokens in it are read as such.
-
     Install:
         In a clone of the project: `pip install ".[ctransformers]"`
 
@@ -32,30 +30,9 @@ class CTransformers(LocalLLM, _Fields):
         llm = CTransformers(model="marella/gpt-2-ggml", max_tokens=64)
         ```
 
-    Invoke:
-        ```python
-        llm.invoke("The three primary colours are", stop=["\\n"])
-        llm.batch(["The capital of Peru is", "The capital of Chad is"])
-        ```
-
-    Stream:
-        ```python
-        for text in llm.stream("Once upon a time"):
-            print(text, end="")
-        ```
-
-    Constrain:
-        ```python
-        llm.invoke("Is ice cold? ", choices=["yes", "no"])
-        ```
-
-    Main options:
+    This engine's main options:
         model: A GGML file, or a folder or a repository with one.
         model_type: Its architecture, such as "gpt2" or "llama".
-        max_tokens, temperature, top_p, top_k, seed, stop: Sampling. A call can set them too.
-        n_ctx: The tokens that one request may use, prompt and reply together.
-
-    Each field has a description. `close()`, or the end of a `with` block, frees the model.
     """
 
     reset: bool = True
@@ -86,47 +63,9 @@ class ChatCTransformers(LocalChatModel, _Fields):
                                  chat_template="llama2")  # These files hold no template.
         ```
 
-    Invoke:
-        ```python
-        chat.invoke([("system", "Be brief."), ("user", "Why is the sky blue?")]).text
-        chat.batch(["Name a river.", "Name a lake."])  # These share each forward pass.
-        ```
-
-    Stream:
-        ```python
-        for chunk in chat.stream("Tell me about tides."):
-            print(chunk.text, end="")
-        ```
-
-    Call tools:
-        ```python
-        def get_weather(city: str) -> str:
-            '''Look up the weather in a city.'''
-            return "7 degrees and raining"
-
-        chat.bind_tools([get_weather]).invoke("Is it raining in Oslo?").tool_calls
-        ```
-
-    Fill a schema:
-        ```python
-        from pydantic import BaseModel
-
-        class Person(BaseModel):
-            name: str
-            age: int
-
-        chat.with_structured_output(Person).invoke("Ann is 31 years old.")
-        ```
-
-    Main options:
+    This engine's main options:
         model: A GGML file, or a folder or a repository with one.
         model_type: Its architecture, such as "gpt2" or "llama".
-        max_tokens, temperature, top_p, top_k, seed, stop: Sampling. A call can set them too.
-        n_ctx: The tokens that one request may use, prompt and reply together.
-        chat_template: Jinja text, its file, or a prompt style, instead of the model's own.
-        reasoning, reasoning_budget: Switch reasoning on or off, or cap it.
-
-    Each field has a description. `close()`, or the end of a `with` block, frees the model.
     """
 
 
@@ -148,17 +87,7 @@ class CTransformersEmbeddings(LocalEmbeddings, _EmbeddingFields):
         embeddings = CTransformersEmbeddings(model="llama-7b.ggmlv3.q4_0.bin", model_type="llama")
         ```
 
-    Embed:
-        ```python
-        embeddings.embed_query("Where is Oslo?")
-        embeddings.embed_documents(["Oslo is in Norway.", "Lima is in Peru."])
-        ```
-
-    Main options:
+    This engine's main options:
         model: A GGML file, or a folder or a repository with one.
         model_type: "llama" or "falcon".
-        query_prefix, document_prefix: Put before each text, for models trained with them.
-        normalize: Scale each vector to length 1.
-
-    Each field has a description. `close()`, or the end of a `with` block, frees the model.
     """

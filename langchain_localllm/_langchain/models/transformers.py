@@ -50,8 +50,6 @@ class _Fields(spec.TransformersOptions):
 class HuggingFacePipeline(LocalLLM, _Fields):
     """Text completion with a transformers model, in this process.
 
-    The prompt is raw: control tokens in it are read as such.
-
     Install:
         In a clone of the project: `pip install ".[transformers]"`
 
@@ -62,31 +60,10 @@ class HuggingFacePipeline(LocalLLM, _Fields):
         llm = HuggingFacePipeline(model="distilbert/distilgpt2", max_tokens=64)
         ```
 
-    Invoke:
-        ```python
-        llm.invoke("The three primary colours are", stop=["\\n"])
-        llm.batch(["The capital of Peru is", "The capital of Chad is"])
-        ```
-
-    Stream:
-        ```python
-        for text in llm.stream("Once upon a time"):
-            print(text, end="")
-        ```
-
-    Constrain:
-        ```python
-        llm.invoke("Is ice cold? ", choices=["yes", "no"])
-        ```
-
-    Main options:
+    This engine's main options:
         model: A checkpoint's folder, or its Hugging Face id.
         dtype, device_map: Unset, they suit the hardware.
         pipeline: A ready-made pipeline, instead of `model`.
-        max_tokens, temperature, top_p, top_k, seed, stop: Sampling. A call can set them too.
-        n_ctx: The tokens that one request may use, prompt and reply together.
-
-    Each field has a description. `close()`, or the end of a `with` block, frees the model.
     """
 
 
@@ -104,48 +81,10 @@ class ChatHuggingFace(LocalChatModel, _Fields):
         chat = ChatHuggingFace(model="HuggingFaceTB/SmolLM2-1.7B-Instruct", temperature=0)
         ```
 
-    Invoke:
-        ```python
-        chat.invoke([("system", "Be brief."), ("user", "Why is the sky blue?")]).text
-        chat.batch(["Name a river.", "Name a lake."])  # These share each forward pass.
-        ```
-
-    Stream:
-        ```python
-        for chunk in chat.stream("Tell me about tides."):
-            print(chunk.text, end="")
-        ```
-
-    Call tools:
-        ```python
-        def get_weather(city: str) -> str:
-            '''Look up the weather in a city.'''
-            return "7 degrees and raining"
-
-        chat.bind_tools([get_weather]).invoke("Is it raining in Oslo?").tool_calls
-        ```
-
-    Fill a schema:
-        ```python
-        from pydantic import BaseModel
-
-        class Person(BaseModel):
-            name: str
-            age: int
-
-        chat.with_structured_output(Person).invoke("Ann is 31 years old.")
-        ```
-
-    Main options:
+    This engine's main options:
         model: A checkpoint's folder, or its Hugging Face id.
         dtype, device_map: Unset, they suit the hardware.
         pipeline: A ready-made pipeline, instead of `model`.
-        max_tokens, temperature, top_p, top_k, seed, stop: Sampling. A call can set them too.
-        n_ctx: The tokens that one request may use, prompt and reply together.
-        chat_template: Jinja text, its file, or a prompt style, instead of the model's own.
-        reasoning, reasoning_budget: Switch reasoning on or off, or cap it.
-
-    Each field has a description. `close()`, or the end of a `with` block, frees the model.
     """
 
 
@@ -186,20 +125,9 @@ class HuggingFaceEmbeddings(_EmbeddingFields, LocalEmbeddings):
         embeddings = HuggingFaceEmbeddings(model="sentence-transformers/all-MiniLM-L6-v2")
         ```
 
-    Embed:
-        ```python
-        embeddings.embed_query("Where is Oslo?")
-        embeddings.embed_documents(["Oslo is in Norway.", "Lima is in Peru."])
-        ```
-
-    Main options:
+    This engine's main options:
         model: A folder, or a Hugging Face id.
         device: Such as "cpu" or "cuda:1". Unset, a GPU if there is one.
-        query_prefix, document_prefix: Put before each text, instead of the model's saved prompts.
-        dimensions: Shorten each vector, for models trained to be shortened.
-        normalize: Scale each vector to length 1.
-
-    Each field has a description. `close()`, or the end of a `with` block, frees the model.
     """
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -229,14 +157,7 @@ class HuggingFaceCrossEncoder(_EncoderFields, LocalCrossEncoder):
         scorer = HuggingFaceCrossEncoder(model="cross-encoder/ms-marco-MiniLM-L6-v2")
         ```
 
-    Score:
-        ```python
-        scorer.score([("Where is Oslo?", "Oslo is in Norway."), ("Where is Oslo?", "Ice is cold.")])
-        ```
-
-    Main options:
+    This engine's main options:
         model: A folder, or a Hugging Face id.
         device: Such as "cpu" or "cuda:1". Unset, a GPU if there is one.
-
-    `Reranker` puts documents in order with it. `close()`, or the end of a `with` block, frees it.
     """

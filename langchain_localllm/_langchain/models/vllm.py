@@ -17,8 +17,6 @@ class _VllmFields(spec.VllmOptions): ...
 class VLLM(LocalLLM, _VllmFields):
     """Text completion on vLLM, in this process.
 
-    The prompt is raw: control tokens in it are read as such.
-
     Install:
         In a clone of the project: `pip install ".[vllm]"`
 
@@ -29,32 +27,11 @@ class VLLM(LocalLLM, _VllmFields):
         llm = VLLM(model="Qwen/Qwen3-4B", max_tokens=64)
         ```
 
-    Invoke:
-        ```python
-        llm.invoke("The three primary colours are", stop=["\\n"])
-        llm.batch(["The capital of Peru is", "The capital of Chad is"])
-        ```
-
-    Stream:
-        ```python
-        for text in llm.stream("Once upon a time"):
-            print(text, end="")
-        ```
-
-    Constrain:
-        ```python
-        llm.invoke("Is ice cold? ", choices=["yes", "no"])
-        ```
-
-    Main options:
+    This engine's main options:
         model: A checkpoint's folder, or its Hugging Face id.
         tensor_parallel_size: The GPUs over which each layer is split.
         gpu_memory_utilization: The share of each GPU's memory that the engine takes.
         vllm_kwargs: Any other argument of `vllm.LLM`.
-        max_tokens, temperature, top_p, top_k, seed, stop: Sampling. A call can set them too.
-        n_ctx: The tokens that one request may use, prompt and reply together.
-
-    Each field has a description. `close()`, or the end of a `with` block, frees the model.
     """
 
 
@@ -72,49 +49,11 @@ class ChatVLLM(LocalChatModel, _VllmFields):
         chat = ChatVLLM(model="Qwen/Qwen3-4B", temperature=0)
         ```
 
-    Invoke:
-        ```python
-        chat.invoke([("system", "Be brief."), ("user", "Why is the sky blue?")]).text
-        chat.batch(["Name a river.", "Name a lake."])  # These share each forward pass.
-        ```
-
-    Stream:
-        ```python
-        for chunk in chat.stream("Tell me about tides."):
-            print(chunk.text, end="")
-        ```
-
-    Call tools:
-        ```python
-        def get_weather(city: str) -> str:
-            '''Look up the weather in a city.'''
-            return "7 degrees and raining"
-
-        chat.bind_tools([get_weather]).invoke("Is it raining in Oslo?").tool_calls
-        ```
-
-    Fill a schema:
-        ```python
-        from pydantic import BaseModel
-
-        class Person(BaseModel):
-            name: str
-            age: int
-
-        chat.with_structured_output(Person).invoke("Ann is 31 years old.")
-        ```
-
-    Main options:
+    This engine's main options:
         model: A checkpoint's folder, or its Hugging Face id.
         tensor_parallel_size: The GPUs over which each layer is split.
         gpu_memory_utilization: The share of each GPU's memory that the engine takes.
         vllm_kwargs: Any other argument of `vllm.LLM`.
-        max_tokens, temperature, top_p, top_k, seed, stop: Sampling. A call can set them too.
-        n_ctx: The tokens that one request may use, prompt and reply together.
-        chat_template: Jinja text, its file, or a prompt style, instead of the model's own.
-        reasoning, reasoning_budget: Switch reasoning on or off, or cap it.
-
-    Each field has a description. `close()`, or the end of a `with` block, frees the model.
     """
 
 
@@ -126,8 +65,6 @@ class _AphroditeFields(spec.AphroditeOptions): ...
 class Aphrodite(LocalLLM, _AphroditeFields):
     """Text completion on Aphrodite, in this process.
 
-    The prompt is raw: control tokens in it are read as such.
-
     Install:
         In a clone of the project: `pip install ".[aphrodite]"`
 
@@ -138,32 +75,11 @@ class Aphrodite(LocalLLM, _AphroditeFields):
         llm = Aphrodite(model="Qwen/Qwen3-4B", max_tokens=64)
         ```
 
-    Invoke:
-        ```python
-        llm.invoke("The three primary colours are", stop=["\\n"])
-        llm.batch(["The capital of Peru is", "The capital of Chad is"])
-        ```
-
-    Stream:
-        ```python
-        for text in llm.stream("Once upon a time"):
-            print(text, end="")
-        ```
-
-    Constrain:
-        ```python
-        llm.invoke("Is ice cold? ", choices=["yes", "no"])
-        ```
-
-    Main options:
+    This engine's main options:
         model: A checkpoint's folder, or its Hugging Face id.
         tensor_parallel_size: The GPUs over which each layer is split.
         gpu_memory_utilization: The share of each GPU's memory that the engine takes.
         aphrodite_kwargs: Any other argument of `aphrodite.LLM`.
-        max_tokens, temperature, top_p, top_k, seed, stop: Sampling. A call can set them too.
-        n_ctx: The tokens that one request may use, prompt and reply together.
-
-    Each field has a description. `close()`, or the end of a `with` block, frees the model.
     """
 
 
@@ -181,47 +97,9 @@ class ChatAphrodite(LocalChatModel, _AphroditeFields):
         chat = ChatAphrodite(model="Qwen/Qwen3-4B", temperature=0)
         ```
 
-    Invoke:
-        ```python
-        chat.invoke([("system", "Be brief."), ("user", "Why is the sky blue?")]).text
-        chat.batch(["Name a river.", "Name a lake."])  # These share each forward pass.
-        ```
-
-    Stream:
-        ```python
-        for chunk in chat.stream("Tell me about tides."):
-            print(chunk.text, end="")
-        ```
-
-    Call tools:
-        ```python
-        def get_weather(city: str) -> str:
-            '''Look up the weather in a city.'''
-            return "7 degrees and raining"
-
-        chat.bind_tools([get_weather]).invoke("Is it raining in Oslo?").tool_calls
-        ```
-
-    Fill a schema:
-        ```python
-        from pydantic import BaseModel
-
-        class Person(BaseModel):
-            name: str
-            age: int
-
-        chat.with_structured_output(Person).invoke("Ann is 31 years old.")
-        ```
-
-    Main options:
+    This engine's main options:
         model: A checkpoint's folder, or its Hugging Face id.
         tensor_parallel_size: The GPUs over which each layer is split.
         gpu_memory_utilization: The share of each GPU's memory that the engine takes.
         aphrodite_kwargs: Any other argument of `aphrodite.LLM`.
-        max_tokens, temperature, top_p, top_k, seed, stop: Sampling. A call can set them too.
-        n_ctx: The tokens that one request may use, prompt and reply together.
-        chat_template: Jinja text, its file, or a prompt style, instead of the model's own.
-        reasoning, reasoning_budget: Switch reasoning on or off, or cap it.
-
-    Each field has a description. `close()`, or the end of a `with` block, frees the model.
     """
