@@ -23,7 +23,7 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from error
 
 
-def _as_options(_ctx: object, _parameter: object, given: tuple[str, ...]) -> dict[str, Any]:
+def _parse_options(_ctx: object, _parameter: object, given: tuple[str, ...]) -> dict[str, Any]:
     if wrong := [text for text in given if "=" not in text]:
         raise click.BadParameter(f"Write {wrong[0]!r} as name=value, such as n_ctx=4096.")
     return {name: _json_or_text(value) for name, value in (text.split("=", 1) for text in given)}
@@ -37,7 +37,9 @@ def _json_or_text(value: str) -> Any:
 
 
 def _model_options(command: Command) -> Command:
-    argument = click.argument("options", nargs=-1, metavar="[NAME=VALUE]...", callback=_as_options)
+    argument = click.argument(
+        "options", nargs=-1, metavar="[NAME=VALUE]...", callback=_parse_options
+    )
     return argument(command)
 
 
@@ -185,7 +187,7 @@ def serve(
         if model:
             options = {"stream_tool_calls": True, **options}
             chat = stack.enter_context(loader.load_chat_model(model, **options))
-            llm = stack.enter_context(loader.llm_beside(chat))
+            llm = stack.enter_context(loader.llm_for_chat(chat))
         if embeddings:  # As OpenAI's are: of length 1, and refused rather than cut.
             own = {"normalize": True, "truncate": False, "keep_alive": options.get("keep_alive")}
             embedder = stack.enter_context(loader.load_embeddings(embeddings, **own))

@@ -31,7 +31,7 @@ def converse(chat: LocalChatModel, system: str | None) -> None:
 
 
 def _reply(chat: LocalChatModel, messages: list[BaseMessage]) -> str:
-    """What has been said by then, if Ctrl-C ends it."""
+    """Print a reply as it streams, and return its text. Ctrl-C ends it early."""
     text = ""
     stream: Any = chat.stream(messages)
     with suppress(KeyboardInterrupt), closing(stream):
@@ -45,5 +45,5 @@ def _reply(chat: LocalChatModel, messages: list[BaseMessage]) -> str:
 
 
 def _printable(text: str) -> str:
-    """A terminal would obey control characters."""
+    """Escape control characters, which a terminal would obey."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)

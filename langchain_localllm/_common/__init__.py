@@ -1,4 +1,4 @@
-"""What every layer may use."""
+"""Helpers that every layer may use."""
 
 from typing import TypeVar
 
@@ -6,6 +6,6 @@ T = TypeVar("T")
 
 
 def public(item: T) -> T:
-    """Pickles and `help()` then name it where users import it from, which never moves."""
+    """Set `__module__` to the package, so that pickles and `help()` use a name that never moves."""
     item.__module__ = "langchain_localllm"
     return item

@@ -1,4 +1,4 @@
-"""Checks of what a user has given."""
+"""Checks of users' options and files."""
 
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
@@ -7,6 +7,7 @@ from typing import Any
 
 
 def refuse_unknown(given: Iterable[str], known: Collection[str], where: str) -> None:
+    """Raise for the first name that is not `known`, and suggest the nearest one."""
     for name in given:
         if name not in known:
             nearest = get_close_matches(name, known, n=1, cutoff=0.5)
@@ -22,6 +23,7 @@ def read_text(path: Path) -> str:
 
 
 def set_once(options: dict[str, Any], name: str, value: Any) -> None:
+    """Set an option. Merge `model_kwargs` and logits processors, and raise on other conflicts."""
     earlier = options.get(name)
     if earlier is None:
         options[name] = value

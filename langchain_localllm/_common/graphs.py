@@ -1,12 +1,12 @@
-"""How far references lead."""
+"""Bounds the depth of a graph of references."""
 
 from collections.abc import Collection, Mapping
 
 
 def longest_chain(references: Mapping[str, Collection[str]]) -> int:
-    """A bound on the names that one walk can pass without a repeat, and so on its recursion.
+    """Return an upper bound on the length of a path that visits no name twice.
 
-    Tarjan's algorithm without recursion: a cycle counts with all of its members.
+    This is Tarjan's algorithm without recursion. A cycle counts with all of its members.
     """
     lengths: dict[str, int] = {}
     lowest: dict[str, int] = {}

@@ -5,6 +5,6 @@ import sys
 
 
 def return_freed_heap() -> None:
-    """Until it is asked, glibc keeps each thread's heap as large as its busiest moment made it."""
+    """Call glibc's `malloc_trim`. Otherwise each thread's heap stays at its peak size."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

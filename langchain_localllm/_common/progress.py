@@ -1,10 +1,10 @@
-"""Progress bars for people who are watching, and none for logs."""
+"""Progress bars, which by default show in terminals and notebooks, and not in logs."""
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-# Work that is over sooner shows nothing.
+# By default, shorter work shows no bar.
 _DELAY_SECONDS = 1.0
 
 

@@ -1,4 +1,4 @@
-"""All that the layers above know of an engine: its record, and its load options."""
+"""What the layers above know of an engine: its `EngineSpec`, and the shared load options."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _DURATION = re.compile(r"-?([\d.]+|([\d.]+(ms|s|m|h))+)")
 _DISK_BYTES = 8 << 30
-_NOT_SHAPING = ("model", "token", "progress", "verbose", "keep_alive")
+_NOT_IN_KEY = ("model", "token", "progress", "verbose", "keep_alive")
 
 
 class LoadOptions(BaseModel):
@@ -54,7 +54,7 @@ class LoadOptions(BaseModel):
     @field_validator("keep_alive", mode="before")
     @classmethod
     def _as_seconds(cls, value: Any) -> Any:
-        """Ollama's forms too: "5m", and a negative time for never."""
+        """Accept Ollama's forms too: "5m", and a negative time for never."""
         if isinstance(value, str) and _DURATION.fullmatch(value):
             parts = re.findall(r"([\d.]+)([a-z]*)", value)
             seconds = sum(float(number) * _SECONDS_IN[unit or "s"] for number, unit in parts)
@@ -63,14 +63,14 @@ class LoadOptions(BaseModel):
 
     @field_validator("model")
     @classmethod
-    def _as_text(cls, model: str | Path) -> str:
+    def _check_model(cls, model: str | Path) -> str:
         if not model:
             raise ValueError("Give the path or the Hugging Face id of a model.")
         return os.fspath(model)
 
     @property
     def _is_preloaded(self) -> bool:
-        """Whether the user has loaded the model, so that `model` is only its name."""
+        """Whether the user passed in a loaded model, so that `model` is only its name."""
         return False
 
     @property
@@ -83,7 +83,7 @@ class LoadOptions(BaseModel):
 
 
 class ContextOptions(LoadOptions):
-    """Those of a model that generates."""
+    """The load options of a language model."""
 
     n_ctx: int | None = Field(default=None, ge=2, frozen=True)
     """The tokens that one request may use, prompt and reply together."""
@@ -110,13 +110,13 @@ class DiskCacheOptions(ContextOptions):
 
     @field_validator("prefix_cache_dir")
     @classmethod
-    def _as_folder(cls, folder: str | Path | None) -> str | None:
+    def _check_folder(cls, folder: str | Path | None) -> str | None:
         if folder is not None and (not folder or Path(folder).expanduser().is_file()):
             raise ValueError(f"{os.fspath(folder)!r} is no folder. Name one; it need not exist.")
         return None if folder is None else os.fspath(folder)
 
     def _disk_cache(self) -> Callable[[str], DiskCache | None]:
-        """What opens it, given all that shapes a model's cache."""
+        """Return a function that opens the disk cache, if any, for a model's identity string."""
         if self.prefix_cache_dir is None:
             if self.prefix_cache_disk_bytes:
                 raise ValueError("`prefix_cache_disk_bytes` needs a `prefix_cache_dir`.")
@@ -136,10 +136,10 @@ Options = TypeVar("Options", bound=LoadOptions)
 
 
 def detach(options: Options, kind: type[Options]) -> tuple[Options, str]:
-    """A copy that holds no LangChain object, and a key that is equal where the load would be."""
+    """Return a copy with only the fields of `kind`, and a key of those that affect the load."""
     values = {name: getattr(options, name) for name in kind.model_fields}
-    shaping = {n: v for n, v in values.items() if n not in _NOT_SHAPING}
-    return kind.model_construct(**values), json.dumps(shaping, sort_keys=True, default=repr)
+    keyed = {n: v for n, v in values.items() if n not in _NOT_IN_KEY}
+    return kind.model_construct(**values), json.dumps(keyed, sort_keys=True, default=repr)
 
 
 T = TypeVar("T")
@@ -152,11 +152,11 @@ RARE_SAMPLERS = frozenset(
     )
 )
 SCHEDULER_OPTIONS = RARE_SAMPLERS | {"last_n_tokens"}
-"""What any `Runner` honours, since our own sampler applies it."""
+"""The options that every `Runner` honours, since our own sampler applies them."""
 
 
 class Claim(IntEnum):
-    """How well an engine suits a model, going by its name or its files."""
+    """How well an engine suits a model, judged by the model's name or its files."""
 
     NONE = 0
     POSSIBLE = 1
@@ -169,30 +169,30 @@ class Loader(Generic[T]):
     key: Hashable
     """Loaders with equal keys share one model."""
     load: Callable[[], T]
-    """It must hold no LangChain object, which could then never be collected."""
+    """Loads the model. It must not refer to a LangChain object, which could then never be freed."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSpec:
     name: str
-    """Its `backend`, its provider and its extra."""
+    """The engine's name as a `backend`, as a provider and as an extra."""
     title: str
     modules: tuple[str, ...]
-    """What the extra installs for it."""
+    """The modules that the extra installs."""
     claims: Callable[[Location], Claim]
     honours: Collection[str]
-    """Its share of the options that not every engine has."""
+    """Which of the options that some engines lack this engine supports."""
     loader: str
-    """The "module:function" from its options to a `Loader`. Only a load imports that module."""
+    """The "module:function" that makes a `Loader` from settings. It is imported at a load."""
     embedding_loader: str = ""
     embedding_modules: tuple[str, ...] = ()
-    """Where embeddings need others than `modules`."""
+    """The modules that embeddings need, if those differ from `modules`."""
     cross_encoder_loader: str = ""
     download: str = ""
-    """The "module:function" that fetches a `Source`. Unset, it is a whole checkpoint."""
+    """The "module:function" that downloads a `Source`. Unset, a whole checkpoint is fetched."""
     find_lora: Callable[[str, str | None], Lora] = peft_lora
     is_preferred: Callable[[], bool] = lambda: False
-    """Whether, on this machine, it goes before earlier engines with an equal claim."""
+    """Whether, on this machine, it wins over earlier engines with an equal claim."""
 
 
 def is_installed(module: str) -> bool:

@@ -21,7 +21,7 @@ Class = TypeVar("Class", bound="type[LocalModel]")
 
 
 class _DeferredSignature:
-    """Pydantic writes the signature when it builds a class, which we put off until it is used."""
+    """Builds a deferred Pydantic class when its signature is read, as `help()` does."""
 
     def __get__(self, instance: object, cls: type[BaseModel]) -> inspect.Signature:
         if instance is not None:
@@ -55,7 +55,7 @@ class LocalModel(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _in_our_names(cls, values: Any) -> Any:
+    def _translate_arguments(cls, values: Any) -> Any:
         if isinstance(values, Mapping):
             values = cls._aliases.translate(values, cls.model_fields)
             refuse_unknown(values, cls.model_fields, cls.__name__)
@@ -81,7 +81,7 @@ class LocalModel(BaseModel):
         self.close()
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        """A copy with some options changed and checked. It shares the model where it can."""
+        """Return a copy with `update` validated and applied. It shares the model where it can."""
         copy = super().model_copy(deep=deep)
         if not update:
             return copy
@@ -93,12 +93,12 @@ class LocalModel(BaseModel):
             copy.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Only public names and plain values, which every later release can read."""
+        """Return only public names and plain values, which every later release can read."""
         state = super().__getstate__()
         return {**state, _PRIVATE: {**(state[_PRIVATE] or {}), **self._session.save()}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """What the storing release did not have yet takes its default."""
+        """Restore a pickle without loading the model. Fields added since then get defaults."""
         cls, saved = type(self), state[_PRIVATE]
         fields = {n: f.get_default(call_default_factory=True) for n, f in cls.model_fields.items()}
         own = cls.__private_attributes__.items()

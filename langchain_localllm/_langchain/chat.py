@@ -28,11 +28,11 @@ if TYPE_CHECKING:
     from langchain_localllm._chat.chat_format import ChatFormat
 
 
-class _SystemCount(int):
-    """The tokens of a system message by itself, which leave a budget only what they really add.
+class _SystemTokenCount(int):
+    """A lone system message's token count, of which only `added` is subtracted from a budget.
 
-    `trim_messages` subtracts them from its budget and counts the rest apart. That second count
-    holds the template's default system prompt and the reply's opening once more.
+    `trim_messages` subtracts this count and then counts the other messages. That second count
+    includes the template's default system prompt and the reply's opening once more.
     """
 
     added: int
@@ -98,7 +98,7 @@ class LocalChatModel(LocalLanguageModel, _ChatFields, BaseChatModel):
 
     def model_post_init(self, context: Any, /) -> None:
         super().model_post_init(context)
-        # Past __setattr__, so that a copy does not take it for the user's own.
+        # Bypass __setattr__, so that a copy does not treat the profile as set by the user.
         vars(self)["profile"] = self.profile or self._resolve_model_profile()
 
     @property
@@ -157,7 +157,7 @@ class LocalChatModel(LocalLanguageModel, _ChatFields, BaseChatModel):
     def get_num_tokens_from_messages(
         self, messages: Sequence[BaseMessage], tools: Sequence[Any] | None = None, **kwargs: Any
     ) -> int:
-        """Exactly the `input_tokens` of a call with these messages, tools and options."""
+        """Return exactly the `input_tokens` of a call with these messages, tools and options."""
         options = {**kwargs, "tools": list(tools) if tools else None}
 
         def count(*some: BaseMessage) -> int:
@@ -166,7 +166,7 @@ class LocalChatModel(LocalLanguageModel, _ChatFields, BaseChatModel):
         given = convert_to_messages(messages)
         if [message.type for message in given] != ["system"]:
             return count(*given)
-        total, question = _SystemCount(count(*given)), HumanMessage("?")
+        total, question = _SystemTokenCount(count(*given)), HumanMessage("?")
         total.added = count(*given, question) - count(question)
         return total
 
@@ -177,16 +177,16 @@ class LocalChatModel(LocalLanguageModel, _ChatFields, BaseChatModel):
         run_id: UUID | None = None,
         **kwargs: Any,
     ) -> LLMResult:
-        """Run the conversations in one continuous batch. LangChain's own would take turns."""
+        """Run the conversations in one continuous batch, where LangChain runs them in turn."""
         generate = super().generate
         if len(messages) < 2:
             return generate(messages, *args, run_id=run_id, **kwargs)
-        kwargs = self._queuing_anyway(kwargs)
+        kwargs = self._without_queue_limit(kwargs)
         calls = [
             partial(generate, [one], *args, run_id=None if index else run_id, **kwargs)
             for index, one in enumerate(messages)
         ]
-        results = in_order(as_completed(calls, self._batch_width()))
+        results = in_order(as_completed(calls, self._batch_concurrency()))
         return LLMResult(
             generations=[result.generations[0] for result in results],
             llm_output=self._combine_llm_outputs([result.llm_output for result in results]),
@@ -196,7 +196,7 @@ class LocalChatModel(LocalLanguageModel, _ChatFields, BaseChatModel):
     async def agenerate(
         self, messages: list[list[BaseMessage]], *args: Any, **kwargs: Any
     ) -> LLMResult:
-        options = self._queuing_anyway(kwargs) if len(messages) > 1 else kwargs
+        options = self._without_queue_limit(kwargs) if len(messages) > 1 else kwargs
         try:
             return await super().agenerate(messages, *args, **options)
         except ModelError as error:
@@ -234,7 +234,7 @@ class LocalChatModel(LocalLanguageModel, _ChatFields, BaseChatModel):
         return f"{self.provider}-chat"
 
     def _get_llm_string(self, stop: list[str] | None = None, **kwargs: Any) -> str:
-        # LangChain's own would go on using the options that the object had at its first call.
+        # LangChain's version caches the object's options, and so misses later changes.
         call = self._call_key(kwargs)
         if isinstance(call.get("response_format"), type):
             call["response_format"] = schema_of(call["response_format"])
@@ -250,15 +250,15 @@ class LocalChatModel(LocalLanguageModel, _ChatFields, BaseChatModel):
 
     def _resolve_model_profile(self) -> ModelProfile:
         info = self._session.lease().info
-        context, sees = info.context_length, info.vision is not None
+        context, takes_images = info.context_length, info.vision is not None
         return ModelProfile(
             name=str(self.model),
             open_weights=True,
             max_input_tokens=context,
             max_output_tokens=context,
             text_inputs=True,
-            image_inputs=sees,
-            image_tool_message=sees,
+            image_inputs=takes_images,
+            image_tool_message=takes_images,
             image_url_inputs=False,
             audio_inputs=False,
             video_inputs=False,

@@ -15,9 +15,9 @@ from langchain_localllm._common import public
 from langchain_localllm._session.scoring import ScoringRun
 
 from .chat import LocalChatModel
-from .questions import NO_STATE, Ballot, as_text, ballot_for
+from .questions import NO_STATE, ScoringPrompt, as_text, scoring_prompt
 
-_MOST_PRIORS = 1024
+_MAX_PRIORS = 1024
 
 
 @public
@@ -58,7 +58,7 @@ class DecisionModel(BaseDecisionModel):
     chat: LocalChatModel = Field(frozen=True)
     """Its template, LoRA, `timeout` and `max_queue` apply. Its sampling options do not."""
 
-    _priors: dict[Ballot, list[float]] = PrivateAttr(default_factory=dict)
+    _priors: dict[ScoringPrompt, list[float]] = PrivateAttr(default_factory=dict)
 
     def __init__(self, chat: LocalChatModel, **fields: Any) -> None:
         if not isinstance(chat, LocalChatModel):
@@ -86,9 +86,9 @@ class DecisionModel(BaseDecisionModel):
         if not questions:
             raise ModelInvalidRequestError("`questions` is empty. Ask at least one.")
         text, priors = as_text(state), dict(self._priors)
-        ballots = {name: ballot_for(name, question) for name, question in questions.items()}
-        asked = list(dict.fromkeys(ballots.values()))
-        new = [ballot for ballot in asked if ballot.needs_prior and ballot not in priors]
+        prompts = {name: scoring_prompt(name, question) for name, question in questions.items()}
+        asked = list(dict.fromkeys(prompts.values()))
+        new = [prompt for prompt in asked if prompt.needs_prior and prompt not in priors]
         pairs = [*((one, text) for one in asked), *((one, NO_STATE) for one in new)]
         candidates = [(one.messages(about), reply) for one, about in pairs for reply in one.replies]
         run = self.chat._session.start_scoring(candidates)
@@ -97,8 +97,8 @@ class DecisionModel(BaseDecisionModel):
             each = iter(logprobs)
             found = {one: list(islice(each, len(one.replies))) for one in asked}
             priors.update((one, list(islice(each, len(one.replies)))) for one in new)
-            self._priors = dict(list(priors.items())[-_MOST_PRIORS:])
-            answers = {n: one.answer(found[one], priors.get(one, ())) for n, one in ballots.items()}
+            self._priors = dict(list(priors.items())[-_MAX_PRIORS:])
+            answers = {n: one.answer(found[one], priors.get(one, ())) for n, one in prompts.items()}
             return ClassifierResponse(model=self.model, answers=answers, usage=run.usage())
 
         return run, respond

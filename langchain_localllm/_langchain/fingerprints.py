@@ -1,4 +1,4 @@
-"""Options as tracers and LangChain's cache see them."""
+"""Short forms of options, for tracers and for the key of LangChain's cache."""
 
 import uuid
 from collections.abc import Mapping
@@ -14,14 +14,14 @@ _WITHOUT_EFFECT = ("max_queue", "timeout", "progress", "keep_alive")
 
 
 def fingerprints(options: Mapping[str, Any]) -> dict[str, Any]:
-    """A short stand-in for each option, which changes whenever the option or its file does."""
+    """Return a short value for each option, which changes whenever the option or its file does."""
     names = sorted(options.keys() - _WITHOUT_EFFECT)
     return {name: _fingerprint(name, options[name]) for name in names if options[name] is not None}
 
 
 def _fingerprint(name: str, value: Any) -> Any:
     if name in _HOOKS and value:
-        return uuid.uuid4().hex  # Code may keep state, so its replies are never taken from a cache.
+        return uuid.uuid4().hex  # A hook may keep state, so its replies must never be cached.
     if name == "pipeline":  # Its settings have become options.
         return [identity(part) for part in (value.model, value.tokenizer) if part is not None]
     if name == "tokenizer":

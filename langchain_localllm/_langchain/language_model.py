@@ -1,4 +1,4 @@
-"""What the text and chat classes share: checking options, counting tokens and batching."""
+"""What the text and chat classes share: tokenizing, batching, serialising and cache keys."""
 
 import sys
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
@@ -51,18 +51,18 @@ class LocalLanguageModel(LocalModel, BaseLanguageModel):  # type: ignore[type-ar
         return settings
 
     def get_token_ids(self, text: str) -> list[int]:
-        """The model's own tokens for a text, without a BOS."""
+        """Return the model's own token ids for a text, without a BOS."""
         if self.custom_get_token_ids:
             return self.custom_get_token_ids(text)
         return self.tokenize(text)
 
     def tokenize(self, text: str) -> list[int]:
-        """The ids of a text, without a BOS. Control tokens in it are read as such."""
+        """Return a text's token ids, without a BOS. A control token's text becomes that token."""
         model = self._session.lease()
         return model.info.vocabulary.encode(text)
 
     def detokenize(self, tokens: Iterable[int]) -> str:
-        """The text of these ids, with control tokens spelled out."""
+        """Return the text of these ids, with control tokens spelled out."""
         model = self._session.lease()
         return model.info.vocabulary.decode(tokens)
 
@@ -87,13 +87,13 @@ class LocalLanguageModel(LocalModel, BaseLanguageModel):  # type: ignore[type-ar
     ) -> Iterator[tuple[int, Any]]:
         def invoke(one: LanguageModelInput, own_config: RunnableConfig) -> Any:
             try:
-                return self.invoke(one, own_config, **self._queuing_anyway(kwargs))
+                return self.invoke(one, own_config, **self._without_queue_limit(kwargs))
             except Exception as error:
                 if return_exceptions:
                     return error
                 raise
 
-        results = as_completed(*self._calls(invoke, inputs, config))
+        results = as_completed(*self._batch_calls(invoke, inputs, config))
         with self._progress_bar(len(inputs)) as bar, closing(results):
             for result in results:
                 bar.update()
@@ -109,14 +109,16 @@ class LocalLanguageModel(LocalModel, BaseLanguageModel):  # type: ignore[type-ar
     ) -> AsyncIterator[tuple[int, Any]]:
         async def invoke(one: LanguageModelInput, own_config: RunnableConfig) -> Any:
             try:
-                return await self.ainvoke(one, own_config, **self._queuing_anyway(kwargs))
+                return await self.ainvoke(one, own_config, **self._without_queue_limit(kwargs))
             except Exception as error:
                 if return_exceptions:
                     return error
                 raise
 
         with self._progress_bar(len(inputs)) as bar:
-            async with aclosing(aas_completed(*self._calls(invoke, inputs, config))) as results:
+            async with aclosing(
+                aas_completed(*self._batch_calls(invoke, inputs, config))
+            ) as results:
                 async for result in results:
                     bar.update()
                     yield result
@@ -124,22 +126,22 @@ class LocalLanguageModel(LocalModel, BaseLanguageModel):  # type: ignore[type-ar
     def _progress_bar(self, total: int) -> Any:
         return progress.bar("Generating", total, self._settings.progress)
 
-    def _queuing_anyway(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """A batch bounds its own share of the queue, so `max_queue` does not refuse its inputs."""
+    def _without_queue_limit(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a batch's options with `max_queue` lifted. A batch limits its own concurrency."""
         is_bounded = self._settings.max_queue is not None or "max_queue" in kwargs
         return {**kwargs, "max_queue": sys.maxsize} if is_bounded else dict(kwargs)
 
-    def _batch_width(self) -> int:
-        """Enough calls at once to fill the batch, with the next ones ready."""
+    def _batch_concurrency(self) -> int:
+        """Return enough concurrent calls to fill the batch and have the next ones waiting."""
         return 2 * self._session.lease().info.max_running
 
-    def _calls(
+    def _batch_calls(
         self, invoke: Callable[..., Any], inputs: Sequence[LanguageModelInput], config: Configs
     ) -> tuple[list[Callable[[], Any]], int]:
-        """And how many run at once. LangChain's own default goes by the number of cores."""
+        """Return a call for each input, and how many to run at once."""
         configs = get_config_list(config, len(inputs)) if inputs else []
-        width = (configs and configs[0].get("max_concurrency")) or self._batch_width()
-        return [partial(invoke, *pair) for pair in zip(inputs, configs, strict=True)], width
+        concurrency = (configs and configs[0].get("max_concurrency")) or self._batch_concurrency()
+        return [partial(invoke, *pair) for pair in zip(inputs, configs, strict=True)], concurrency
 
     @classmethod
     def is_lc_serializable(cls) -> bool:
@@ -155,7 +157,7 @@ class LocalLanguageModel(LocalModel, BaseLanguageModel):  # type: ignore[type-ar
 
     @property
     def lc_attributes(self) -> dict[str, Any]:
-        """Plain forms of the values that `dumps` would leave out."""
+        """JSON forms of the values that `dumps` would otherwise leave out."""
         rich = {name for name, value in self if isinstance(value, Path | RepetitionLimits)}
         grammar = self._settings.grammar
         text = {"grammar": read_text(grammar)} if isinstance(grammar, Path) else {}
@@ -163,7 +165,7 @@ class LocalLanguageModel(LocalModel, BaseLanguageModel):  # type: ignore[type-ar
 
     @property
     def _identifying_params(self) -> dict[str, Any]:
-        """All that decides a reply. It goes to tracers, and into the key of LangChain's cache."""
+        """The options that affect a reply. They go to tracers and into LangChain's cache key."""
         names = type(self).model_fields.keys() - _NOT_IDENTIFYING
         params = fingerprints({n: value for n in names if (value := getattr(self, n)) != {}})
         if isinstance(location := self._session.location, Path):
@@ -171,7 +173,7 @@ class LocalLanguageModel(LocalModel, BaseLanguageModel):  # type: ignore[type-ar
         return {**params, "model": self._session.name}
 
     def _call_key(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """A call's part in the key of LangChain's cache. What is wrong is refused later."""
+        """Return a call's options for LangChain's cache key. Invalid ones are refused later."""
         try:
             return fingerprints(self._aliases.translate(kwargs, type(self).model_fields))
         except (ValueError, TypeError):

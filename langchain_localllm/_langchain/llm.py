@@ -1,4 +1,4 @@
-"""Text completion on any engine."""
+"""The base class of text completion models, on any engine."""
 
 from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any, Self
@@ -13,7 +13,7 @@ from langchain_localllm._session.language_models import TextSession, TextSetting
 from .fields import fields_only
 from .language_model import LocalLanguageModel, Stop
 
-_OF_RUNS = ("callbacks", "tags", "metadata", "run_name", "run_id")
+_RUN_ARGUMENTS = ("callbacks", "tags", "metadata", "run_name", "run_id")
 
 
 @fields_only
@@ -63,21 +63,23 @@ class LocalLLM(LocalLanguageModel, _TextFields, BaseLLM):
     def generate(
         self, prompts: list[str], stop: Stop = None, *args: Any, **kwargs: Any
     ) -> LLMResult:
-        view = self._keyed_by(prompts, stop, kwargs)
+        view = self._with_cache_key(prompts, stop, kwargs)
         return BaseLLM.generate(view, prompts, stop, *args, **kwargs)
 
     async def agenerate(
         self, prompts: list[str], stop: Stop = None, *args: Any, **kwargs: Any
     ) -> LLMResult:
-        view = self._keyed_by(prompts, stop, kwargs)
+        view = self._with_cache_key(prompts, stop, kwargs)
         return await BaseLLM.agenerate(view, prompts, stop, *args, **kwargs)
 
-    def _keyed_by(self, prompts: list[str], stop: Stop, kwargs: Mapping[str, Any]) -> Self:
-        """BaseLLM's cache key leaves out a call's options, and overwrites the object's `stop`."""
+    def _with_cache_key(self, prompts: list[str], stop: Stop, kwargs: Mapping[str, Any]) -> Self:
+        """Return a view whose cache key has the call's options, which BaseLLM's leaves out."""
         view = BaseModel.__copy__(self)
         object.__setattr__(view, "_session", self._session)
-        view._call_options = self._call_key({n: v for n, v in kwargs.items() if n not in _OF_RUNS})
-        if self.stop and stop is None:
+        view._call_options = self._call_key(
+            {n: v for n, v in kwargs.items() if n not in _RUN_ARGUMENTS}
+        )
+        if self.stop and stop is None:  # BaseLLM overwrites `stop` in the key.
             view._call_options["default_stop"] = self.stop
         if ids := [prompt.ids for prompt in prompts if isinstance(prompt, TokenPrompt)]:
             view._call_options["prompt_ids"] = ids

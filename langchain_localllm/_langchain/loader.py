@@ -51,8 +51,8 @@ def load_cross_encoder(model: str | Path) -> LocalCrossEncoder:
     return _class_for(LocalCrossEncoder, engine)(model=model)
 
 
-def llm_beside(chat: LocalChatModel) -> LocalLLM:
-    """Text completion on the same loaded model, with the options that the two have in common."""
+def llm_for_chat(chat: LocalChatModel) -> LocalLLM:
+    """Return an LLM that shares a chat model's loaded model and its common options."""
     cls = _class_for(LocalLLM, chat._engine)
     return cls(**{n: getattr(chat, n) for n in chat.model_fields_set & cls.model_fields.keys()})
 

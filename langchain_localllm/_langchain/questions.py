@@ -1,4 +1,4 @@
-"""A decision model's questions as prompts, and the scores of their options as answers."""
+"""Turns a decision model's questions into prompts, and their options' scores into answers."""
 
 import json
 import math
@@ -15,10 +15,10 @@ from langchain_localllm._chat.prompt.messages import is_media, to_text_turns
 from langchain_localllm._chat.turns import Turn
 
 NO_STATE = "N/A"
-# Mixed into a prior, so that the correction is bounded and cannot overturn a sure answer.
-_EVEN_SHARE = 0.05
-_LONGEST_LEVEL = 80  # Levels with longer descriptions are scored by their numbers.
-# A record of the user's own may have a "type" of "image". With one of these keys it is a block.
+# The uniform share of a prior. It bounds the correction, so that a sure answer stands.
+_PRIOR_SMOOTHING = 0.05
+_MAX_LEVEL_LENGTH = 80  # Levels with longer descriptions are scored by their numbers.
+# A dict is a media block only with one of these keys: a user's record may have type "image" too.
 _MEDIA_DATA = (
     *("base64", "url", "data", "source", "image_url", "audio_url", "video_url", "input_audio"),
     *("file", "file_id", "file_data", "file_url"),
@@ -27,15 +27,17 @@ _SPEAKERS = {"user": "human", "assistant": "ai"}
 
 
 @dataclass(frozen=True)
-class Ballot:
+class ScoringPrompt:
+    """A question's text, and the replies whose probabilities answer it."""
+
     question: decisions.Noul | decisions.Choice | decisions.Score = field(compare=False)
     text: str
     replies: tuple[str, ...]
-    """One for each option."""
+    """One reply for each option."""
 
     @property
     def needs_prior(self) -> bool:
-        """A "no" to an empty text is right, but a liking for one place in a list is not."""
+        """Whether to correct for the model's bias between options. Yes/No needs no correction."""
         return not isinstance(self.question, decisions.Noul)
 
     def messages(self, state: str) -> list[BaseMessage]:
@@ -43,11 +45,11 @@ class Ballot:
         return [HumanMessage(f"Text: {state}\n\n{self.text}")]
 
     def answer(self, logprobs: Sequence[float], prior: Sequence[float] = ()) -> decisions.Answer:
-        """`prior` is the same for `NO_STATE`: what an option gets for its place and its length."""
+        """Return the answer. `prior` has the options' log-probabilities for an empty state."""
         if prior:
-            even = _EVEN_SHARE / len(prior)
-            liking = [math.log((1 - _EVEN_SHARE) * share + even) for share in _softmax(prior)]
-            logprobs = [own - liked for own, liked in zip(logprobs, liking, strict=True)]
+            even = _PRIOR_SMOOTHING / len(prior)
+            bias = [math.log((1 - _PRIOR_SMOOTHING) * share + even) for share in _softmax(prior)]
+            logprobs = [own - offset for own, offset in zip(logprobs, bias, strict=True)]
         shares, question = _softmax(logprobs), self.question
         if isinstance(question, decisions.Noul):
             return decisions.NoulAnswer(type="noul", noul=shares[0])
@@ -75,7 +77,7 @@ def _softmax(logprobs: Sequence[float]) -> list[float]:
     return [weight / total for weight in weights]
 
 
-def ballot_for(name: str, question: decisions.Question) -> Ballot:
+def scoring_prompt(name: str, question: decisions.Question) -> ScoringPrompt:
     meanings: Sequence[Any]
     if isinstance(question, decisions.Noul):
         criteria = question.criteria or decisions.NoulCriteria()
@@ -85,35 +87,36 @@ def ballot_for(name: str, question: decisions.Question) -> Ballot:
         meanings = [question.criteria[label] for label in replies]
     elif isinstance(question, decisions.Score):
         replies, meanings = [as_text(level) for level in question.criteria], []
-        if len(set(replies)) < len(replies) or max(map(len, replies)) > _LONGEST_LEVEL:
+        if len(set(replies)) < len(replies) or max(map(len, replies)) > _MAX_LEVEL_LENGTH:
             replies, meanings = [str(level) for level in range(len(replies))], question.criteria
     else:
         raise ModelInvalidRequestError(
             f"The question {name!r} is a {type(question).__name__}. Give a Noul, a Choice or a "
             "Score: this model reads only text."
         )
-    # A reply's probability includes that of all that begin with it.
+    # A reply's probability includes all longer ones that begin with it, so quote them.
     if "" in replies or any(b.startswith(a) for a, b in pairwise(sorted(replies))):
         replies = [json.dumps(reply, ensure_ascii=False) for reply in replies]
     lines = [
         f"- {reply}" if meaning is None else f"- {reply}: {as_text(meaning)}"
         for reply, meaning in zip_longest(replies, meanings)
     ]
-    wish = "Choose one:"
+    request = "Choose one:"
     if isinstance(question, decisions.Noul):
-        wish, lines = "Answer Yes or No.", lines if question.criteria else []
-    text = "\n".join([f"{as_text(question.instructions)} {wish}", *lines])
-    return Ballot(question, text, tuple(replies))
+        request, lines = "Answer Yes or No.", lines if question.criteria else []
+    text = "\n".join([f"{as_text(question.instructions)} {request}", *lines])
+    return ScoringPrompt(question, text, tuple(replies))
 
 
 def as_text(value: Any) -> str:
-    plain = _plain(value)
-    if isinstance(value, HumanMessage):  # By itself it needs no role, which only distracts.
+    """Return a state, an instruction or a criterion as the text that the model reads."""
+    plain = _to_json_value(value)
+    if isinstance(value, HumanMessage):  # A lone message needs no role, which only distracts.
         return str(plain).removeprefix("human: ")
     return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
 
 
-def _plain(value: Any) -> Any:
+def _to_json_value(value: Any) -> Any:
     if isinstance(value, BaseMessage):
         turns = to_text_turns(value, "Leave it out: DecisionModel takes no images.")
         return "\n".join(map(_transcript_line, turns))
@@ -125,11 +128,11 @@ def _plain(value: Any) -> Any:
             )
         if has_data and value.get("type") == "text-plain":
             return as_text(HumanMessage([dict(value)]))
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _to_json_value(item) for key, item in value.items()}
     if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, Sequence) and not isinstance(value, bytes):
-        return [_plain(item) for item in value]
+        return [_to_json_value(item) for item in value]
     raise ModelInvalidRequestError(
         f"The state holds a {type(value).__name__}. Give text, messages or JSON values."
     )

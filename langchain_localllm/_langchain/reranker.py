@@ -62,7 +62,7 @@ class Reranker(BaseDocumentCompressor):
     def compress_documents(
         self, documents: Sequence[Document], query: str, callbacks: Callbacks | None = None
     ) -> list[Document]:
-        """Copies of the best `top_n`, best first, with a `relevance_score` in their metadata."""
+        """Return copies of the best `top_n`, best first, with `relevance_score` in the metadata."""
         scores = self._cross_encoder().score([(query, one.page_content) for one in documents])
         ranked = sorted(zip(scores, documents, strict=True), key=lambda pair: -pair[0])
         return [
@@ -82,7 +82,7 @@ class Reranker(BaseDocumentCompressor):
         self.close()
 
     def __copy__(self) -> Self:
-        """It takes a hold of its own, on the model that it then names."""
+        """Return a copy that opens its own cross-encoder on first use."""
         copy = super().__copy__()
         copy._loaded = None
         return copy

@@ -1,4 +1,4 @@
-"""The private names in the pickles of release 0.1.0, and where they are now."""
+"""Lets pickles of release 0.1.0 open, by mapping the private names in them to today's."""
 
 import sys
 from pkgutil import resolve_name
@@ -25,6 +25,7 @@ def _find(name: str) -> object:
 
 
 def add_old_modules() -> None:
+    """Register a stand-in for each removed module, which looks names up on demand."""
     for name in _MODULES:
         module = sys.modules[f"{_PACKAGE}.{name}"] = ModuleType(f"{_PACKAGE}.{name}")
         vars(module)["__getattr__"] = _find

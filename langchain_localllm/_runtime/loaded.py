@@ -1,4 +1,4 @@
-"""What an engine hands over once it has loaded a model."""
+"""The records and the protocol that an engine's loader returns."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,27 +21,27 @@ class MemoryPlan:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """All that callers' threads may read of a loaded model."""
+    """The facts about a loaded language model, which any thread may read."""
 
     vocabulary: Vocabulary
     grammars: GrammarCompiler
     context_length: int
     context_advice: str
-    """How to get a longer context, for the message of an overflow."""
+    """How to get a longer context. It completes the message of a `ContextOverflowError`."""
     max_running: int
     chat_templates: Mapping[str, str] | str | None
-    """One, or several by name: `default`, and for some models `tool_use`."""
+    """One template, or several by name: `default`, and for some models `tool_use`."""
     sampling_defaults: Mapping[str, Any]
     memory: MemoryPlan = MemoryPlan()
     vision: Vision | None = None
     vision_advice: str = ""
-    """Without `vision`: how to get it, if this model has any."""
+    """If `vision` is None: how to enable images, for the error that refuses one."""
 
 
 @dataclass(frozen=True)
 class LoadedModel:
     engine: Engine | None
-    """None where only the vocabulary was loaded."""
+    """None if only the vocabulary was loaded."""
     info: ModelInfo
 
 
@@ -49,7 +49,7 @@ Input = TypeVar("Input", contravariant=True)
 
 
 class Embedder(Protocol[Input]):
-    """It takes texts, or as a cross-encoder pairs of them.
+    """An embedding model, which takes texts, or a cross-encoder, which takes pairs of texts.
 
     `options` are the engine's own, for engines that have any.
     """
@@ -60,13 +60,13 @@ class Embedder(Protocol[Input]):
     def count(self, text: Input, options: Mapping[str, Any]) -> int: ...
 
     def embed(self, texts: Sequence[Input], options: Mapping[str, Any]) -> Any:
-        """A row for each text, of which at most `limit` tokens are read."""
+        """Return a row for each text. Only the first `limit` tokens of a text are read."""
 
     def close(self) -> None: ...
 
 
 def cut_before_closing(tokens: list[int], limit: int, closing: int) -> list[int]:
-    """The last `closing` tokens stay, since pooling may read them."""
+    """Truncate to `limit` tokens, but keep the last `closing`, since pooling may read them."""
     if len(tokens) <= limit:
         return tokens
     return tokens[: limit - closing] + tokens[len(tokens) - closing :]

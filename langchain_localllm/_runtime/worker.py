@@ -1,6 +1,4 @@
-"""The one thread that loads, runs and frees a model."""
-
-from __future__ import annotations
+"""The thread that loads, runs and frees a language model."""
 
 import threading
 import time
@@ -25,18 +23,18 @@ THREAD_NAME = "langchain-localllm"
 POLL_SECONDS = 0.1
 """On Windows, Ctrl-C cannot interrupt a wait that has no timeout."""
 
-# It follows a logits processor into the threads and tasks that LangChain starts for it.
-_running_for: ContextVar[Worker | None] = ContextVar("running_for", default=None)
+# Detects a logits processor that calls its own model, even from another thread or task.
+_current_worker: ContextVar["Worker | None"] = ContextVar("current_worker", default=None)
 
 
 class Worker:
-    """Every submitted request gets exactly one final delta, also on abort, failure and close."""
+    """Runs an engine. Each request gets exactly one final delta, even on abort or failure."""
 
     def __init__(self, load: Callable[[], LoadedModel]) -> None:
-        # SimpleQueue.put is safe in finalizers, which is where dropped streams and models end.
+        # SimpleQueue.put is safe in finalizers, which abort dropped streams and stop models.
         self._commands: SimpleQueue[Callable[[Engine], None] | None] = SimpleQueue()
         self._sinks: dict[Request, Sink] = {}
-        self._deadlines: dict[Request, tuple[float, float]] = {}  # With the timeout.
+        self._deadlines: dict[Request, tuple[float, float]] = {}  # (deadline, timeout)
         self._info: Future[ModelInfo] = Future()
         self._submitting = threading.Lock()
         self.is_usable = self._can_generate = True
@@ -75,8 +73,8 @@ class Worker:
         max_queue: int | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Start requests in the same step, unless `max_queue` are already waiting."""
-        if _running_for.get() is self:
+        """Queue requests to start in the same step. Raise if `max_queue` are already waiting."""
+        if _current_worker.get() is self:
             raise ModelInvalidRequestError(
                 "A logits processor or stopping criterion has called its own model, which is "
                 "waiting for it. Call the model from a callback instead."
@@ -105,20 +103,21 @@ class Worker:
         self._commands.put(None)
 
     def join(self) -> None:
+        """Wait until a stopped worker has freed its model."""
         while self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join(POLL_SECONDS)
         if not self._can_generate:  # No engine has closed it.
             self.info.vocabulary.close()
 
     def _run(self, load: Callable[[], LoadedModel]) -> None:
-        _running_for.set(self)
+        _current_worker.set(self)
         engine = self._load(load)
         if engine is None:
             return
         make_error: Callable[[], Exception] = closed_error
         try:
-            while self._obey(engine) and self.is_usable:
-                self._drop_overdue(engine)
+            while self._process_commands(engine) and self.is_usable:
+                self._fail_timed_out(engine)
                 for request, delta in engine.step() if self._sinks else ():
                     self._deliver(request, delta)
         except BaseException as cause:
@@ -137,20 +136,20 @@ class Worker:
         self._info.set_result(model.info)
         return model.engine and Searches(model.engine, model.info.vocabulary)
 
-    def _obey(self, engine: Engine) -> bool:
-        """Run the queued commands, waiting for one if there is no work. False means stop."""
-        has_chores = True
+    def _process_commands(self, engine: Engine) -> bool:
+        """Run the queued commands, and wait for one while idle. Return False to stop the worker."""
+        has_idle_tasks = True
         while not self._sinks or not self._commands.empty():
             try:
-                command = self._commands.get(timeout=POLL_SECONDS if has_chores else None)
+                command = self._commands.get(timeout=POLL_SECONDS if has_idle_tasks else None)
             except Empty:
-                if not (has_chores := engine.do_chore()):
+                if not (has_idle_tasks := engine.do_chore()):
                     return_freed_heap()
                 continue
             if command is None:
                 return False
             command(engine)
-            has_chores = True
+            has_idle_tasks = True
             del command  # An idle worker must not keep its last caller alive.
         return True
 
@@ -178,8 +177,8 @@ class Worker:
                 engine.abort(request)
                 self._deliver(request, Delta(finish="abort"))
 
-    def _drop_overdue(self, engine: Engine) -> None:
-        """Here, since a stream that nobody reads would otherwise keep its slot."""
+    def _fail_timed_out(self, engine: Engine) -> None:
+        """Abort requests past their deadline. An unread stream would otherwise keep its slot."""
         now = time.perf_counter()
         for request in [one for one, (deadline, _) in self._deadlines.items() if deadline < now]:
             engine.abort(request)
@@ -193,6 +192,7 @@ class Worker:
         sink((request, delta))
 
     def _shut_down(self, engine: Engine, make_error: Callable[[], Exception]) -> None:
+        """Give every running and queued request an error, and close the engine."""
         with self._submitting:
             self.is_usable = False
         while not self._commands.empty():

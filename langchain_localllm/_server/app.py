@@ -1,4 +1,4 @@
-"""OpenAI's routes over loaded models. No request holds a thread while it waits."""
+"""The HTTP app with OpenAI's routes. No request holds a thread while it waits."""
 
 import asyncio
 import json
@@ -29,7 +29,7 @@ from .shapes import Completion, Json
 from .text import TextCompletion
 
 _log = logging.getLogger(__name__)
-# Clients retry 429 and those from 500 on.
+# Each error's status and OpenAI code. Clients retry 429, and 500 and above.
 _STATUSES: dict[type[Exception], tuple[int, str | None]] = {
     exceptions.ContextOverflowError: (400, "context_length_exceeded"),
     exceptions.ModelInvalidRequestError: (400, None),
@@ -52,7 +52,7 @@ def create_app(
     async def complete(kind: Callable[..., Completion], model: Any, body: Json) -> Any:
         if model is None:
             raise HTTPException(404, "This server only embeds. Start it with a MODEL.")
-        # It may have to load the model again, or to convert a long history.
+        # In a thread, since it may load the model again or convert a long history.
         completion = await asyncio.to_thread(kind, model, body)
         return completion.achunks() if completion.is_streamed else await completion.aresponse()
 
@@ -130,17 +130,18 @@ async def _events(first: Json, rest: AsyncIterator[Json]) -> AsyncIterator[str]:
 
 
 def _json(body: Json, status: int = 200) -> Response:
-    # In ASCII, since an error may quote a broken character.
+    # Encoded as ASCII, since an error may quote a lone surrogate.
     return Response(json.dumps(body), status, media_type="application/json")
 
 
 def _error(error: Exception) -> tuple[Json, int]:
+    """Return the body and the status that report an error in OpenAI's shape."""
     known = next((found for kind, found in _STATUSES.items() if isinstance(error, kind)), None)
     message = str(error)
     if isinstance(error, HTTPException):
         message, known = error.detail, (error.status_code, None)
     elif isinstance(error, exceptions.ContextOverflowError):
-        # ChatOpenAI goes by these words: the first in a response, the others in a stream.
+        # ChatOpenAI detects an overflow by these two phrases, in a response and in a stream.
         message = f"The prompt is too long, or the reply exceeds the context window. {message}"
     elif known is None:
         _log.error("A request failed", exc_info=error)

@@ -13,13 +13,13 @@ from langchain_localllm._session.encoders import EmbeddingSession
 
 from .shapes import Json
 
-_MOST_TEXTS = 2048
+_MAX_TEXTS = 2048
 
 
 class _Request(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    input: list[str] = Field(min_length=1, max_length=_MOST_TEXTS)
+    input: list[str] = Field(min_length=1, max_length=_MAX_TEXTS)
     model: str | None = None
     user: str | None = None
     encoding_format: Literal["float", "base64"] | None = None
@@ -27,13 +27,13 @@ class _Request(BaseModel):
 
 
 async def create_embeddings(session: EmbeddingSession, body: Json) -> Json:
-    """Each text is embedded as a document, since a request does not say which are queries."""
-    request = _checked(body)
+    """Answer an embeddings request. It does not mark queries, so each text is a document."""
+    request = _parse_request(body)
     embed = partial(session.embed, is_query=False, dimensions=request.dimensions)
     vectors, tokens, size = [], 0, session.settings.batch_size
-    for at in range(0, len(request.input), size):  # A client may leave in between.
+    for at in range(0, len(request.input), size):  # A disconnect stops it between batches.
         rows, count = await run_in_threadpool(embed, request.input[at : at + size])
-        vectors += [_packed(row) if request.encoding_format == "base64" else row for row in rows]
+        vectors += [_to_base64(row) if request.encoding_format == "base64" else row for row in rows]
         tokens += count
     return {
         "object": "list",
@@ -45,7 +45,7 @@ async def create_embeddings(session: EmbeddingSession, body: Json) -> Json:
     }
 
 
-def _checked(body: Json) -> _Request:
+def _parse_request(body: Json) -> _Request:
     texts = body.get("input")
     try:
         return _Request.model_validate(
@@ -59,5 +59,5 @@ def _checked(body: Json) -> _Request:
         ) from None
 
 
-def _packed(vector: list[float]) -> str:
+def _to_base64(vector: list[float]) -> str:
     return base64.b64encode(np.asarray(vector, "<f4").tobytes()).decode()

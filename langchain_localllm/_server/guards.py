@@ -1,4 +1,4 @@
-"""What a request must pass before its body is looked at."""
+"""The checks of a request's host name, API key, content type and size."""
 
 import hmac
 import ipaddress
@@ -23,7 +23,7 @@ class Guards:
     max_body_bytes: int
 
     def check_host(self, request: Request) -> None:
-        """A web page can reach this machine through a name of its own, but not as an address."""
+        """Refuse unknown host names, through which a web page could reach us by DNS rebinding."""
         host = request.headers.get("host", "")
         try:
             host = urlsplit(f"//{host}").hostname or ""
@@ -43,8 +43,9 @@ class Guards:
             raise HTTPException(401, "Send the server's API key as `Authorization: Bearer KEY`.")
 
     async def body_of(self, request: Request) -> Json:
+        """Check a request, and return its JSON body."""
         self.check(request)
-        # Without asking first, a browser lets another site's page post only other types.
+        # A browser needs a CORS preflight before another site's page may post JSON.
         if request.headers.get("content-type", "").split(";")[0].strip().lower() != _JSON:
             raise HTTPException(415, f"Send the header `Content-Type: {_JSON}`.")
         raw = bytearray()  # Starlette's `max_body_size` answers in plain text, with no advice.

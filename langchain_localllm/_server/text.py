@@ -1,4 +1,4 @@
-"""Text completions."""
+"""Text completions in OpenAI's shape."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -53,7 +53,7 @@ class TextCompletion(Completion):
             raise ModelInvalidRequestError(
                 "This model has no tokens to fill a gap. Leave out `suffix`."
             )
-        # An engine's request ends with a token. Where none is wanted, that one is left out.
+        # A request must generate a token, so with max_tokens=0 we generate one and drop it.
         self._writes_nothing = self.options.get("max_tokens") == 0
         if self._writes_nothing:
             self.options["max_tokens"] = 1
@@ -98,7 +98,7 @@ class TextCompletion(Completion):
         return usage_of([self._usages[index] for index in sorted(self._usages)], self._n)
 
     def _choice(self, index: int, piece: Generation) -> Json:
-        """Return a whole generation or a chunk of one. The last chunk has all log-probabilities."""
+        """Return the choice of a generation or a chunk. Only the last chunk has `logprobs`."""
         prompt, text, info = self._prompts[index // self._n], piece.text, piece.generation_info
         if info and self._writes_nothing:
             text, info = str(prompt) if self._echoes else "", _without_reply(info)
@@ -125,6 +125,7 @@ class TextCompletion(Completion):
 
 
 def _without_reply(info: Mapping[str, Any]) -> Json:
+    """Return a generation's info as if it had generated no token."""
     usage = info["usage_metadata"]
     return {
         **info,

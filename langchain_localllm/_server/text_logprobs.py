@@ -35,7 +35,7 @@ def _name(entry: Entry) -> str:
 
 
 def _name_in_bytes(entry: Entry) -> str:
-    """OpenAI's name for a token that is only part of a character."""
+    """Return OpenAI's name for a token that is only part of a character."""
     return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry["bytes"])
 
 
@@ -60,7 +60,7 @@ def _offsets(text: str, entries: Sequence[Entry]) -> list[int]:
 
 
 def _byte_offsets(data: bytes, pieces: Sequence[bytes]) -> Iterator[int]:
-    """Find each piece in turn, although pieces need not spell a text exactly.
+    """Yield each piece's offset in `data`, although pieces need not spell it exactly.
 
     SentencePiece adds spaces, a tokenizer may normalise, and a reply hides control tokens.
     """

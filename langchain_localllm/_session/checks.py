@@ -1,4 +1,4 @@
-"""Refuses an option that the engine lacks, or that another leaves nothing to do."""
+"""Refuses options that the engine lacks, and options that would have no effect."""
 
 from collections.abc import Iterable
 
@@ -41,7 +41,7 @@ def check_engine_has(options: GenerationOptions, engine: EngineSpec) -> None:
 
 
 def check_combinations(options: GenerationOptions, *, has_grammar: bool) -> None:
-    """For a call, since a constructor may tune what only some calls switch on."""
+    """Refuse a call's useless combinations. A constructor may tune what only calls switch on."""
     for switch, tuners in _TUNED_BY.items():
         if getattr(options, switch) is None and (idle := _in_effect(options, tuners)):
             raise ModelInvalidRequestError(
@@ -62,5 +62,6 @@ def check_combinations(options: GenerationOptions, *, has_grammar: bool) -> None
 
 
 def _in_effect(options: GenerationOptions, names: Iterable[str]) -> list[str]:
+    """Return those of `names` that are set to something other than their neutral value."""
     values = {name: getattr(options, name, None) for name in names}
     return [name for name, v in values.items() if v not in (None, [], _DEFAULTS.get(name))]

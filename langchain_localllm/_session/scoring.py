@@ -1,4 +1,4 @@
-"""How likely a model finds each of several whole replies."""
+"""Finds the log-probability of each of several given replies."""
 
 from collections.abc import Sequence
 from contextlib import aclosing, closing
@@ -16,11 +16,11 @@ from .options import ChatOptions, GenerationOptions
 from .requests import build_request
 from .streams import DeltaStream, LeasedModel
 
-_SCORED = GenerationOptions(temperature=0, logprobs=True)
+_SCORING_OPTIONS = GenerationOptions(temperature=0, logprobs=True)
 
 
 class ScoringRun:
-    """A grammar forces each reply, and the prefix cache reads what the prompts share only once."""
+    """Forces each reply with a grammar. The prefix cache computes a shared prompt only once."""
 
     def __init__(
         self,
@@ -36,7 +36,9 @@ class ScoringRun:
             forced = ReplyOptions(answer, variables, reasoning=False)
             chat = formatter.prepare(messages, Toolset.of(()), forced, lease.info)
             self._requests.append(
-                build_request(chat.prompt, _SCORED, lease.info, lora, chat.grammar, chat.stops)
+                build_request(
+                    chat.prompt, _SCORING_OPTIONS, lease.info, lora, chat.grammar, chat.stops
+                )
             )
         self._stream = DeltaStream(lease, self._requests, options.timeout, options.max_queue)
         self._logprobs = [0.0] * len(candidates)
@@ -55,7 +57,7 @@ class ScoringRun:
         return self._logprobs
 
     def usage(self) -> UsageMetadata:
-        """Of the prompts, only the tokens that were computed."""
+        """Return token usage. Cached prompt tokens are not counted."""
         read, scored = self._prefilled, self._scored
         return UsageMetadata(input_tokens=read, output_tokens=scored, total_tokens=read + scored)
 

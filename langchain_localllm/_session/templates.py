@@ -11,7 +11,7 @@ from .streams import LeasedModel
 
 
 def template_text(template: str | Path) -> str:
-    """Jinja text or a style's name as it is, and a file's contents."""
+    """Return Jinja text or a style's name unchanged, or else the contents of the named file."""
     if isinstance(template, str) and (template in STYLES or "{{" in template or "{%" in template):
         return template
     if not Path(template).expanduser().is_file():

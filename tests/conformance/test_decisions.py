@@ -10,7 +10,7 @@ from langchain_core.decisions import Choice, Noul
 from langchain_core.language_models import GenericFakeChatModel
 
 from langchain_localllm import DecisionModel
-from langchain_localllm._langchain.questions import ballot_for
+from langchain_localllm._langchain.questions import scoring_prompt
 from tests.support.models import NATIVE_TOOLS
 
 CAPITAL = "What is the capital of France?"
@@ -26,7 +26,7 @@ def test_probabilities_are_the_models_own_and_the_text_is_read_once(engine):
     }
     with engine.chat(**engine.exact()) as chat, DecisionModel(chat) as decider:
         found = decider.invoke({"state": text, "questions": questions})
-        messages = ballot_for("yes", questions["yes"]).messages(text)
+        messages = scoring_prompt("yes", questions["yes"]).messages(text)
         yes, no = (
             chat.invoke(messages, choices=[reply], logprobs=True).response_metadata["logprobs"]
             for reply in ("Yes", "No")

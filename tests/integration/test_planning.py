@@ -75,7 +75,7 @@ def engines_own(path, plan):
 def test_plan_fits_and_agrees_with_the_engine(hollow, measured, name, gigabytes):
     plan = plan_for(measured(name), on_gpus(gigabytes), Overrides())
     total, moved = engines_own(hollow(name), plan)
-    assert plan.n_gpu_layers == -1 and plan.layout.pool >= plan.layout.n_ctx >= 16384
+    assert plan.n_gpu_layers == -1 and plan.layout.kv_tokens >= plan.layout.n_ctx >= 16384
     assert plan.gpu_bytes + plan.host_weights + plan.host_buffers == pytest.approx(total, rel=0.1)
     inputs = sum(size for n, size in measured(name).tensors.items() if "token_embd" in n)
     on_gpu = total - moved - inputs
@@ -138,7 +138,7 @@ def test_what_else_takes_the_gpus_memory_is_counted(measured, hollow, monkeypatc
     plain = measured("llama-8b")
     draft = loading._size_of_draft(gguf(SMALL), DEFAULTS)
     assert layers(measured("llama-8b", flash_attn=False)) < layers(plain)
-    assert layers(replace(plain, beside=draft)) < layers(plain)
+    assert layers(replace(plain, extra_bytes=draft)) < layers(plain)
     assert layers(measured("llama-8b", type_k="q8_0", type_v="q8_0")) == -1
 
 

@@ -8,7 +8,7 @@ from langchain_core.exceptions import ContextOverflowError, ModelInvalidRequestE
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 
 from langchain_localllm import DecisionModel
-from langchain_localllm._langchain.questions import ballot_for
+from langchain_localllm._langchain.questions import scoring_prompt
 from tests.support.calls import chat_on
 from tests.support.scripted import scripted_chat
 from tests.support.templates import THINKER
@@ -21,7 +21,7 @@ def choice(*labels):
 
 
 def test_order_of_the_options_changes_no_prompt():
-    one, other = (ballot_for("q", choice(*labels)) for labels in ("abc", "cab"))
+    one, other = (scoring_prompt("q", choice(*labels)) for labels in ("abc", "cab"))
     assert (one.text, one.replies) == (other.text, other.replies)
     found = other.answer([math.log(share) for share in (0.1, 0.3, 0.1)])
     assert (found.choice, found.confidence) == ("b", pytest.approx(0.6))
@@ -29,15 +29,15 @@ def test_order_of_the_options_changes_no_prompt():
 
 
 def test_label_that_begins_another_does_not_take_its_probability():
-    short, long = ballot_for("q", choice("refund", "refund_status")).replies
+    short, long = scoring_prompt("q", choice("refund", "refund_status")).replies
     assert not long.startswith(short)
 
 
 def test_score_is_the_expected_level():
-    ballot = ballot_for("q", Score(instructions="How?", criteria=["low", {"a": 1}, "low"]))
-    found = ballot.answer([-900 + math.log(share) for share in (0.2, 0.2, 0.6)])
+    prompt = scoring_prompt("q", Score(instructions="How?", criteria=["low", {"a": 1}, "low"]))
+    found = prompt.answer([-900 + math.log(share) for share in (0.2, 0.2, 0.6)])
     assert found.score == pytest.approx(1.4) and found.legend[1] == {"a": 1}
-    assert len(set(ballot.replies)) == 3
+    assert len(set(prompt.replies)) == 3
 
 
 async def test_state_stays_text_and_reasoning_is_off():
@@ -86,9 +86,9 @@ def test_other_models_are_refused():
 
 
 def test_liking_for_an_option_is_taken_out_but_overturns_no_sure_answer():
-    ballot, likes_b = ballot_for("q", choice("a", "b")), [-30, 0]
-    assert ballot.answer([-2, 0], likes_b).choice == "a"
-    assert ballot.answer([-5, 0], likes_b).choice == "b"
+    prompt, likes_b = scoring_prompt("q", choice("a", "b")), [-30, 0]
+    assert prompt.answer([-2, 0], likes_b).choice == "a"
+    assert prompt.answer([-5, 0], likes_b).choice == "b"
 
 
 def test_prior_is_measured_once_for_each_question():

@@ -11,7 +11,7 @@ from .context import Context
 from .planning import Layout
 
 T = TypeVar("T")
-_FIRST_POOL, _FIRST_SLOTS = 2048, 8
+_FIRST_KV_TOKENS, _FIRST_SLOTS = 2048, 8
 
 
 class GrowingContext:
@@ -28,7 +28,7 @@ class GrowingContext:
         self._create, self._max_layout = create, layout
         # Growing stalls a request, so slots that cost no memory all exist from the start.
         slots = _FIRST_SLOTS if slots_have_state else layout.slots
-        self._layout = layout.within(_FIRST_POOL, slots) if grows else layout
+        self._layout = layout.capped_at(_FIRST_KV_TOKENS, slots) if grows else layout
         self.current = create(self._layout)
         if self._layout != layout and not self.current.is_unified:  # It could not be copied.
             self.current.close()
@@ -38,12 +38,13 @@ class GrowingContext:
     def run(self, slot: int, action: Callable[[Context], T]) -> T:
         """Run `action` on the context, growing it until `slot` exists and the cells suffice."""
         if slot >= self._layout.slots:
-            self._grow(self._max_layout.within(self._layout.pool, 2 * slot))
+            self._grow(self._max_layout.capped_at(self._layout.kv_tokens, 2 * slot))
         while True:
             try:
                 return action(self.current)
             except CacheFullError:
-                self._grow(self._max_layout.within(2 * self._layout.pool, self._layout.slots))
+                tokens = 2 * self._layout.kv_tokens
+                self._grow(self._max_layout.capped_at(tokens, self._layout.slots))
 
     def has_slot(self, slot: int) -> bool:
         return slot < self._layout.slots

@@ -28,13 +28,22 @@ from ..spec import Loader, detach
 from . import footprint, ggml, native, parameters
 from .context import Context
 from .growth import GrowingContext
-from .planning import Footprint, Layout, Memory, Overrides, Plan, is_roomy, plan_for, shortfall
+from .planning import (
+    Footprint,
+    Layout,
+    Memory,
+    Overrides,
+    Plan,
+    has_room_to_grow,
+    missing_host_bytes,
+    plan_for,
+)
 from .runner import LlamaRunner
 from .spec import GgufOptions, LlamaCppOptions
 from .vocabulary import LlamaVocabulary
 
 _CMAKE_FLAGS = {"NVIDIA": "-DGGML_CUDA=on", "AMD": "-DGGML_HIP=on", "Apple": "-DGGML_METAL=on"}
-# An allowance: the engine tells the true size only once the projector is loaded.
+# An estimate: the engine tells the true size only once the projector is loaded.
 _PROJECTOR_COMPUTE = 256 << 20
 _SAMPLING_KEYS = {
     "temp": "temperature",
@@ -78,10 +87,10 @@ def _projector(options: LlamaCppOptions, model: Path) -> ProjectorFile | None:
 
 
 def as_asked(options: GgufOptions, load: Callable[[], T]) -> Callable[[], T]:
-    """`load` with llama.cpp's log on stderr, if the user wants that."""
+    """Return `load`, wrapped to show llama.cpp's log on stderr if the user set `verbose`."""
     if options.n_gpu_layers != 0:
         warn_once_of_unused_gpu()
-    # LangChain's global `verbose` is not a wish for the engine's log.
+    # LangChain's global `verbose` does not turn on the engine's log.
     is_verbose = "verbose" in options.model_fields_set and vars(options)["verbose"]
     return native.log_on_stderr()(load) if is_verbose else load
 
@@ -111,15 +120,17 @@ def _load(
         vocabulary = LlamaVocabulary(native.Weights(path, {"vocab_only": True}))
         layout, memory = Layout(options.n_ctx or trained, 0, 1, 0), MemoryPlan(details="no weights")
     else:
-        beside = _size_of_draft(draft, options) if draft else lambda _: 0
-        runner, vocabulary, plan = _start(path, options, metadata, beside, projector)
+        extra_bytes = _size_of_draft(draft, options) if draft else lambda _: 0
+        runner, vocabulary, plan = _create_runner(path, options, metadata, extra_bytes, projector)
         layout, memory, vision = plan.layout, _memory_plan(plan), runner.vision
         try:
             if draft and not runner.config.max_speculating:
                 raise ValueError("This model cannot take back a draft. Leave `draft_model` unset.")
             drafts = _draft_runner(draft, options, layout, vocabulary) if draft else None
             disk = open_disk(
-                _identity(path, projector, options, _has_long_rope(metadata) and layout.pool)
+                _disk_cache_identity(
+                    path, projector, options, _has_long_rope(metadata) and layout.kv_tokens
+                )
             )
             engine = Scheduler(runner, vocabulary, drafts, disk)
         except BaseException:
@@ -140,10 +151,10 @@ def _load(
     return LoadedModel(engine, info)
 
 
-def _identity(
+def _disk_cache_identity(
     path: Path, projector: ProjectorFile | None, options: LlamaCppOptions, rope_context: int
 ) -> str:
-    """llama.cpp would take the state of any model of the same shape."""
+    """Return all that a saved KV cache depends on. llama.cpp itself checks only the shape."""
     files = [version_of(path.with_name(name)) for name in parts_of(path.name)]
     kv = options.type_k, options.type_v, options.flash_attn, sorted(options.model_kwargs.items())
     return repr([files, projector and projector.version, kv, rope_context, native.RELEASE])
@@ -151,12 +162,13 @@ def _identity(
 
 def _memory_plan(plan: Plan) -> MemoryPlan:
     experts = f", less the experts of the first {plan.n_cpu_moe}" if plan.n_cpu_moe else ""
-    layers, tokens = sum(plan.layers_by_gpu), plan.layout.pool
+    layers, tokens = sum(plan.layers_by_gpu), plan.layout.kv_tokens
     details = f"{layers} layers on the GPU{experts}; a KV cache for {tokens:,} tokens"
     return MemoryPlan(plan.host_weights + plan.host_buffers, plan.gpu_bytes, details)
 
 
 def _free_memory(options: LlamaCppOptions) -> Memory:
+    """Return the free memory of the host and of the GPUs that these options use."""
     gpus, integrated = ggml.free_gpu_memory()
     given = options.model_kwargs
     if options.n_gpu_layers == 0:
@@ -166,23 +178,23 @@ def _free_memory(options: LlamaCppOptions) -> Memory:
     elif gpus and (shares := given.get("tensor_split")):
         pairs = zip(gpus, shares, strict=False)
         gpus = (int(min(free * sum(shares) / share for free, share in pairs if share)),)
-    elif gpus and given.get("split_mode", 1) != 1:  # Each layer is split.
+    elif gpus and given.get("split_mode", 1) != 1:  # Rows are split, so the GPUs act as one.
         gpus = (sum(gpus),)
     is_unified = bool(gpus) and (integrated or hardware.is_apple_silicon())
     return Memory(hardware.free_memory(), gpus, is_unified)
 
 
-def _start(
+def _create_runner(
     path: Path,
     options: LlamaCppOptions,
     metadata: Mapping[str, Any],
-    beside: Callable[[Layout], int] = lambda _: 0,
+    extra_bytes: Callable[[Layout], int] = lambda _: 0,
     projector: ProjectorFile | None = None,
 ) -> tuple[LlamaRunner, LlamaVocabulary, Plan]:
     memory = _free_memory(options)
     measured = footprint.measure(path, metadata, options, on_gpu=bool(memory.gpus))
-    sight = projector.size + _PROJECTOR_COMPUTE if projector else 0
-    measured = replace(measured, beside=lambda layout: beside(layout) + sight)
+    projector_bytes = projector.size + _PROJECTOR_COMPUTE if projector else 0
+    measured = replace(measured, extra_bytes=lambda layout: extra_bytes(layout) + projector_bytes)
     weights, plan = _load_weights(path, options, measured, memory)
     on_gpu, layout = bool(plan.gpu_bytes), plan.layout
     slots_have_state = weights.is_recurrent or bool(weights.window)
@@ -190,7 +202,7 @@ def _start(
         lambda now: Context(weights, parameters.for_context(options, now, on_gpu=on_gpu)),
         layout,
         # Growing holds the cache twice for a moment.
-        grows=not on_gpu and is_roomy(plan, memory) and not _has_long_rope(metadata),
+        grows=not on_gpu and has_room_to_grow(plan, memory) and not _has_long_rope(metadata),
         slots_have_state=slots_have_state,
     )
     prefill_tokens, budget = (
@@ -204,7 +216,7 @@ def _start(
         slots=layout.slots,
         prefill_tokens=prefill_tokens,
         mixed_prefill_tokens=min(prefill_tokens, 512 if on_gpu else 64),
-        prefix_cache_bytes=sys.maxsize if budget is None else budget,  # The pool bounds it.
+        prefix_cache_bytes=sys.maxsize if budget is None else budget,  # The KV cache bounds it.
         longest_pause=LONGEST_PAUSE,
         max_speculating=drafting if rollback or not weights.is_recurrent else 0,
         longest_rollback=rollback,
@@ -225,11 +237,11 @@ def _start(
 
 
 def _has_long_rope(metadata: Mapping[str, Any]) -> bool:
-    """llama.cpp then chooses the RoPE factors by the size of the context."""
+    """Whether the model uses LongRoPE, whose factors llama.cpp picks by the context's size."""
     return "rope_factors_long.weight" in metadata[ggml.TENSORS]
 
 
-def _as_draft(options: LlamaCppOptions, n_ctx: int | None = None) -> LlamaCppOptions:
+def _draft_options(options: LlamaCppOptions, n_ctx: int | None = None) -> LlamaCppOptions:
     unset = dict.fromkeys(("draft_model", "n_cpu_moe", "override_tensor"))
     alone: dict[str, Any] = {
         "n_ctx": n_ctx,
@@ -242,8 +254,11 @@ def _as_draft(options: LlamaCppOptions, n_ctx: int | None = None) -> LlamaCppOpt
 
 
 def _size_of_draft(path: Path, options: LlamaCppOptions) -> Callable[[Layout], int]:
+    """Return a function from the main model's layout to the draft model's bytes."""
     on_gpu = bool(_free_memory(options).gpus)
-    draft = footprint.measure(path, native.read_metadata(path), _as_draft(options), on_gpu=on_gpu)
+    draft = footprint.measure(
+        path, native.read_metadata(path), _draft_options(options), on_gpu=on_gpu
+    )
 
     def size(layout: Layout) -> int:
         buffers = draft.buffers(Layout(layout.n_ctx, layout.n_ctx, 1, 3))
@@ -255,8 +270,10 @@ def _size_of_draft(path: Path, options: LlamaCppOptions) -> Callable[[Layout], i
 def _draft_runner(
     path: Path, options: LlamaCppOptions, layout: Layout, vocabulary: LlamaVocabulary
 ) -> LlamaRunner:
-    runner, other, _ = _start(path, _as_draft(options, layout.n_ctx), native.read_metadata(path))
-    # Sizes of one family differ in the unused ids at the end.
+    runner, other, _ = _create_runner(
+        path, _draft_options(options, layout.n_ctx), native.read_metadata(path)
+    )
+    # Models of one family differ in the unused ids at the end of the vocabulary.
     used = max(other.end_ids | vocabulary.end_ids | {len(vocabulary.pieces) * 9 // 10})
     is_recurrent = runner.config.longest_rollback or not runner.config.max_speculating
     if other.pieces[: used + 1] != vocabulary.pieces[: used + 1] or is_recurrent:
@@ -285,7 +302,7 @@ def _overrides(options: LlamaCppOptions) -> Overrides:
 def _load_weights(
     path: Path, options: LlamaCppOptions, measured: Footprint, memory: Memory
 ) -> tuple[native.Weights, Plan]:
-    """Weights that are already loaded serve again, whatever the context options."""
+    """Plan the memory, and load the weights unless another context already has them."""
     overrides, own = _overrides(options), repr(sorted(parameters.users_own(options).items()))
     key = (path, path.stat().st_mtime_ns, options.n_gpu_layers, options.n_cpu_moe, own)
     if weights := POOL.resources.get(key):
@@ -293,8 +310,8 @@ def _load_weights(
         overrides = replace(overrides, n_gpu_layers=first.n_gpu_layers, n_cpu_moe=first.n_cpu_moe)
         measured = replace(measured, tensors={})
     plan = plan_for(measured, memory, overrides)
-    # The system would kill the process, where it does not refuse the memory outright.
-    if missing := shortfall(plan, memory, is_mapped=bool(options.use_mmap)):
+    # Refuse early: the system may kill the process rather than fail the allocation.
+    if missing := missing_host_bytes(plan, memory, is_mapped=bool(options.use_mmap)):
         raise ModelInvalidRequestError(
             f"{path.name} with a context of {plan.layout.n_ctx} tokens needs {missing / 1e9:.1f} "
             "GB more memory than is free. Lower `n_ctx`, choose a smaller quantisation, or pass "
@@ -302,7 +319,7 @@ def _load_weights(
         )
     if weights is None:
         fields = parameters.for_model(options, plan)
-        if shortfall(plan, memory):
+        if missing_host_bytes(plan, memory):
             fields["use_extra_bufts"] = False  # Repacking would copy them into memory.
         weights = POOL.resources[key] = _SharedWeights(path, fields, options.progress)
         weights.plan = plan

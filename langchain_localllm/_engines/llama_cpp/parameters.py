@@ -6,7 +6,7 @@ from langchain_localllm._runtime.scheduling.runner import LONGEST_DRAFT
 
 from .. import hardware
 from . import ggml, native
-from .planning import Layout, Plan, experts_of
+from .planning import Layout, Plan, expert_patterns
 from .spec import LlamaCppOptions
 
 # Fields that `model_kwargs` may not set: the plan or an option does, or batching depends on them.
@@ -31,7 +31,7 @@ def users_own(options: LlamaCppOptions) -> dict[str, Any]:
 
 
 def for_model(options: LlamaCppOptions, plan: Plan) -> dict[str, Any]:
-    places = [*options._tensor_places, *((p, "CPU") for p in experts_of(plan.n_cpu_moe))]
+    places = [*options._tensor_places, *((p, "CPU") for p in expert_patterns(plan.n_cpu_moe))]
     planned = {"n_gpu_layers": plan.n_gpu_layers, "tensor_buft_overrides": places or None}
     # Without our split, llama.cpp spreads layers over GPUs as if all had the same size.
     split = {"tensor_split": plan.layers_by_gpu} if len(plan.layers_by_gpu) > 1 else {}
@@ -62,7 +62,7 @@ def for_context(options: LlamaCppOptions, layout: Layout, *, on_gpu: bool) -> di
     n_batch = max(prefill_tokens(options, on_gpu=on_gpu) + rows, _IMAGE_TOKENS)
     return {
         # llama.cpp would reduce `n_batch` to a smaller `n_ctx`.
-        "n_ctx": max(layout.pool, 2 * layout.slots, n_batch),
+        "n_ctx": max(layout.kv_tokens, 2 * layout.slots, n_batch),
         "n_seq_max": layout.slots,
         "n_rs_seq": layout.rollback,
         "n_batch": n_batch,

@@ -1,4 +1,4 @@
-"""Fits the context, the slots and the weights' places to free memory, from the engine's figures."""
+"""Chooses the context length, the slots and the weights' placement that fit free memory."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ _GOOD_CONTEXT = 16384
 _SHORTEST_CONTEXT = 2048
 # For the driver, and for scratch memory that the engine does not report.
 _GPU_MARGIN = 512 * MIB
-_SPARE_POOL_BYTES = 512 * MIB
+_PREFIX_CACHE_BYTES = 512 * MIB
 _MAX_SLOTS = 256  # llama.cpp's own limit
-# Each token that a recurrent state can take back costs one more copy of that state.
+# Each draft token that a recurrent state can roll back costs one more copy of that state.
 _ROLLBACK = 4
 _EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 
@@ -24,44 +24,48 @@ _EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 class Layout:
     n_ctx: int
     """The tokens that one request may use."""
-    pool: int
-    """The tokens that all sequences share."""
+    kv_tokens: int
+    """The size of the KV cache, which all sequences share."""
     max_running: int
     slots: int
     rollback: int = 0
 
-    def within(self, pool: int, slots: int) -> Layout:
-        return replace(self, pool=min(self.pool, pool), slots=min(self.slots, slots))
+    def capped_at(self, kv_tokens: int, slots: int) -> Layout:
+        return replace(self, kv_tokens=min(self.kv_tokens, kv_tokens), slots=min(self.slots, slots))
 
 
 @dataclass(frozen=True)
 class Buffers:
-    """What a context takes."""
+    """The bytes that a context allocates."""
 
     caches: Sequence[int]
-    """For each layer."""
+    """The KV cache or the recurrent state of each layer."""
     compute: int
 
 
 @dataclass(frozen=True)
 class Footprint:
+    """A model's sizes in bytes, as the engine reports them."""
+
     layers: int
     trained_context: int
     tensors: Mapping[str, int]
     buffers: Callable[[Layout], Buffers]
-    beside: Callable[[Layout], int] = lambda _: 0
-    """What a draft model and a projector take."""
+    extra_bytes: Callable[[Layout], int] = lambda _: 0
+    """The bytes of a draft model and a projector."""
     is_recurrent: bool = False
 
     @property
     def token_bytes(self) -> int:
-        """Of the layers that attend to everything."""
+        """The KV cache's bytes for one token, in the layers that have no sliding window."""
         short, long = (self.buffers(Layout(n, n, 1, 1)) for n in (_GOOD_CONTEXT, LONGEST_CONTEXT))
         return (sum(long.caches) - sum(short.caches)) // (LONGEST_CONTEXT - _GOOD_CONTEXT)
 
 
 @dataclass(frozen=True)
 class Memory:
+    """The free bytes on the host and on each GPU."""
+
     host: int
     gpus: Sequence[int] = ()
     unified: bool = False
@@ -93,30 +97,30 @@ class Plan:
     host_weights: int
     host_buffers: int
     gpu_overflow: int
-    """Above 0 only where the user has fixed more on the GPU than it holds."""
+    """The bytes that do not fit on the GPUs. Above 0 only if the user has fixed the placement."""
 
 
-def experts_of(layers: int) -> list[str]:
-    """Patterns for the experts of the first layers."""
+def expert_patterns(layers: int) -> list[str]:
+    """Return regular expressions for the expert tensors of the first `layers` layers."""
     return [rf"blk\.{layer}{_EXPERTS}" for layer in range(layers)]
 
 
 def plan_for(footprint: Footprint, memory: Memory, overrides: Overrides) -> Plan:
-    """Prefer, in this order: a context of 16k tokens, full offload, more slots, more context."""
+    """Return the best plan. It prefers, in order: 16k tokens, full offload, slots, more context."""
     return _Planner(footprint, memory, overrides).plan()
 
 
-def shortfall(plan: Plan, memory: Memory, *, is_mapped: bool = False) -> int:
-    """The bytes of host memory that are missing. Mapped weights can stay on disk until needed."""
+def missing_host_bytes(plan: Plan, memory: Memory, *, is_mapped: bool = False) -> int:
+    """Return how much host memory a plan lacks. Mapped weights can stay on disk until needed."""
     needed = plan.host_buffers + (0 if is_mapped else plan.host_weights)
     if memory.unified:
         return max(0, needed + plan.gpu_bytes - max([memory.host, *memory.gpus]))
     return max(0, needed - memory.host)
 
 
-def is_roomy(plan: Plan, memory: Memory) -> bool:
-    """Whether the host has the buffers' memory twice over, since it is also the program's."""
-    return not shortfall(replace(plan, host_buffers=2 * plan.host_buffers), memory)
+def has_room_to_grow(plan: Plan, memory: Memory) -> bool:
+    """Whether the buffers fit twice in host memory, which the program needs too."""
+    return not missing_host_bytes(replace(plan, host_buffers=2 * plan.host_buffers), memory)
 
 
 class _Planner:
@@ -135,20 +139,20 @@ class _Planner:
     def plan(self) -> Plan:
         overrides, trained = self._overrides, self._footprint.trained_context
         n_ctx = overrides.n_ctx or min(trained, _GOOD_CONTEXT)
-        plan = self._smallest(n_ctx)
+        plan = self._base_plan(n_ctx)
         while not (self._fits(plan) or overrides.n_ctx) and n_ctx > _SHORTEST_CONTEXT:
-            plan = self._smallest(n_ctx := max(_SHORTEST_CONTEXT, n_ctx // 2))
+            plan = self._base_plan(n_ctx := max(_SHORTEST_CONTEXT, n_ctx // 2))
         longest = overrides.n_ctx or min(trained, LONGEST_CONTEXT)
         best = self._with_extras(self._layout(longest, 32))[-1]
-        if (whole := self._if_free(plan, best)) is not plan:
+        if (whole := self._upgrade(plan, best)) is not plan:
             return whole
         for running in (4, 8, 16):
             if running > plan.layout.max_running:
-                plan = self._if_free(plan, self._layout(n_ctx, running))
-        plan = self._if_free(plan, self._layout(longest, plan.layout.max_running))
-        plan = self._if_free(plan, self._layout(plan.layout.n_ctx, 32))
+                plan = self._upgrade(plan, self._layout(n_ctx, running))
+        plan = self._upgrade(plan, self._layout(longest, plan.layout.max_running))
+        plan = self._upgrade(plan, self._layout(plan.layout.n_ctx, 32))
         for layout in self._with_extras(plan.layout):
-            plan = self._if_free(plan, layout)
+            plan = self._upgrade(plan, layout)
         return plan
 
     def _layout(self, n_ctx: int, running: int) -> Layout:
@@ -160,37 +164,43 @@ class _Planner:
         return Layout(n_ctx, n_ctx + min(kept, slots * n_ctx), running, slots, rollback)
 
     def _with_extras(self, layout: Layout) -> list[Layout]:
-        """Cells for the prefix cache, and then drafts on a recurrent model."""
+        """Return the layout with room for a prefix cache, and also with rollback for drafts."""
         if self._overrides.prefix_cache_bytes is None and self._token_bytes:
-            spare = min(_SPARE_POOL_BYTES // self._token_bytes, _GOOD_CONTEXT)
-            layout = replace(layout, pool=layout.pool + spare)
+            spare = min(_PREFIX_CACHE_BYTES // self._token_bytes, _GOOD_CONTEXT)
+            layout = replace(layout, kv_tokens=layout.kv_tokens + spare)
         return [layout, replace(layout, rollback=_ROLLBACK * self._footprint.is_recurrent)]
 
-    def _smallest(self, n_ctx: int) -> Plan:
+    def _base_plan(self, n_ctx: int) -> Plan:
+        """Return the plan to upgrade from: 16 running requests if slots are cheap, else 2."""
         few, many = (self._layout(n_ctx, running) for running in (2, 16))
         small, large = (sum(self._footprint.buffers(layout).caches) for layout in (few, many))
-        # Slots are free, unless each has a window or a recurrent state of its own.
+        # A slot costs nothing, unless it has a sliding window or a recurrent state of its own.
         return self._place(many if large - small <= 256 * MIB else few)
 
     def _fits(self, plan: Plan) -> bool:
-        return not (plan.gpu_overflow or shortfall(plan, self._memory))
+        return not (plan.gpu_overflow or missing_host_bytes(plan, self._memory))
 
-    def _if_free(self, plan: Plan, layout: Layout) -> Plan:
-        """The larger layout, if it pushes no weights off the GPU."""
+    def _upgrade(self, plan: Plan, layout: Layout) -> Plan:
+        """Return the plan for a larger layout if it fits and moves no weights, or else `plan`."""
         larger = self._place(layout)
         stays = (larger.n_gpu_layers, larger.n_cpu_moe) == (plan.n_gpu_layers, plan.n_cpu_moe)
-        return larger if stays and self._fits(larger) and is_roomy(larger, self._memory) else plan
+        return (
+            larger
+            if stays and self._fits(larger) and has_room_to_grow(larger, self._memory)
+            else plan
+        )
 
     def _place(self, layout: Layout) -> Plan:
-        buffers, beside = self._footprint.buffers(layout), self._footprint.beside(layout)
+        """Return the plan that puts the most on the GPUs without overflowing them."""
+        buffers, extra_bytes = self._footprint.buffers(layout), self._footprint.extra_bytes(layout)
         for layers, n_cpu_moe in self._placements():
-            plan = self._count(layout, buffers, beside, layers, n_cpu_moe)
+            plan = self._measure(layout, buffers, extra_bytes, layers, n_cpu_moe)
             if not plan.gpu_overflow:
                 break
         return plan
 
     def _placements(self) -> Iterator[tuple[int, int]]:
-        """Best first. Experts leave before layers do, since a token reads only a few of them."""
+        """Yield (n_gpu_layers, n_cpu_moe), best first. Experts move first: a token reads few."""
         layers, moe = self._overrides.n_gpu_layers, self._overrides.n_cpu_moe
         if not self._gpus:
             yield layers or 0, moe or 0
@@ -201,8 +211,8 @@ class _Planner:
         if layers is None:
             yield from ((count, moved) for count in reversed(range(len(self._dense))))
 
-    def _count(
-        self, layout: Layout, buffers: Buffers, beside: int, layers: int, n_cpu_moe: int
+    def _measure(
+        self, layout: Layout, buffers: Buffers, extra_bytes: int, layers: int, n_cpu_moe: int
     ) -> Plan:
         first = 0 if layers < 0 else max(0, len(self._dense) - layers)
         first = first if self._gpus else len(self._dense)
@@ -215,11 +225,13 @@ class _Planner:
         ]
         sizes = [weight + cache for weight, cache in zip(weights, caches, strict=True)]
         compute = buffers.compute
-        if sizes and (first or n_cpu_moe):  # To read a prompt, the host's weights visit the GPU.
+        if sizes and (first or n_cpu_moe):  # A prefill copies host weights to the GPU.
             compute += max(map(sum, zip(self._dense[:-1], self._experts, strict=False)))
-        rooms = [free - _GPU_MARGIN - compute - beside // len(self._gpus) for free in self._gpus]
+        rooms = [
+            free - _GPU_MARGIN - compute - extra_bytes // len(self._gpus) for free in self._gpus
+        ]
         counts, overflow = _spread(sizes, rooms)
-        shared = compute * max(1, sum(map(bool, counts))) + beside
+        shared = compute * max(1, sum(map(bool, counts))) + extra_bytes
         return Plan(
             layout,
             layers,
@@ -233,7 +245,7 @@ class _Planner:
 
 
 def _spread(sizes: Sequence[int], rooms: Sequence[int]) -> tuple[list[int], int]:
-    """Each GPU takes a run of layers. Return how many, and the bytes that none has room for."""
+    """Give each GPU consecutive layers. Return their counts, and the bytes that fit nowhere."""
     left, counts = list(sizes), [0] * len(rooms)
     for gpu, room in reversed(list(enumerate(rooms))):
         while left and left[-1] <= room:

@@ -34,16 +34,16 @@ from .weights import Weights
 
 _logger = logging.getLogger("langchain_localllm.transformers")
 
-_AT_ITS_LIMIT = "choose a model with a longer context, since `n_ctx` is at this one's limit"
-_OF_A_CONTEXT = (
+_ADVICE_AT_LIMIT = "choose a model with a longer context, since `n_ctx` is at this one's limit"
+_CONTEXT_OPTIONS = (
     "n_ctx",
     "max_batch_size",
     "prefix_cache_bytes",
     "prefix_cache_dir",
     "prefix_cache_disk_bytes",
 )
-_UNSTATED_CONTEXT = 32768
-_MOST_IDLE_BYTES = 2 << 30
+_DEFAULT_CONTEXT = 32768
+_MAX_PREFIX_CACHE_BYTES = 2 << 30
 
 
 _Opener = Callable[[], tuple[Any, ...]]
@@ -52,13 +52,13 @@ _HUB_KWARGS = ("cache_dir", "local_files_only", "subfolder")
 
 
 def loader(options: TransformersOptions) -> Loader[LoadedModel]:
-    key, opener = _users_model(options) if options._is_preloaded else _checkpoint(options)
-    context = [getattr(options, name) for name in _OF_A_CONTEXT]
+    key, opener = _preloaded_model(options) if options._is_preloaded else _checkpoint(options)
+    context = [getattr(options, name) for name in _CONTEXT_OPTIONS]
     own, _ = detach(options, TransformersOptions)
     return Loader((key, *context), partial(_load, key, opener, own._disk_cache(), own))
 
 
-def _users_model(options: TransformersOptions) -> tuple[Hashable, _Opener]:
+def _preloaded_model(options: TransformersOptions) -> tuple[Hashable, _Opener]:
     for name in ("dtype", "device_map", "revision", "model_kwargs"):
         if getattr(options, name) not in (None, {}):
             raise ValueError(f"The model is already loaded, so `{name}` cannot apply to it.")
@@ -110,12 +110,12 @@ def _load(
     ):
         raise ValueError(f"The cache of {name} cannot be saved. Leave `prefix_cache_dir` unset.")
     runner = _runner(options, weights)
-    n_ctx = options.n_ctx or trained or _UNSTATED_CONTEXT
+    n_ctx = options.n_ctx or trained or _DEFAULT_CONTEXT
     info = ModelInfo(
         vocabulary=weights.vocabulary,
         grammars=GrammarCompiler(weights.vocabulary),
         context_length=n_ctx,
-        context_advice="raise `n_ctx`" if n_ctx != trained else _AT_ITS_LIMIT,
+        context_advice="raise `n_ctx`" if n_ctx != trained else _ADVICE_AT_LIMIT,
         max_running=runner.config.max_running,
         chat_templates=weights.tokenizer.chat_template
         or getattr(weights.vision, "chat_template", None),
@@ -124,8 +124,8 @@ def _load(
         vision=weights.vision,
         vision_advice=weights.vision_advice,
     )
-    shaping = weights.version, weights.model.dtype, sorted(options.model_kwargs.items())
-    disk = open_disk(repr([shaping, transformers.__version__]))
+    cache_inputs = weights.version, weights.model.dtype, sorted(options.model_kwargs.items())
+    disk = open_disk(repr([cache_inputs, transformers.__version__]))
     engine = Scheduler(runner, weights.vocabulary, disk=disk)
     return LoadedModel(engine, info)
 
@@ -146,16 +146,16 @@ def _runner(options: TransformersOptions, weights: Weights) -> Runner:
     free = placement.free_memory({parameter.device for parameter in weights.model.parameters()})
     running, budget = options.max_batch_size or 32, options.prefix_cache_bytes
     on_gpu, rewinds = weights.device.type != "cpu", caches.always_rewinds(weights.new_cache())
-    takes_back = caches.is_only_attention(weights.new_cache())
+    can_drop_drafts = caches.is_only_attention(weights.new_cache())
     config = SchedulerConfig(
         max_running=running,
         slots=running + 32,
         prefill_tokens=2048 if on_gpu else 160,
         mixed_prefill_tokens=512 if on_gpu else 128,
-        prefix_cache_bytes=min(free // 8, _MOST_IDLE_BYTES) if budget is None else budget,
+        prefix_cache_bytes=min(free // 8, _MAX_PREFIX_CACHE_BYTES) if budget is None else budget,
         longest_pause=LONGEST_PAUSE,
-        max_speculating=int(takes_back),
-        longest_rollback=sys.maxsize if takes_back and not rewinds else 0,
+        max_speculating=int(can_drop_drafts),
+        longest_rollback=sys.maxsize if can_drop_drafts and not rewinds else 0,
         draft_barrier=weights.traits.rope_switch,
         needs_snapshots=not rewinds,
         mixes_lengths=False,
@@ -169,7 +169,7 @@ def _runner(options: TransformersOptions, weights: Weights) -> Runner:
 
 
 def _divert_our_records(record: logging.LogRecord) -> bool:
-    """Keep what transformers logs on our threads out of stderr, and leave the program's alone."""
+    """A log filter that sends what transformers logs on our threads to our debug log."""
     # The program may have given one handler to transformers' logger and to ours.
     if threading.current_thread().name != THREAD_NAME or not record.name.startswith("transformers"):
         return True
@@ -179,6 +179,7 @@ def _divert_our_records(record: logging.LogRecord) -> bool:
 
 @contextmanager
 def quiet(shown: bool | None) -> Iterator[None]:
+    """Divert transformers' log, and hide this thread's progress bars unless they are wanted."""
     loader = threading.current_thread()
 
     def hide_our_bars(factory: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -68,7 +68,7 @@ class Weights:
         return caches.new(self.model.config)
 
     def used_cache(self) -> Any:
-        """One that has held tokens, and so has all of its tensors."""
+        """Return a cache that has held tokens, and so has all of its tensors allocated."""
         return deepcopy(self._used_cache)
 
     def load_lora(self, lora: Lora) -> None:
@@ -79,7 +79,9 @@ class Weights:
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "Already found a `peft_config`")
-                    report = self.model.load_adapter(adapter_name=name, **self._adapter(lora))
+                    report = self.model.load_adapter(
+                        adapter_name=name, **self._adapter_arguments(lora)
+                    )
                 if unused := sorted(report.unexpected_keys):
                     raise ValueError(f"the model has no place for {unused[0]}")
             except Exception as error:
@@ -91,22 +93,23 @@ class Weights:
                 ) from error
             self._adapter_names[lora] = name
 
-    def _adapter(self, lora: Lora) -> dict[str, Any]:
-        """One that was trained on the text model alone lacks the vision wrapper's prefix."""
+    def _adapter_arguments(self, lora: Lora) -> dict[str, Any]:
+        """Return `load_adapter`'s arguments. A text-only LoRA gets the vision wrapper's prefix."""
         import peft
 
         is_wrapper = hasattr(self.model.base_model, "language_model")
         tensors = peft.load_peft_weights(lora.path, device="cpu") if is_wrapper else {}
         if not any(name.startswith("base_model.model.model.layers.") for name in tensors):
             return {"peft_model_id": lora.path}
-        inside = partial(re.sub, r"^base_model\.model\.model\.", "model.language_model.")
+        with_prefix = partial(re.sub, r"^base_model\.model\.model\.", "model.language_model.")
         return {
             "peft_config": peft.PeftConfig.from_pretrained(lora.path),
-            "adapter_state_dict": {inside(name): tensor for name, tensor in tensors.items()},
+            "adapter_state_dict": {with_prefix(name): tensor for name, tensor in tensors.items()},
         }
 
     @contextmanager
     def running(self, lora: Lora | None) -> Iterator[None]:
+        """Lock the model for one pass, with `lora` and the model's own adapters active."""
         with self._running:
             wanted = (
                 [*self._own_adapters, self._adapter_names[lora]] if lora else self._own_adapters
@@ -129,23 +132,23 @@ class Weights:
         cache: Any,
         rows: int = 1,
         lora: Lora | None = None,
-        is_long: bool = False,
-        of_image: Mapping[str, Any] | None = None,
+        uses_long_rope: bool = False,
+        image_inputs: Mapping[str, Any] | None = None,
     ) -> torch.Tensor:
-        """The float32 logits after the last `rows` tokens of each sequence."""
+        """Return the float32 logits after the last `rows` tokens of each sequence."""
         optional = {"position_ids": positions, "attention_mask": mask, "logits_to_keep": rows}
         inputs = {name: value for name, value in optional.items() if name in self._accepted}
-        for name, value in (of_image or {}).items():
+        for name, value in (image_inputs or {}).items():
             is_float = torch.is_tensor(value) and value.is_floating_point()
             kind = {"dtype": self.model.dtype} if is_float else {}
             inputs[name] = value.to(self.device, **kind) if torch.is_tensor(value) else value
-        rope = long_rope(self.model, self.traits.rope_switch) if is_long else nullcontext()
+        rope = long_rope(self.model, self.traits.rope_switch) if uses_long_rope else nullcontext()
         with self.running(lora), rope, torch.no_grad():
             output = self.model(ids, use_cache=True, **{self._cache_keyword: cache}, **inputs)
         return output.logits[:, -rows:].float()
 
     def _can_step(self) -> bool:
-        """Models with their own code may take a cache of their own kind, or none."""
+        """Whether a forward pass works with our cache. Remote code may need its own, or none."""
         if self.has_encoder or not self._cache_keyword:
             return False
         ids = torch.arange(2, device=self.device)[None]
@@ -157,13 +160,14 @@ class Weights:
         return caches.size_of(cache) > 0
 
     def _can_stack(self) -> bool:
+        """Whether sequences can share a left-padded batch."""
         cache = self.new_cache()
         # A model that takes no positions counts them from the length of its cache.
-        minds_padding = caches.has_attention(cache) and "position_ids" not in self._accepted
-        return self.traits.stacks and caches.can_stack(cache) and not minds_padding
+        is_shifted_by_padding = caches.has_attention(cache) and "position_ids" not in self._accepted
+        return self.traits.stacks and caches.can_stack(cache) and not is_shifted_by_padding
 
     def _resumes_in_chunks(self) -> bool:
-        """Mamba's code forgets its recurrent state when it is given several tokens at once."""
+        """Whether a pass of several tokens reads the recurrent state. Mamba's code ignores it."""
         cache = self.new_cache()
         if not any(cache.is_linear):
             return True

@@ -42,14 +42,14 @@ _DEFAULTS = {
     "tokenizer_mode": "hf",
     "structured_outputs_config": {"backend": "guidance"},
 }
-# What a named option decides, and what would take away text, grammars or true log-probabilities.
+# Arguments that a named option sets, or that would break text, grammars or log-probabilities.
 _MANAGED = {
     *("self", "kwargs", "model", "hf_token", "chat_template", "skip_tokenizer_init"),
     *("structured_outputs_config", "logprobs_mode"),
 }
 _LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)
-_SECONDS_TO_DIE = 30
-# From 0.35 on it would take all of a GPU, and leave nothing for an embedder.
+_EXIT_TIMEOUT_SECONDS = 30
+# From 0.35 on, vLLM would take all of a GPU and leave nothing for an embedder.
 _GPU_SHARE = 0.9
 _SAMPLING_NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -63,7 +63,7 @@ class _ProcessOwner:
 
 @cache
 def _import(package: str) -> Any:
-    """The engines read these variables as they are imported. The user's own values win."""
+    """Import an engine, after setting the variables that it reads. The user's own values win."""
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(f"{package.upper()}_{name}", value)
     if package == "aphrodite":
@@ -85,7 +85,7 @@ def loader(options: Any) -> Loader[LoadedModel]:
 
 
 def _arguments(package: str, options: ServingOptions, lora: Lora | None) -> dict[str, Any]:
-    """For the engine's `LLM`, under its own names."""
+    """Return the arguments for the engine's `LLM` class."""
     if options.prefix_cache_bytes:
         raise ValueError(
             f"{package} keeps finished requests in whatever its cache has free, so "
@@ -157,7 +157,7 @@ def load(
     except Exception as error:
         _shut_down(package, [core], owner)
         raise ModelInvalidRequestError(
-            f"{package} cannot load {name}: {error}{_advice(arguments)}"
+            f"{package} cannot load {name}: {error}{_parallel_advice(arguments)}"
         ) from error
     vision: Any = None
     advice = ""
@@ -193,7 +193,7 @@ def _memory_in_use() -> tuple[int, int]:
     return psutil.Process().memory_info().rss, import_module("torch").cuda.memory_reserved()
 
 
-def _advice(arguments: Mapping[str, Any]) -> str:
+def _parallel_advice(arguments: Mapping[str, Any]) -> str:
     if all(arguments.get(f"{kind}_parallel_size", 1) == 1 for kind in ("tensor", "pipeline")):
         return ""
     return (
@@ -203,7 +203,7 @@ def _advice(arguments: Mapping[str, Any]) -> str:
 
 
 def _claim_process(package: str, name: str) -> _ProcessOwner | None:
-    """Stopping an engine resets globals that a second one in the process would still need."""
+    """Refuse a second in-process model: stopping one engine resets the other's globals."""
     if getattr(import_module(f"{package}.envs"), f"{package.upper()}_ENABLE_V1_MULTIPROCESSING"):
         return None
     if package in POOL.resources:
@@ -222,7 +222,7 @@ def _claim_process(package: str, name: str) -> _ProcessOwner | None:
 
 
 def _shut_down(package: str, cores: list[Any], owner: _ProcessOwner | None) -> None:
-    """The list is emptied, so that no reference keeps the weights."""
+    """Stop the engine's core. It is popped from `cores`, so that nothing keeps the weights."""
     from ..transformers import placement
 
     try:
@@ -230,12 +230,12 @@ def _shut_down(package: str, cores: list[Any], owner: _ProcessOwner | None) -> N
             processes = _processes_of(core)
             core.shutdown()
             for process in processes:  # The engine kills a slow one, and does not wait for it.
-                process.join(_SECONDS_TO_DIE)
+                process.join(_EXIT_TIMEOUT_SECONDS)
         del core
     finally:
         if owner:
             del POOL.resources[package]
-            # It collects garbage and empties torch's cache, which only helps now.
+            # This collects garbage and empties torch's cache, so it must come last.
             import_module(f"{package}.distributed.parallel_state").cleanup_dist_env_and_memory()
             placement.return_cached_memory()
 
@@ -247,7 +247,7 @@ def _processes_of(core: Any) -> list[Any]:
 
 @contextmanager
 def _keeping_random_state() -> Iterator[None]:
-    """The engine seeds the generators of the whole program. It samples only from torch's."""
+    """Restore Python's and NumPy's generators, which the engine seeds but does not use."""
     import numpy as np
 
     python, numpy = random.getstate(), np.random.get_state()
