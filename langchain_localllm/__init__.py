@@ -1,5 +1,6 @@
 """LangChain models that run open weights in your own process. Importing this loads no engine."""
 
+import re
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -63,35 +64,21 @@ __all__ = [
     "register",
 ]
 
-# A program pays only for the classes that it names.
+# Each module, and a pattern of its public names. It is imported when one of them is first used.
 _MODULES = {
-    "_chat.chat_format": ("ChatFormat",),
-    "_langchain.models.ctransformers": (
-        "CTransformers",
-        "CTransformersEmbeddings",
-        "ChatCTransformers",
-    ),
-    "_langchain.models.llama_cpp": (
-        "ChatLlamaCpp",
-        "LlamaCpp",
-        "LlamaCppCrossEncoder",
-        "LlamaCppEmbeddings",
-    ),
-    "_langchain.decisions": ("DecisionModel",),
-    "_langchain.providers": ("register",),
-    "_langchain.reranker": ("Reranker",),
-    "_langchain.loader": ("load_chat_model",),
-    "_langchain.structured": ("OutputLengthError",),
-    "_langchain.models.transformers": (
-        "ChatHuggingFace",
-        "HuggingFaceCrossEncoder",
-        "HuggingFaceEmbeddings",
-        "HuggingFacePipeline",
-    ),
-    "_langchain.models.vllm": ("VLLM", "Aphrodite", "ChatAphrodite", "ChatVLLM"),
-    "_server.chat": ("create_chat_completion",),
-    "_server.text": ("create_completion",),
-    "_runtime.output.repetition": ("RepetitionLimits",),
+    "_chat.chat_format": "ChatFormat",
+    "_langchain.decisions": "DecisionModel",
+    "_langchain.loader": "load_chat_model",
+    "_langchain.models.ctransformers": ".*CTransformers.*",
+    "_langchain.models.llama_cpp": ".*LlamaCpp.*",
+    "_langchain.models.transformers": ".*HuggingFace.*",
+    "_langchain.models.vllm": ".*(VLLM|Aphrodite)",
+    "_langchain.providers": "register",
+    "_langchain.reranker": "Reranker",
+    "_langchain.structured": "OutputLengthError",
+    "_runtime.output.repetition": "RepetitionLimits",
+    "_server.chat": "create_chat_completion",
+    "_server.text": "create_completion",
 }
 
 _add_old_modules()
@@ -99,8 +86,8 @@ _add_old_modules()
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        for module, names in _MODULES.items():
-            if name in names:
+        for module, pattern in _MODULES.items():
+            if name in __all__ and re.fullmatch(pattern, name):
                 return getattr(import_module(f"{__name__}.{module}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

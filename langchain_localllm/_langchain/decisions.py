@@ -1,7 +1,5 @@
 """Typed questions about a text, answered with probabilities."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from typing import Any, Self

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from langchain_core.language_models import BaseLanguageModel, LangSmithParams, LanguageModelInput
-from langchain_core.runnables import RunnableConfig, get_config_list
+from langchain_core.runnables import Runnable, RunnableConfig, get_config_list
 from pydantic import PrivateAttr
 
 from langchain_localllm._common import progress
@@ -16,7 +16,7 @@ from langchain_localllm._common.checks import read_text
 from langchain_localllm._hub.sources import version_of
 from langchain_localllm._runtime.output.repetition import RepetitionLimits
 from langchain_localllm._session.fan_out import aas_completed, as_completed, in_order
-from langchain_localllm._session.language_models import LanguageSession, LanguageSettings
+from langchain_localllm._session.language_models import LanguageSession
 from langchain_localllm._version import __version__
 
 from .base import LocalModel
@@ -44,11 +44,6 @@ class LocalLanguageModel(LocalModel, BaseLanguageModel):  # type: ignore[type-ar
     def model_post_init(self, context: Any, /) -> None:
         super().model_post_init(context)
         self._add_version("langchain-localllm", __version__)
-
-    @property
-    def _settings(self) -> LanguageSettings:
-        settings: LanguageSettings = self._session.settings
-        return settings
 
     def get_token_ids(self, text: str) -> list[int]:
         """Return the model's own token ids for a text, without a BOS."""
@@ -78,57 +73,30 @@ class LocalLanguageModel(LocalModel, BaseLanguageModel):  # type: ignore[type-ar
         return in_order([pair async for pair in self.abatch_as_completed(inputs, config, **kwargs)])
 
     def batch_as_completed(
-        self,
-        inputs: Sequence[LanguageModelInput],
-        config: Configs = None,
-        *,
-        return_exceptions: bool = False,
-        **kwargs: Any,
+        self, inputs: Sequence[LanguageModelInput], config: Configs = None, **kwargs: Any
     ) -> Iterator[tuple[int, Any]]:
-        def invoke(one: LanguageModelInput, own_config: RunnableConfig) -> Any:
-            try:
-                return self.invoke(one, own_config, **self._without_queue_limit(kwargs))
-            except Exception as error:
-                if return_exceptions:
-                    return error
-                raise
-
-        results = as_completed(*self._batch_calls(invoke, inputs, config))
+        results = as_completed(*self._batch_calls(Runnable.batch, inputs, config, kwargs))
         with self._progress_bar(len(inputs)) as bar, closing(results):
-            for result in results:
+            for index, [result] in results:
                 bar.update()
-                yield result
+                yield index, result
 
     async def abatch_as_completed(
-        self,
-        inputs: Sequence[LanguageModelInput],
-        config: Configs = None,
-        *,
-        return_exceptions: bool = False,
-        **kwargs: Any,
+        self, inputs: Sequence[LanguageModelInput], config: Configs = None, **kwargs: Any
     ) -> AsyncIterator[tuple[int, Any]]:
-        async def invoke(one: LanguageModelInput, own_config: RunnableConfig) -> Any:
-            try:
-                return await self.ainvoke(one, own_config, **self._without_queue_limit(kwargs))
-            except Exception as error:
-                if return_exceptions:
-                    return error
-                raise
-
+        results = aas_completed(*self._batch_calls(Runnable.abatch, inputs, config, kwargs))
         with self._progress_bar(len(inputs)) as bar:
-            async with aclosing(
-                aas_completed(*self._batch_calls(invoke, inputs, config))
-            ) as results:
-                async for result in results:
+            async with aclosing(results):
+                async for index, [result] in results:
                     bar.update()
-                    yield result
+                    yield index, result
 
     def _progress_bar(self, total: int) -> Any:
-        return progress.bar("Generating", total, self._settings.progress)
+        return progress.bar("Generating", total, self._session.settings.progress)
 
     def _without_queue_limit(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Return a batch's options with `max_queue` lifted. A batch limits its own concurrency."""
-        is_bounded = self._settings.max_queue is not None or "max_queue" in kwargs
+        is_bounded = self._session.settings.max_queue is not None or "max_queue" in kwargs
         return {**kwargs, "max_queue": sys.maxsize} if is_bounded else dict(kwargs)
 
     def _batch_concurrency(self) -> int:
@@ -136,12 +104,13 @@ class LocalLanguageModel(LocalModel, BaseLanguageModel):  # type: ignore[type-ar
         return 2 * self._session.lease().info.max_running
 
     def _batch_calls(
-        self, invoke: Callable[..., Any], inputs: Sequence[LanguageModelInput], config: Configs
+        self, batch: Any, inputs: Sequence[Any], config: Configs, kwargs: Mapping[str, Any]
     ) -> tuple[list[Callable[[], Any]], int]:
-        """Return a call for each input, and how many to run at once."""
+        """Return a call of LangChain's `batch` on each input alone, and how many to run at once."""
         configs = get_config_list(config, len(inputs)) if inputs else []
-        concurrency = (configs and configs[0].get("max_concurrency")) or self._batch_concurrency()
-        return [partial(invoke, *pair) for pair in zip(inputs, configs, strict=True)], concurrency
+        run = partial(batch, self, **self._without_queue_limit(kwargs))
+        limit = (configs and configs[0].get("max_concurrency")) or self._batch_concurrency()
+        return [partial(run, [one], own) for one, own in zip(inputs, configs, strict=True)], limit
 
     @classmethod
     def is_lc_serializable(cls) -> bool:
@@ -159,7 +128,7 @@ class LocalLanguageModel(LocalModel, BaseLanguageModel):  # type: ignore[type-ar
     def lc_attributes(self) -> dict[str, Any]:
         """JSON forms of the values that `dumps` would otherwise leave out."""
         rich = {name for name, value in self if isinstance(value, Path | RepetitionLimits)}
-        grammar = self._settings.grammar
+        grammar = self._session.settings.grammar
         text = {"grammar": read_text(grammar)} if isinstance(grammar, Path) else {}
         return self.model_dump(mode="json", include=rich) | text
 
@@ -180,6 +149,6 @@ class LocalLanguageModel(LocalModel, BaseLanguageModel):  # type: ignore[type-ar
             return dict(kwargs)
 
     def _get_ls_params(self, stop: list[str] | None = None, **kwargs: Any) -> LangSmithParams:
-        params = super()._get_ls_params(stop=stop or self._settings.stop, **kwargs)
+        params = super()._get_ls_params(stop=stop or self._session.settings.stop, **kwargs)
         params["ls_provider"] = self.provider
         return params

@@ -1,7 +1,5 @@
 """Loads a GGUF file into a scheduler."""
 
-from __future__ import annotations
-
 import sys
 import warnings
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """Loads a transformers checkpoint into a scheduler."""
 
-from __future__ import annotations
-
 import logging
 import sys
 import threading
