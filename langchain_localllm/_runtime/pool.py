@@ -143,13 +143,16 @@ class ModelPool:
     def close_all(self) -> None:
         """Free every model at exit. Metal aborts the process if any buffer remains."""
         self._loading.acquire(blocking=False)  # Never released: daemon threads load no more.
-        for entry in list(self._entries.values()):
-            entry.stop()
+        with self._lock:
+            for entry in list(self._entries.values()):
+                entry.stop()
         self.wait_for_closing_models()
 
     def wait_for_closing_models(self, *, even_if_loading: bool = False) -> None:
         """Wait until stopped models are freed. A load goes on after Ctrl-C, and can be long."""
-        for model in list(self._models):
+        with self._lock:
+            models = list(self._models)
+        for model in models:
             if not model.is_usable and (model.is_loaded or even_if_loading):
                 model.join()
 
@@ -210,7 +213,7 @@ class ModelPool:
 
     def _after_fork_in_child(self) -> None:
         self._is_forked |= self._was_open_at_fork
-        self._has_timer = False
+        self._has_timer, self._lock, self._loading = False, threading.RLock(), threading.RLock()
 
 
 POOL = ModelPool()

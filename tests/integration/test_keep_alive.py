@@ -32,6 +32,15 @@ def test_weights_go_and_come_back(cls, tmp_path):
         assert chat.invoke("Hi").text == first
 
 
+@pytest.mark.parametrize("cls", [ChatLlamaCpp, LlamaCppEmbeddings])
+def test_eviction_counts_the_weights_and_frees_them(cls, monkeypatch):
+    monkeypatch.setattr("langchain_localllm._session.session.POOL", own := pool.ModelPool())
+    path = gguf(SMALL) if cls is ChatLlamaCpp else gguf(EMBEDDER, "f32")
+    with cls(model=path, n_ctx=256) as model:
+        loaded = weakref.ref(model._session._acquire().model)
+        assert 0.9 < own.evict(1) / path.stat().st_size < 4 and loaded() is None
+
+
 def test_embedder_goes_and_comes_back():
     with LlamaCppEmbeddings(model=gguf(EMBEDDER, "f32"), keep_alive=0.2, n_ctx=77) as embeddings:
         first = embeddings.embed_query("Hi")
