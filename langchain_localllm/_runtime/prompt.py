@@ -52,7 +52,7 @@ class Prompt:
     def media_at(self, index: int) -> Media | None:
         return next((media for span, media in self.media.items() if index in span), None)
 
-    def piece_end(self, start: int, wanted: int) -> int:
+    def chunk_end(self, start: int, wanted: int) -> int:
         """Move a chunk's end from `wanted` so that it holds one whole `Media`, or only text."""
         span = next((span for span in self.media if span.stop > start), range(wanted, wanted))
         return span.stop if start in span else min(wanted, span.start)

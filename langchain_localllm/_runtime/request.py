@@ -216,7 +216,7 @@ class Engine(Protocol):
     def abort(self, request: Request) -> None:
         """Forget an unfinished request, without a further delta."""
 
-    def do_chore(self) -> bool:
+    def run_idle_task(self) -> bool:
         """Use a moment in which nobody waits. Return whether there is more to do."""
         return False
 

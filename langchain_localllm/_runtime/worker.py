@@ -143,7 +143,7 @@ class Worker:
             try:
                 command = self._commands.get(timeout=POLL_SECONDS if has_idle_tasks else None)
             except Empty:
-                if not (has_idle_tasks := engine.do_chore()):
+                if not (has_idle_tasks := engine.run_idle_task()):
                     return_freed_heap()
                 continue
             if command is None:

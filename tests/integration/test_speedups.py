@@ -4,7 +4,7 @@ import pytest
 from langchain_core.exceptions import ModelInvalidRequestError
 
 from benchmarks.conversation_cases import OFFICE
-from langchain_localllm._runtime.scheduling.runner import LONGEST_DRAFT
+from langchain_localllm._runtime.scheduling.runner import MAX_DRAFT_TOKENS
 from tests.integration.test_architectures import CACHES, load_options
 from tests.support.calls import calls_of
 from tests.support.engines import LLAMA_CPP, TRANSFORMERS, assert_same_but_for_a_tie, info
@@ -89,7 +89,7 @@ def test_opening_that_is_drafted_with_the_prompt_is_taken_back(runs_on, name, st
         steps.clear()
         drafted = bound.invoke(SENTENCE)
     assert_same_but_for_a_tie(plain.response_metadata, drafted.response_metadata, 0.01)
-    assert tokens_run(steps) <= undrafted + LONGEST_DRAFT  # The prompt is not read again.
+    assert tokens_run(steps) <= undrafted + MAX_DRAFT_TOKENS  # The prompt is not read again.
     is_drafted = next(entry.rows for [entry] in steps if entry.rows) > 1
     assert is_drafted or name in ("qwen3_5", "lfm2", "mamba")
 

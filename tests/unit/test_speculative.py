@@ -83,7 +83,7 @@ def test_values_that_are_in_no_prompt_waste_few_tokens():
 
 @pytest.mark.parametrize(("per_second", "tokens"), [(1, 16), (200, 100), (10**6, 512)])
 def test_prefill_beside_a_stream_is_cut_to_the_measured_speed(per_second, tokens):
-    pace = PrefillPace(SchedulerConfig(4, 8, 512, 64, longest_pause=0.5))
+    pace = PrefillPace(SchedulerConfig(4, 8, 512, 64, max_stall=0.5))
     for _ in range(10):
         pace.record(pace.tokens, pace.tokens / per_second)
     assert pace.tokens == pytest.approx(tokens, abs=1)

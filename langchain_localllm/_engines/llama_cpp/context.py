@@ -45,7 +45,7 @@ class Context:
         # DeepSeek V4 ignores `kv_unified` and keeps a cache per sequence. Only the log shows it.
         self.is_unified = set(re.findall(r"/(\d+) seqs\)", "".join(self.log))) <= {"1"}
         self.n_ubatch = int(lib.llama_n_ubatch(self.handle))
-        self.longest_rollback = int(lib.llama_n_rs_seq(self.handle))
+        self.max_rollback = int(lib.llama_n_rs_seq(self.handle))
 
     def use_lora(self, lora: Any) -> None:
         if lora is not self._lora:

@@ -30,7 +30,7 @@ def measure(
 ) -> Footprint:
     """Return a model's tensor sizes, and a function that sizes its buffers for any layout."""
     trial = {"no_alloc": True, **native.load_mode(use_mmap=False, use_mlock=False)}
-    given = {**parameters.users_own(options), **trial, "n_gpu_layers": -1 if on_gpu else 0}
+    given = {**parameters.from_user(options), **trial, "n_gpu_layers": -1 if on_gpu else 0}
     weights, architecture = native.Weights(path, given), metadata["general.architecture"]
     if not (weights.predicts_next_token and metadata.get(f"{architecture}.attention.causal", True)):
         raise ModelInvalidRequestError(

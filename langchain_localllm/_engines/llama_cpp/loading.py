@@ -18,7 +18,7 @@ from langchain_localllm._runtime.loaded import LoadedModel, MemoryPlan, ModelInf
 from langchain_localllm._runtime.pool import POOL
 from langchain_localllm._runtime.sampling.grammar import GrammarCompiler
 from langchain_localllm._runtime.scheduling.disk_cache import DiskCache
-from langchain_localllm._runtime.scheduling.runner import LONGEST_PAUSE, SchedulerConfig
+from langchain_localllm._runtime.scheduling.runner import MAX_STALL_SECONDS, SchedulerConfig
 from langchain_localllm._runtime.scheduling.scheduler import Scheduler
 
 from .. import hardware
@@ -207,7 +207,7 @@ def _create_runner(
         parameters.prefill_tokens(options, on_gpu=on_gpu),
         options.prefix_cache_bytes,
     )
-    rollback = context.current.longest_rollback
+    rollback = context.current.max_rollback
     drafting = parameters.max_speculating(options, layout, on_gpu=on_gpu)
     config = SchedulerConfig(
         max_running=layout.max_running,
@@ -215,9 +215,9 @@ def _create_runner(
         prefill_tokens=prefill_tokens,
         mixed_prefill_tokens=min(prefill_tokens, 512 if on_gpu else 64),
         prefix_cache_bytes=sys.maxsize if budget is None else budget,  # The KV cache bounds it.
-        longest_pause=LONGEST_PAUSE,
+        max_stall=MAX_STALL_SECONDS,
         max_speculating=drafting if rollback or not weights.is_recurrent else 0,
-        longest_rollback=rollback,
+        max_rollback=rollback,
         needs_snapshots=slots_have_state,
     )
     # PLaMo 2 writes its state to the wrong place, or aborts, when a pass has several sequences.
@@ -273,7 +273,7 @@ def _draft_runner(
     )
     # Models of one family differ in the unused ids at the end of the vocabulary.
     used = max(other.end_ids | vocabulary.end_ids | {len(vocabulary.pieces) * 9 // 10})
-    is_recurrent = runner.config.longest_rollback or not runner.config.max_speculating
+    is_recurrent = runner.config.max_rollback or not runner.config.max_speculating
     if other.pieces[: used + 1] != vocabulary.pieces[: used + 1] or is_recurrent:
         runner.close()
         raise ModelInvalidRequestError(
@@ -301,7 +301,7 @@ def _load_weights(
     path: Path, options: LlamaCppOptions, measured: Footprint, memory: Memory
 ) -> tuple[native.Weights, Plan]:
     """Plan the memory, and load the weights unless another context already has them."""
-    overrides, own = _overrides(options), repr(sorted(parameters.users_own(options).items()))
+    overrides, own = _overrides(options), repr(sorted(parameters.from_user(options).items()))
     key = (path, path.stat().st_mtime_ns, options.n_gpu_layers, options.n_cpu_moe, own)
     if weights := POOL.resources.get(key):
         first = weights.plan

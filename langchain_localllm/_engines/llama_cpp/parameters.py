@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from langchain_localllm._runtime.scheduling.runner import LONGEST_DRAFT
+from langchain_localllm._runtime.scheduling.runner import MAX_DRAFT_TOKENS
 
 from .. import hardware
 from . import ggml, native
@@ -22,7 +22,7 @@ def model_kwarg_names() -> set[str]:
     return (native.model_parameter_names() | native.context_parameter_names()) - _MANAGED
 
 
-def users_own(options: LlamaCppOptions) -> dict[str, Any]:
+def from_user(options: LlamaCppOptions) -> dict[str, Any]:
     """Return the model parameters that come from the user's options and not from the plan."""
     names = native.model_parameter_names()
     given = {name: value for name, value in options.model_kwargs.items() if name in names}
@@ -35,7 +35,7 @@ def for_model(options: LlamaCppOptions, plan: Plan) -> dict[str, Any]:
     planned = {"n_gpu_layers": plan.n_gpu_layers, "tensor_buft_overrides": places or None}
     # Without our split, llama.cpp spreads layers over GPUs as if all had the same size.
     split = {"tensor_split": plan.layers_by_gpu} if len(plan.layers_by_gpu) > 1 else {}
-    return {**split, **users_own(options), **planned}
+    return {**split, **from_user(options), **planned}
 
 
 def threads(options: LlamaCppOptions) -> int:
@@ -53,7 +53,7 @@ def max_speculating(options: LlamaCppOptions, layout: Layout, *, on_gpu: bool) -
 
 def decode_rows(options: LlamaCppOptions, layout: Layout, *, on_gpu: bool) -> int:
     """Return the most rows of logits that one step can need, counting drafts."""
-    return layout.max_running + LONGEST_DRAFT * max_speculating(options, layout, on_gpu=on_gpu)
+    return layout.max_running + MAX_DRAFT_TOKENS * max_speculating(options, layout, on_gpu=on_gpu)
 
 
 def for_context(options: LlamaCppOptions, layout: Layout, *, on_gpu: bool) -> dict[str, Any]:

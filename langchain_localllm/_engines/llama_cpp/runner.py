@@ -119,7 +119,7 @@ class LlamaRunner(Runner, ForksCache, SavesCache):
             context.share(source, target, -1 if weights.is_recurrent else end)
             # A shared sliding-window cell is never reused, and a shared recurrent state loses its
             # rollback. So the target gets its own copy of those layers.
-            if weights.window or self.config.longest_rollback:
+            if weights.window or self.config.max_rollback:
                 state = context.state(source if weights.is_recurrent else target, partial=True)
                 context.restore(target, state, partial=True)
 

@@ -18,7 +18,7 @@ from langchain_localllm._runtime.loaded import LoadedModel, MemoryPlan, ModelInf
 from langchain_localllm._runtime.pool import POOL
 from langchain_localllm._runtime.sampling.grammar import GrammarCompiler
 from langchain_localllm._runtime.scheduling.disk_cache import DiskCache
-from langchain_localllm._runtime.scheduling.runner import LONGEST_PAUSE, Runner, SchedulerConfig
+from langchain_localllm._runtime.scheduling.runner import MAX_STALL_SECONDS, Runner, SchedulerConfig
 from langchain_localllm._runtime.scheduling.scheduler import Scheduler
 from langchain_localllm._runtime.worker import THREAD_NAME
 
@@ -151,16 +151,16 @@ def _runner(options: TransformersOptions, weights: Weights) -> Runner:
         prefill_tokens=2048 if on_gpu else 160,
         mixed_prefill_tokens=512 if on_gpu else 128,
         prefix_cache_bytes=min(free // 8, _MAX_PREFIX_CACHE_BYTES) if budget is None else budget,
-        longest_pause=LONGEST_PAUSE,
+        max_stall=MAX_STALL_SECONDS,
         max_speculating=int(can_drop_drafts),
-        longest_rollback=sys.maxsize if can_drop_drafts and not rewinds else 0,
+        max_rollback=sys.maxsize if can_drop_drafts and not rewinds else 0,
         draft_barrier=weights.traits.rope_switch,
         needs_snapshots=not rewinds,
         mixes_lengths=False,
     )
     if not weights.resumes_in_chunks:
         config = replace(
-            config, prefill_tokens=sys.maxsize, mixed_prefill_tokens=sys.maxsize, longest_pause=0
+            config, prefill_tokens=sys.maxsize, mixed_prefill_tokens=sys.maxsize, max_stall=0
         )
     # Restacking holds the old and the new copy of a cache for a moment.
     return TransformersRunner(weights, config, running_bytes=free // 3)

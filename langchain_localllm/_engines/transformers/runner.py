@@ -150,7 +150,7 @@ class TransformersRunner(Runner, ForksCache, SavesCache):
         while start < len(tokens):
             end = start + self.config.prefill_tokens
             # The last pass must hold every row that is wanted.
-            end = entry.request.prompt.piece_end(
+            end = entry.request.prompt.chunk_end(
                 start, len(tokens) if end + entry.rows > len(tokens) else end
             )
             logits = self._run_alone(replace(entry, position=start, tokens=tokens[start:end]))

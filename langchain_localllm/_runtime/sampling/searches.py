@@ -175,8 +175,8 @@ class Searches:
                 events += self._record(search, request, delta)
         return events
 
-    def do_chore(self) -> bool:
-        return self._engine.do_chore()
+    def run_idle_task(self) -> bool:
+        return self._engine.run_idle_task()
 
     def close(self) -> None:
         self._engine.close()

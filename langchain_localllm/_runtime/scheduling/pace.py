@@ -8,7 +8,7 @@ class PrefillPace:
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.tokens = config.mixed_prefill_tokens
-        self._target_seconds, self._max_tokens = config.longest_pause, config.prefill_tokens
+        self._target_seconds, self._max_tokens = config.max_stall, config.prefill_tokens
         # A smaller pass is no faster, since reading the weights dominates its time.
         self._min_tokens = max(1, config.mixed_prefill_tokens // 4)
 

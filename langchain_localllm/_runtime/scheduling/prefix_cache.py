@@ -115,7 +115,7 @@ class PrefixCache:
         """Truncate a slot to `length` tokens, or empty it if its cache cannot rewind that far."""
         if length == len(self.keys[slot]):
             return
-        rolls_back = is_draft and self._runner.config.longest_rollback
+        rolls_back = is_draft and self._runner.config.max_rollback
         if self._rewinder and length and (rolls_back or self._can_resume(slot, length)):
             with suppress(RuntimeError):
                 self._rewinder.rewind(slot, length)

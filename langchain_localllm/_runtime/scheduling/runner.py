@@ -12,8 +12,8 @@ Logits = Any
 """One position's logits, as a NumPy array."""
 Rows = Sequence[Logits]
 
-LONGEST_DRAFT = 32
-LONGEST_PAUSE = 0.5
+MAX_DRAFT_TOKENS = 32
+MAX_STALL_SECONDS = 0.5
 """The seconds that a stream may stall while another caller's prompt is prefilled."""
 
 
@@ -27,11 +27,11 @@ class SchedulerConfig:
     mixed_prefill_tokens: int
     """Prompt tokens to prefill in a step that decoding sequences are waiting for."""
     prefix_cache_bytes: int = 0
-    longest_pause: float = 0
-    """If above 0, mixed prefills start at `mixed_prefill_tokens` and adapt to take this long."""
+    max_stall: float = 0
+    """If above 0, chunks start at `mixed_prefill_tokens` and adapt to take this many seconds."""
     max_speculating: int = 0
     """Speculative decoding is used while no more sequences than this are running."""
-    longest_rollback: int = 0
+    max_rollback: int = 0
     """How many draft tokens can be rolled back in a cache that cannot otherwise rewind."""
     draft_barrier: int = 0
     """A length that drafts must not cross, since all logits change there (LongRoPE's switch)."""

@@ -14,7 +14,7 @@ from .outline_drafter import OutlineDrafter
 from .pace import PrefillPace
 from .persistence import Persistence
 from .prefix_cache import MIN_SAVED_TOKENS, PrefixCache, common_length
-from .runner import LONGEST_DRAFT, BatchEntry, CacheFullError, Rows, Runner, SavesCache
+from .runner import MAX_DRAFT_TOKENS, BatchEntry, CacheFullError, Rows, Runner, SavesCache
 from .sequence import SequenceState
 from .speculative import Drafter, DraftModel, ModelDrafter, PromptLookupDrafter
 
@@ -72,7 +72,7 @@ class Scheduler:
             self._pace.record(sum(len(e.tokens) for e in batch), time.perf_counter() - start)
         return events + self._record_all(batch, logits)
 
-    def do_chore(self) -> bool:
+    def run_idle_task(self) -> bool:
         return self._persistence is not None and self._persistence.save_next()
 
     def close(self) -> None:
@@ -188,11 +188,11 @@ class Scheduler:
         """Build the entry for a slot's next `count` tokens, plus a draft if they are its last."""
         sequence, position = self._running[slot], len(self._cache.keys[slot])
         request = sequence.request
-        tokens = sequence.tokens[position : request.prompt.piece_end(position, position + count)]
+        tokens = sequence.tokens[position : request.prompt.chunk_end(position, position + count)]
         if len(tokens) < self._uncomputed(slot):
             return BatchEntry(slot, position, tokens, 0, request)
-        max_draft = min(LONGEST_DRAFT, sequence.tokens_left - 1)
-        if rollback := self._config.longest_rollback:
+        max_draft = min(MAX_DRAFT_TOKENS, sequence.tokens_left - 1)
+        if rollback := self._config.max_rollback:
             max_draft = min(max_draft, rollback + 1 - len(tokens))
         if (left := self._config.draft_barrier - len(sequence.tokens)) >= 0:
             max_draft = min(max_draft, left)
