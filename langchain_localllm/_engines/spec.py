@@ -43,7 +43,7 @@ class LoadOptions(BaseModel):
     revision: str | None = Field(default=None, frozen=True)
     """For a Hugging Face id: a branch, tag or commit."""
     token: SecretStr | None = Field(default_factory=secret_from_env("HF_TOKEN", default=None))
-    """For gated and private repositories. By default HF_TOKEN, or the stored login."""
+    """The token for gated and private repositories. By default HF_TOKEN, or the stored login."""
     progress: bool | None = None
     """Show progress bars. Unset, they show in a terminal or a notebook, and not in logs."""
     keep_alive: float | None = Field(default=None, ge=0, allow_inf_nan=False, frozen=True)
@@ -106,7 +106,7 @@ class DiskCacheOptions(ContextOptions):
     prefix_cache_dir: str | Path | None = Field(default=None, frozen=True)
     """A folder in which the prefix cache outlasts the process. Its files reveal your prompts."""
     prefix_cache_disk_bytes: int | None = Field(default=None, ge=1, frozen=True)
-    """The most that this folder's cache files take. Unset, 8 GiB."""
+    """The most bytes that the files in `prefix_cache_dir` may take. Unset, 8 GiB."""
 
     @field_validator("prefix_cache_dir")
     @classmethod

@@ -54,7 +54,7 @@ class DecisionModel(BaseDecisionModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
     chat: LocalChatModel = Field(frozen=True)
-    """Its template, LoRA, `timeout` and `max_queue` apply. Its sampling options do not."""
+    """The chat model. Its template, LoRA, `timeout` and `max_queue` apply, but not its sampling."""
 
     _priors: dict[ScoringPrompt, list[float]] = PrivateAttr(default_factory=dict)
 

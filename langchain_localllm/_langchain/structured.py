@@ -43,13 +43,13 @@ def structured_output(
     # LangChain's tracing and tools both need a name, which JSON Schema does not.
     is_nameless = schema is None or (schema == source and "title" not in source)
     named = {"title": "answer", **source} if is_nameless or is_recursive(source) else schema
-    # LangChain's tracing takes a root's `type` for the kind of a tool.
+    # LangChain's tracing mistakes the root's `type` for a tool's type, so it must be a string.
     has_plain_type = isinstance(source.get("type", ""), str)
     shown = named if has_plain_type else {"title": "answer", "anyOf": [source]}
     traced = {"kwargs": {"method": method}, "schema": shown}
     options = {**options, "ls_structured_output_format": traced}
     call = methodcaller("with_structured_output", schema, method=method, include_raw=include_raw)
-    rebuild = _Applied(call, chat)
+    rebuild = _CallOnUnpickle(call, chat)
     bound: Runnable[LanguageModelInput, AIMessage]
     if method == "function_calling":
         if source.get("type", "object") != "object":
@@ -69,7 +69,7 @@ def structured_output(
 
 
 @dataclasses.dataclass
-class _Applied:
+class _CallOnUnpickle:
     """Unpickles as `function(argument)`."""
 
     function: Callable[[Any], Any]
@@ -80,12 +80,12 @@ class _Applied:
 
 
 class _Parser(Runnable[AIMessage, Any]):
-    """Streams a growing dict, or one whole instance. The last value is always a checked one."""
+    """Parses a reply: it streams a growing dict, or one instance. The last value is validated."""
 
     def __init__(
-        self, schema: Any, answer: JsonAnswer | None, include_raw: bool, rebuild: _Applied
+        self, schema: Any, answer: JsonAnswer | None, include_raw: bool, rebuild: _CallOnUnpickle
     ) -> None:
-        """Without `answer`, the data is in a tool call."""
+        """If `answer` is None, the data is read from a tool call."""
         self.name = "StructuredOutputParser"
         self._class = schema if _gives_instances(schema) else None
         self._answer = answer
@@ -93,26 +93,26 @@ class _Parser(Runnable[AIMessage, Any]):
         self._rebuild = rebuild
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """A pickle asks the model for a new one, and so names nothing private."""
+        """Pickle as a call of `with_structured_output`, so that nothing private is named."""
         if "_rebuild" not in vars(self):  # It came from a pickle of release 0.1.0.
             return super().__reduce_ex__(protocol)
         return attrgetter("last"), (self._rebuild,)
 
     def invoke(self, input: AIMessage, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        return self._call_with_config(self._whole, input, config, run_type="parser")
+        return self._call_with_config(self._parse_output, input, config, run_type="parser")
 
     def transform(
         self, input: Iterator[AIMessage], config: RunnableConfig | None = None, **kwargs: Any
     ) -> Iterator[Any]:
         def values(chunks: Iterator[AIMessage]) -> Iterator[Any]:
-            stream = _Stream(self)
+            stream = _PartialParser(self)
             for chunk in chunks:
                 yield from stream.feed(chunk)
             yield from stream.finish()
 
         traced = self._transform_stream_with_config(input, values, config, run_type="parser")
         with ExitStack() as stack:
-            # Closed in reverse. As it closes, `traced` would read the reply to its end.
+            # Close `input` first. Otherwise closing `traced` would read the reply to its end.
             for generator in (traced, input):
                 if isinstance(generator, Generator):
                     stack.callback(generator.close)
@@ -123,7 +123,7 @@ class _Parser(Runnable[AIMessage, Any]):
         self, input: AsyncIterator[AIMessage], config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[Any]:
         async def values(chunks: AsyncIterator[AIMessage]) -> AsyncIterator[Any]:
-            stream = _Stream(self)
+            stream = _PartialParser(self)
             async for chunk in chunks:
                 for value in stream.feed(chunk):
                     yield value
@@ -134,12 +134,12 @@ class _Parser(Runnable[AIMessage, Any]):
         async for value in traced:
             yield value
 
-    def _whole(self, message: AIMessage) -> Any:
+    def _parse_output(self, message: AIMessage) -> Any:
         if self._include_raw:
-            return {"raw": message, **self._outcome(message)}
+            return {"raw": message, **self._parsed_or_error(message)}
         return self._parse(message)
 
-    def _outcome(self, message: AIMessage) -> dict[str, Any]:
+    def _parsed_or_error(self, message: AIMessage) -> dict[str, Any]:
         try:
             return {"parsed": self._parse(message), "parsing_error": None}
         except OutputParserException as error:
@@ -188,7 +188,7 @@ class _Parser(Runnable[AIMessage, Any]):
         return self._class.parse_raw(text)  # Pydantic 1
 
 
-class _Stream:
+class _PartialParser:
     def __init__(self, parser: _Parser) -> None:
         self._parser = parser
         self._chunks: list[Any] = []
@@ -204,7 +204,7 @@ class _Stream:
         elif parser._class is None:
             pieces = [piece["args"] or "" for piece in getattr(chunk, "tool_call_chunks", ())]
             self._text += chunk.text if parser._answer else "".join(pieces)
-            # Parsing all of it at each token would take time that grows with its square.
+            # Parsing the whole text at each token would take quadratic time.
             if len(self._text) > self._parsed_length * 1.02:
                 self._parsed_length = len(self._text)
                 with suppress(ValueError):
@@ -216,7 +216,7 @@ class _Stream:
             add_ai_message_chunks(first, *rest) if isinstance(first, AIMessageChunk) else first
         )
         if self._parser._include_raw:
-            yield AddableDict(self._parser._outcome(message))
+            yield AddableDict(self._parser._parsed_or_error(message))
         elif (value := self._parser._parse(message)) != self._last or value is None:
             yield value
 

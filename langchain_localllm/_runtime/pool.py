@@ -57,6 +57,8 @@ class Lease:
 
 
 class ModelPool:
+    """Holds language models, embedders and cross-encoders alike. Any thread may call it."""
+
     def __init__(self) -> None:
         self.resources = weakref.WeakValueDictionary[Hashable, Any]()
         """Where a load finds what other loaded models use, such as weights that it can share."""

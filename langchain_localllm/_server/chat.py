@@ -1,4 +1,4 @@
-"""Chat completions."""
+"""Chat completions in OpenAI's shape."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -47,7 +47,7 @@ class ChatCompletion(Completion):
     def __init__(self, chat: LocalChatModel, request: Json) -> None:
         try:
             self._messages = _messages(request.pop("messages", None) or ())
-            self._is_legacy = _as_tools(request)
+            self._is_legacy = _convert_functions(request)
         except (KeyError, TypeError, ValueError, AttributeError, NotImplementedError) as error:
             raise ModelInvalidRequestError(
                 f"`messages` or `functions` are not in OpenAI's shape: {error!r:.300}"
@@ -65,7 +65,7 @@ class ChatCompletion(Completion):
         replies: list[Any] = [vars(generation)["message"] for generation in result.generations[0]]
         is_legacy = self._is_legacy
         choices = [
-            {"index": index, "message": _message(reply, is_legacy), **_ending(reply, is_legacy)}
+            {"index": index, "message": _message(reply, is_legacy), **_finish(reply, is_legacy)}
             for index, reply in enumerate(replies)
         ]
         usage = usage_of([reply.usage_metadata for reply in replies], len(replies))
@@ -73,7 +73,7 @@ class ChatCompletion(Completion):
 
     def streams(self, *, is_async: bool) -> list[Any]:
         stream = self._chat.astream if is_async else self._chat.stream
-        each = self.for_each_choice(session_of(self._chat).call_options(ChatCall, self.options))
+        each = self.options_per_choice(session_of(self._chat).call_options(ChatCall, self.options))
         return [stream(self._messages, **options) for options in each]
 
     def chunks_of(self, index: int, piece: Any) -> Iterator[Json]:
@@ -90,15 +90,15 @@ class ChatCompletion(Completion):
             yield chunk(delta)
         if "finish_reason" in piece.response_metadata:
             self._usages[index] = piece.usage_metadata
-            yield chunk({}, **_ending(piece, self._is_legacy))
+            yield chunk({}, **_finish(piece, self._is_legacy))
 
     def usage_chunk(self) -> Json:
         usages = [self._usages[index] for index in sorted(self._usages)]
         return self.shape(_CHUNK, [], usage=usage_of(usages, len(usages)))
 
 
-def _as_tools(request: dict[str, Any]) -> bool:
-    """Rewrite the older `functions`, and say whether there were any."""
+def _convert_functions(request: dict[str, Any]) -> bool:
+    """Rewrite the deprecated `functions` as `tools`, and return whether the request used them."""
     functions, choice = request.pop("functions", None), request.pop("function_call", None)
     if functions is None and choice is None:
         return False
@@ -124,12 +124,12 @@ def _messages(given: Sequence[Mapping[str, Any]]) -> list[BaseMessage]:
             if not all(isinstance(kind, str) for kind in kinds):
                 raise TypeError("a block's type must be text")
         is_reply = message["role"] == "assistant"
-        messages += [_reply_from(message)] if is_reply else convert_to_messages([message])
+        messages += [_parse_reply(message)] if is_reply else convert_to_messages([message])
     return messages
 
 
-def _reply_from(message: Mapping[str, Any]) -> AIMessage:
-    """Arguments that are not an object, as those of a cut call, make it an invalid one."""
+def _parse_reply(message: Mapping[str, Any]) -> AIMessage:
+    """Return an `AIMessage`. A call whose arguments are not a JSON object becomes invalid."""
     valid, invalid = [], []
     for call in message.get("tool_calls", ()):
         name, text = call["function"]["name"], call["function"].get("arguments") or "{}"
@@ -162,7 +162,7 @@ def _reasoning(reply: AIMessage) -> Json:
 
 
 def _calls(reply: AIMessage, is_legacy: bool) -> Json:
-    """An invalid call keeps arguments that are not JSON, so that no client runs it."""
+    """Return a reply's calls. An invalid one keeps its raw arguments, so that no client runs it."""
     found = [(call, json.dumps(call["args"], ensure_ascii=False)) for call in reply.tool_calls]
     invalid = [(call, call["args"]) for call in reply.invalid_tool_calls]
     calls: list[Json] = [
@@ -173,11 +173,11 @@ def _calls(reply: AIMessage, is_legacy: bool) -> Json:
         }
         for call, text in [*found, *invalid]
     ]
-    return _as_field(calls, is_legacy)
+    return _calls_field(calls, is_legacy)
 
 
 def _call_deltas(piece: AIMessageChunk, indexes: list[int | None], is_legacy: bool) -> Json:
-    """`indexes` has LangChain's index of each call so far, which counts other blocks too."""
+    """Return a chunk's call deltas. `indexes` holds LangChain's block index of each call so far."""
     calls = []
     for part in piece.tool_call_chunks:
         call: Json = {"function": {"arguments": part["args"]}}
@@ -186,16 +186,16 @@ def _call_deltas(piece: AIMessageChunk, indexes: list[int | None], is_legacy: bo
             call |= {"id": part["id"], "type": "function"}
             call["function"]["name"] = part["name"] or ""
         calls.append({"index": indexes.index(part["index"]), **call})
-    return _as_field(calls, is_legacy)
+    return _calls_field(calls, is_legacy)
 
 
-def _as_field(calls: list[Json], is_legacy: bool) -> Json:
+def _calls_field(calls: list[Json], is_legacy: bool) -> Json:
     if not calls:
         return {}
     return {"function_call": calls[0]["function"]} if is_legacy else {"tool_calls": calls}
 
 
-def _ending(reply: AIMessage, is_legacy: bool) -> Json:
+def _finish(reply: AIMessage, is_legacy: bool) -> Json:
     metadata = reply.response_metadata
     reason = finish_reason(metadata["finish_reason"])
     return {

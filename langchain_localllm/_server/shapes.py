@@ -1,4 +1,4 @@
-"""What chat and text completions share."""
+"""What chat and text completions share: a request's options, streaming and usage."""
 
 import time
 import uuid
@@ -19,7 +19,7 @@ from langchain_localllm._session.runs import token_usage
 T = TypeVar("T")
 Json = dict[str, Any]
 
-# They name the caller, or are hints to a hosted service. None of them decides what is answered.
+# These fields identify the caller or are hints to a hosted service. They never affect a reply.
 _HINTS = (
     *("model", "user", "metadata", "store", "safety_identifier", "service_tier", "verbosity"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prediction"),
@@ -29,7 +29,7 @@ _OWNERS_ONLY = {"lora", "max_queue", "timeout", "logits_processor", "stopping_cr
 
 
 class Completion(ABC):
-    """One request, blocking or async."""
+    """Answers one request, whole or as a stream, blocking or async."""
 
     def __init__(self, model_name: str, request: Mapping[str, Any], known: Collection[str]) -> None:
         self.options = {n: v for n, v in request.items() if v is not None and n not in _HINTS}
@@ -56,8 +56,8 @@ class Completion(ABC):
         head = {"id": f"{prefix}-{self._id}", "object": kind, "created": self._created}
         return {**head, "model": self._name, "choices": choices, **more}
 
-    def for_each_choice(self, checked: Any) -> list[Json]:
-        """The options of `n` streams, which sample as `generate` would."""
+    def options_per_choice(self, checked: Any) -> list[Json]:
+        """Return the options of `n` separate streams, seeded as `generate` seeds its replies."""
         n, seed = checked.n or 1, checked.seed
         if n > 1 and (checked.best_of or checked.use_beam_search):
             raise ModelInvalidRequestError("A search for several replies cannot be streamed.")
@@ -65,14 +65,14 @@ class Completion(ABC):
 
     @abstractmethod
     def generate(self, *, is_async: bool) -> Any:
-        """LangChain's `LLMResult`, or an awaitable of it."""
+        """Return LangChain's `LLMResult`, or an awaitable of it."""
 
     @abstractmethod
     def response(self, result: LLMResult) -> Json: ...
 
     @abstractmethod
     def streams(self, *, is_async: bool) -> list[Any]:
-        """One for each choice."""
+        """Return one stream of LangChain's chunks for each choice."""
 
     @abstractmethod
     def chunks_of(self, index: int, piece: Any) -> Iterator[Json]: ...
@@ -82,14 +82,14 @@ class Completion(ABC):
 
     def complete(self) -> Json | Iterator[Json]:
         if self.is_streamed:
-            return _started(self._chunks())
+            return _start_eagerly(self._chunks())
         return self.response(self.generate(is_async=False))
 
     async def aresponse(self) -> Json:
         return self.response(await self.generate(is_async=True))
 
     def _chunks(self) -> Generator[Json, None, None]:
-        """The streams are read in turns, and run on between them in one batch."""
+        """Yield the choices' chunks in turn. Their requests run together in one batch."""
         with ExitStack() as stack:
             streams = [stack.enter_context(closing(one)) for one in self.streams(is_async=False)]
             for pieces in zip_longest(*streams):
@@ -128,8 +128,8 @@ def usage_of(usages: Sequence[UsageMetadata], n: int) -> Json:
     }
 
 
-def _started(chunks: Generator[T, None, None]) -> Iterator[T]:
-    """A bad request raises now, while a server can still answer with an error's status."""
+def _start_eagerly(chunks: Generator[T, None, None]) -> Iterator[T]:
+    """Read the first chunk now, so that a bad request raises before a server sends its status."""
     first = next(chunks)
 
     def resumed() -> Iterator[T]:

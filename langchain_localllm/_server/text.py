@@ -84,7 +84,7 @@ class TextCompletion(Completion):
     def streams(self, *, is_async: bool) -> list[Any]:
         # The public `stream` gives only text, without the finish reason and the usage.
         stream = self._session.astream if is_async else self._session.stream
-        each = self.for_each_choice(self._session.call_options(TextOptions, self.options))
+        each = self.options_per_choice(self._session.call_options(TextOptions, self.options))
         return [stream(prompt, options) for prompt in self._prompts for options in each]
 
     def chunks_of(self, index: int, piece: Any) -> Iterator[Json]:

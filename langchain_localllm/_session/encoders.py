@@ -20,18 +20,18 @@ class EncoderSettings(LoadOptions):
     truncate: bool = True
     """A text that is too long is cut with a warning. False raises `ContextOverflowError`."""
     batch_size: int = Field(default=32, ge=1)
-    """The texts that go to the engine at once. Other threads get their turn in between."""
+    """How many texts go to the engine at once. Other threads get their turn in between."""
 
 
 class EmbeddingSettings(EncoderSettings):
     query_prefix: str = ""
-    """Put before each query, as E5's "query: " is. Even "" replaces the model's saved prompt."""
+    """Text to put before each query, such as "query: ". Even "" replaces a saved prompt."""
     document_prefix: str = ""
-    """The same for each document."""
+    """Text to put before each document. Even "" replaces a saved prompt."""
     normalize: bool = False
     """Scale each vector to length 1. Some models do so by themselves."""
     dimensions: int | None = Field(default=None, ge=1)
-    """Keep only this many, for models trained to be shortened. `normalize` applies afterwards."""
+    """Keep only this many dimensions, for models trained for that. `normalize` applies after it."""
 
     def _prefix_and_engine_options(self, *, is_query: bool) -> tuple[str, dict[str, Any]]:
         """Return the text to put before each input, and the options for the engine's embedder."""

@@ -55,7 +55,7 @@ class TextSettings(TextOptions, LanguageSettings): ...
 
 class ChatSettings(ChatOptions, LanguageSettings):
     chat_template: str | Path | None = Field(default=None, frozen=True)
-    """Instead of the model's own: Jinja text, its file, or the name of a prompt style."""
+    """A template instead of the model's own: Jinja text, its file, or a prompt style's name."""
     tool_format: str | None = Field(default=None, frozen=True)
     """The name of a call syntax, instead of the one found in the template."""
 
@@ -111,14 +111,14 @@ class LanguageSession(Session[Settings]):
     ) -> Generator[Any, None, None]:
         """Yield the chunks of one reply, and report each to the run `manager` if there is one."""
         run = self.start(inputs, given)
-        run.refuse_many()
+        run.check_streamable()
         yield from run.chunks([manager])
 
     async def astream(
         self, inputs: Any, given: Mapping[str, Any], manager: Any = None
     ) -> AsyncGenerator[Any, None]:
         run = await asyncio.to_thread(self.start, inputs, given)
-        run.refuse_many()
+        run.check_streamable()
         async with aclosing(run.achunks([manager])) as chunks:
             async for chunk in chunks:
                 yield chunk
@@ -190,6 +190,8 @@ class LanguageSession(Session[Settings]):
 
 
 class TextSession(LanguageSession[TextSettings]):
+    """Completes raw prompts."""
+
     @cached_property
     def _history(self) -> list[int]:
         return []
@@ -213,6 +215,8 @@ class TextSession(LanguageSession[TextSettings]):
 
 
 class ChatSession(LanguageSession[ChatSettings]):
+    """Answers messages, with the chat layer's prompt, grammar and parser."""
+
     def formatter(self) -> Formatter:
         """Return the formatter of the model's template, or of the one in the settings."""
         from .templates import formatter_for

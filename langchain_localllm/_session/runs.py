@@ -28,7 +28,7 @@ class RequestOutput(ABC, Generic[Chunk]):
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         self.request = request
         self.next_request: Request | None = request
-        """What is still to be run for it."""
+        """The request to submit in the next round, if any."""
         self.choices: list[SampledToken] = []
         self.last = Delta()
         self._vocabulary = vocabulary
@@ -36,7 +36,7 @@ class RequestOutput(ABC, Generic[Chunk]):
 
     @property
     def may_ask_again(self) -> bool:
-        """Whether its last delta may have another request prepared, which takes time."""
+        """Whether the final delta may prepare a follow-up request, too slow for an event loop."""
         return False
 
     @abstractmethod
@@ -63,7 +63,7 @@ class RequestOutput(ABC, Generic[Chunk]):
         )
 
     def report(self) -> dict[str, Any]:
-        """`timings`, and if asked for, `logprobs` and `prompt_logprobs` in OpenAI's shape."""
+        """Return `timings` and, where requested, the log-probabilities in OpenAI's shape."""
         request, found = self.request, {"timings": self._timings()}
         if (count := request.sampling.logprobs) is not None:
             written = [c for c in self.choices if c.token not in request.stopping.tokens]
@@ -84,14 +84,14 @@ class RequestOutput(ABC, Generic[Chunk]):
 
 
 def token_usage(usages: Sequence[UsageMetadata], n: int) -> dict[str, int]:
-    """Totals in OpenAI's shape, in which the `n` generations of a prompt count it once."""
+    """Return total usage in OpenAI's shape. A prompt counts once for its `n` generations."""
     prompt = sum(usage["input_tokens"] for usage in usages[::n])
     reply = sum(usage["output_tokens"] for usage in usages)
     return {"prompt_tokens": prompt, "completion_tokens": reply, "total_tokens": prompt + reply}
 
 
 class Run(ABC, Generic[Chunk]):
-    """Every way of calling a model reads these chunks, so they cannot disagree."""
+    """One call. Every way of calling a model reads its chunks, so that they all agree."""
 
     def __init__(
         self,
@@ -100,24 +100,24 @@ class Run(ABC, Generic[Chunk]):
         options: GenerationOptions,
     ) -> None:
         self._outputs, self._n, self._options = outputs, options.n or 1, options
-        self._lease = lease  # A stream may outlive the object that began it.
+        self._lease = lease  # Keeps the model loaded, even if the calling object is gone.
 
     @abstractmethod
     def result(self) -> Any:
         """Return LangChain's result of the call, once all chunks have been read."""
 
-    def refuse_many(self) -> None:
+    def check_streamable(self) -> None:
         if self._n > 1:
             raise ModelInvalidRequestError(
                 f"A stream has one reply. For n={self._n}, use `generate`."
             )
 
     def chunks(self, managers: Sequence[Any]) -> Generator[Chunk, None, None]:
-        """Those of each prompt's first generation, which its callback manager hears of too."""
+        """Yield the chunks of each prompt's first generation, and report them to its manager."""
         for indexes, stream in self._rounds():
             with closing(stream.read()) as deltas:
                 for at, delta in deltas:
-                    for chunk, manager in self._heard(indexes[at], delta, managers):
+                    for chunk, manager in self._process_delta(indexes[at], delta, managers):
                         if manager:
                             manager.on_llm_new_token(chunk.text, chunk=chunk)
                         yield chunk
@@ -126,27 +126,32 @@ class Run(ABC, Generic[Chunk]):
         for indexes, stream in self._rounds():
             async with aclosing(stream.aread()) as deltas:
                 async for at, delta in deltas:
-                    hear = partial(self._heard, indexes[at], delta, managers)
+                    process = partial(self._process_delta, indexes[at], delta, managers)
                     is_slow = delta.finish and self._outputs[indexes[at]].may_ask_again
-                    for chunk, manager in await asyncio.to_thread(hear) if is_slow else hear():
+                    chunks = await asyncio.to_thread(process) if is_slow else process()
+                    for chunk, manager in chunks:
                         if manager:
                             await manager.on_llm_new_token(chunk.text, chunk=chunk)
                         yield chunk
 
     def _rounds(self) -> Iterator[tuple[list[int], DeltaStream]]:
-        """Later requests share the first ones' deadline, and are not refused by a full queue."""
+        """Yield each round of requests. Follow-ups keep the deadline, and skip `max_queue`."""
         started, timeout = time.perf_counter(), self._options.timeout
         max_queue = self._options.max_queue
-        while due := {i: r for i, o in enumerate(self._outputs) if (r := o.next_request)}:
+        while pending := {i: r for i, o in enumerate(self._outputs) if (r := o.next_request)}:
             for output in self._outputs:
                 output.next_request = None
-            yield [*due], DeltaStream(self._lease, [*due.values()], timeout, max_queue, started)
+            stream = DeltaStream(self._lease, [*pending.values()], timeout, max_queue, started)
+            yield [*pending], stream
             max_queue = None
 
-    def _heard(self, index: int, delta: Delta, managers: Sequence[Any]) -> list[tuple[Chunk, Any]]:
+    def _process_delta(
+        self, index: int, delta: Delta, managers: Sequence[Any]
+    ) -> list[tuple[Chunk, Any]]:
+        """Record a delta. Return its chunks, each with the run manager to notify, if any."""
         chunks, (prompt, copy) = self._outputs[index].add(delta), divmod(index, self._n)
         manager = managers[prompt] if prompt < len(managers) else None
-        # An LLM's empty last chunk is no token.
+        # An LLM's empty last chunk is not reported as a token.
         return [
             (c, manager if c.text or hasattr(c, "message") else None) for c in chunks if not copy
         ]

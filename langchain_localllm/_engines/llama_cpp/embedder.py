@@ -16,7 +16,7 @@ from .. import hardware
 from ..spec import Loader, detach
 from . import ggml, native
 from .context import Context, Row
-from .loading import as_asked
+from .loading import with_verbose_logging
 from .spec import LlamaCppEmbeddingOptions, LlamaCppEncoderOptions
 from .vocabulary import LlamaVocabulary
 from .wordpiece import WordPieceTokenizer
@@ -30,12 +30,14 @@ _RANK = 4
 
 def loader(options: LlamaCppEmbeddingOptions) -> Loader[Embedder[str]]:
     path, (own, key) = find_gguf(options._source), detach(options, LlamaCppEmbeddingOptions)
-    return Loader((key, version_of(path)), as_asked(options, partial(LlamaEmbedder, path, own)))
+    load = with_verbose_logging(options, partial(LlamaEmbedder, path, own))
+    return Loader((key, version_of(path)), load)
 
 
 def cross_encoder_loader(options: LlamaCppEncoderOptions) -> Loader[Embedder[tuple[str, str]]]:
     path, (own, key) = find_gguf(options._source), detach(options, LlamaCppEncoderOptions)
-    return Loader((key, version_of(path)), as_asked(options, partial(LlamaCrossEncoder, path, own)))
+    load = with_verbose_logging(options, partial(LlamaCrossEncoder, path, own))
+    return Loader((key, version_of(path)), load)
 
 
 def _inspect(path: Path) -> tuple[dict[str, Any], int | None]:

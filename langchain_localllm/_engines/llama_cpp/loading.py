@@ -67,10 +67,9 @@ def loader(options: LlamaCppOptions) -> Loader[LoadedModel]:
     draft = find_gguf(Source(locate(str(name)), token=source.token)) if name else None
     own, key = detach(options, LlamaCppOptions)
     projector = _projector(options, path)
-    load = as_asked(options, partial(_load, path, draft, projector, own._disk_cache(), own))
-    return Loader(
-        (key, version_of(path), draft and version_of(draft), projector and projector.version), load
-    )
+    load = partial(_load, path, draft, projector, own._disk_cache(), own)
+    versions = version_of(path), draft and version_of(draft), projector and projector.version
+    return Loader((key, *versions), with_verbose_logging(options, load))
 
 
 def _projector(options: LlamaCppOptions, model: Path) -> ProjectorFile | None:
@@ -84,7 +83,7 @@ def _projector(options: LlamaCppOptions, model: Path) -> ProjectorFile | None:
     )
 
 
-def as_asked(options: GgufOptions, load: Callable[[], T]) -> Callable[[], T]:
+def with_verbose_logging(options: GgufOptions, load: Callable[[], T]) -> Callable[[], T]:
     """Return `load`, wrapped to show llama.cpp's log on stderr if the user set `verbose`."""
     if options.n_gpu_layers != 0:
         warn_once_of_unused_gpu()

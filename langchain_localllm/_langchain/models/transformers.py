@@ -91,9 +91,9 @@ class ChatHuggingFace(LocalChatModel, _Fields):
 @fields_only
 class _EmbeddingFields(spec.SentenceTransformersOptions, EmbeddingSettings):
     encode_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Arguments of its `encode`, such as `prompt_name` or `truncate_dim`."""
+    """Arguments of sentence-transformers' `encode`, such as `prompt_name` or `truncate_dim`."""
     query_encode_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """For queries, instead of `encode_kwargs`."""
+    """The arguments of `encode` for queries, instead of `encode_kwargs`."""
 
     @field_validator("encode_kwargs", "query_encode_kwargs")
     @classmethod
