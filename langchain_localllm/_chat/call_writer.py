@@ -1,18 +1,21 @@
 """Writes calls in a given syntax, for templates that do not."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from .syntax import (
     ID,
     INDEX,
+    NAME,
     ArgumentSyntax,
     BraceArguments,
     CallSyntax,
+    ElementArguments,
     JsonArguments,
     PythonArguments,
     TaggedArguments,
+    json_type,
 )
 from .turns import Call
 
@@ -23,8 +26,8 @@ def to_json(value: Any, **options: Any) -> str:
 
 def write_calls(syntax: CallSyntax, calls: Sequence[Call], first_index: int = 0) -> str:
     written = []
-    for index, call in enumerate(calls, first_index):
-        slots = {ord(ID): call.id, ord(INDEX): str(index)}
+    for index, call in enumerate(calls, syntax.first_index + first_index):
+        slots = {ord(ID): call.id, ord(INDEX): str(index), ord(NAME): call.name}
         written.append(
             syntax.call_open.translate(slots)
             + call.name
@@ -55,6 +58,8 @@ def _write_arguments(syntax: ArgumentSyntax, arguments: Mapping[str, Any]) -> st
             return _braces(arguments, syntax.quote)
         case TaggedArguments():
             return syntax.separator.join(_tagged(syntax, *item) for item in arguments.items())
+        case ElementArguments():
+            return _elements(syntax, arguments.items())
 
 
 def _nested(value: Any, write: Callable[[Any], str], key: Callable[[str], str], comma: str) -> str:
@@ -76,6 +81,20 @@ def _braces(value: Any, quote: str) -> str:
 
 
 def _tagged(syntax: TaggedArguments, key: str, value: Any) -> str:
-    is_string = isinstance(value, str)
-    written = syntax.string_open + value if is_string else syntax.json_open + to_json(value)
-    return syntax.key_open + key + written + syntax.value_close
+    written = syntax.open_for(json_type(value)) + _unquoted(value)
+    return syntax.key_open + syntax.escape_key(key) + written + syntax.value_close
+
+
+def _elements(syntax: ElementArguments, members: Iterable[tuple[str, Any]]) -> str:
+    def content(value: Any) -> str:
+        if not (syntax.item and value and isinstance(value, Mapping | list)):
+            return _unquoted(value)
+        if isinstance(value, Mapping):
+            return _elements(syntax, value.items())
+        return _elements(syntax, ((syntax.item, item) for item in value))
+
+    return "".join(syntax.element(key, content(value)) for key, value in members)
+
+
+def _unquoted(value: Any) -> str:
+    return value if isinstance(value, str) else to_json(value)

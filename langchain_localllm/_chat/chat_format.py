@@ -78,7 +78,7 @@ class ChatFormat:
         `tools` gives arguments their types, and makes a call that does not fit them invalid.
         A call inside a code fence is text, unless `fenced_calls` is set.
         """
-        syntax = self._formatter.with_tools.syntax
+        syntax = self._formatter.with_tools.syntax.for_prompt(prompt)
         toolset = Toolset.of(tools) if tools else None
         start = ReplyStart.after(prompt, syntax)
         parser = MessageParser(syntax, start, toolset, fenced_calls=fenced_calls)

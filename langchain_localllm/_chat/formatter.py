@@ -217,6 +217,7 @@ class Formatter:
             )
         if options.continue_final_message:
             return prompt, syntax, ReplyStart("over", in_text=True)
+        syntax = syntax.for_prompt(prompt.text)
         prompt, start = _at_reply(prompt, syntax, options.reasoning)
         if as_call:
             prompt = replace(prompt, text=prompt.text + as_call.opening)

@@ -5,18 +5,47 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 ID = "\x00"
 """In a literal, stands for a call's nine-character id."""
 INDEX = "\x01"
 """In a literal, stands for a call's number."""
+NAME = "\x02"
+"""In a literal, stands for the tool's name, where a call repeats it."""
 
-MARKER = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
-"""What the tokens that structure a conversation look like."""
+MARKER = (
+    r"<[^<>\s\x00-\x02]+>"
+    r"|\[/?[A-Z_]+(?: [A-Z_]+)*\]"
+    r"|\][<\]~!]+\w+(?:\[>)?[\[\]]|\[\w+~\["  # Brackets that face outwards
+)
+"""The pattern of a token that structures a conversation, such as `<|im_end|>` or `[INST]`."""
+
+MULTI_TOKEN_TAG = rf"(?:{MARKER})\s*\w[\w ]*(?:{MARKER})"
+"""The pattern of a name between two markers, such as `<|open|>think<|sep|>`."""
 
 ATOM = re.compile(rf"{MARKER}|\w+|.", re.DOTALL)
 """The smallest pieces into which markup is ever split."""
+
+_JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
+
+
+def first_marker(text: str) -> str:
+    """Return the marker that `text` begins with, after any whitespace, or ""."""
+    return match[0] if (match := re.match(MARKER, text.lstrip())) else ""
+
+
+def json_type(value: Any) -> str:
+    """Return the name that JSON Schema has for the type of a decoded value."""
+    return "null" if value is None else _JSON_TYPES.get(type(value), "object")
+
+
+@dataclass(frozen=True)
+class Span:
+    """The markers around a part of a reply."""
+
+    open: str
+    close: str
 
 
 @dataclass(frozen=True)
@@ -51,9 +80,51 @@ class TaggedArguments:
     """The same for other values. Where they are equal, only the schema tells a value's type."""
     value_close: str
     separator: str = ""
+    typed_opens: tuple[tuple[str, str], ...] = ()
+    """Each JSON type whose tag names it, with the text that replaces `json_open`."""
+    key_escapes: tuple[tuple[str, str], ...] = ()
+    """Each character that is escaped in a key, with its escape."""
+    verbatim: Span | None = None
+    """Markers that may enclose a string and are no part of it, as XML's CDATA does."""
+
+    @property
+    def is_untyped(self) -> bool:
+        """Whether a string and another value open alike, so that only the schema tells them."""
+        return self.string_open == self.json_open
+
+    def open_for(self, kind: str) -> str:
+        """Return the text between a key and a value of this JSON type."""
+        return dict(self.typed_opens, string=self.string_open).get(kind, self.json_open)
+
+    def escape_key(self, key: str) -> str:
+        return key.translate({ord(character): escape for character, escape in self.key_escapes})
+
+    def unescape_key(self, key: str) -> str:
+        for character, escape in reversed(self.key_escapes):
+            key = key.replace(escape, character)
+        return key
 
 
-ArgumentSyntax = JsonArguments | PythonArguments | BraceArguments | TaggedArguments
+@dataclass(frozen=True)
+class ElementArguments:
+    """`<city>Oslo</city>`: each key is the name of a tag."""
+
+    prefix: str = ""
+    """The namespace token before each opening and closing tag."""
+    suffix: str = ""
+    """The whitespace after each element."""
+    item: str = ""
+    """The tag of an array's items. If it is empty, arrays and objects are written as JSON."""
+    omits_null: bool = False
+    """Whether a key whose value is null is left out."""
+
+    def element(self, name: str, content: str) -> str:
+        return f"{self.prefix}<{name}>{content}{self.prefix}</{name}>{self.suffix}"
+
+
+ArgumentSyntax = (
+    JsonArguments | PythonArguments | BraceArguments | TaggedArguments | ElementArguments
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +142,13 @@ class CallSyntax:
     only_at_start: bool = False
     wrapper: tuple[str, str] = ("", "")
     """Markers that may stand before and after each call."""
+    first_index: int = 0
+    """The number of the first call, where calls are numbered."""
+
+    def for_tool(self, name: str) -> CallSyntax:
+        """Return this syntax with the tool's name wherever a call repeats it."""
+        name_close, call_close = (s.replace(NAME, name) for s in (self.name_close, self.call_close))
+        return replace(self, name_close=name_close, call_close=call_close)
 
     @property
     def opening(self) -> str:
@@ -81,11 +159,11 @@ class CallSyntax:
         """The text that begins calls anywhere in prose. Empty if calls must open the answer."""
         if self.only_at_start:
             return ""
-        if marker := re.match(MARKER, self.opening):
+        if marker := re.match(rf"{MULTI_TOKEN_TAG}|{MARKER}|\S*(?:{MARKER})(?=\s)", self.opening):
             return marker[0]
         trigger = re.split(f"[{{{ID}{INDEX}]", self.opening)[0].rstrip()
         # A bracket or a code fence is too common in prose to mean a call.
-        return "" if trigger.startswith(("[", "`")) else trigger
+        return "" if trigger.startswith(("[", "`")) or trigger == "<" else trigger
 
     @property
     def head(self) -> str:
@@ -109,18 +187,10 @@ class CallSyntax:
         match self.arguments:
             case PythonArguments():
                 return self.name_close + "("
-            case TaggedArguments():
+            case TaggedArguments() | ElementArguments():
                 return self.name_close
             case _:
                 return self.name_close + "{"
-
-
-@dataclass(frozen=True)
-class Span:
-    """The markers around a part of a reply."""
-
-    open: str
-    close: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +198,8 @@ class ReplySyntax:
     """A reply is optional reasoning, then text or calls or both."""
 
     reasoning: Span | None = None
+    closes_unopened: bool = False
+    """Whether a reply without reasoning begins with the reasoning's closing marker."""
     text_open: str = ""
     text_open_is_required: bool = False
     preamble: Span | None = None
@@ -136,6 +208,10 @@ class ReplySyntax:
     """Markers that may stand in the text, and are no part of it. The first may close it."""
     calls: tuple[CallSyntax, ...] = ()
     """The accepted ways to write calls. Past calls are written in the first."""
+    space_after_calls: str = ""
+    """Whitespace that the template puts between the last call and the end of the turn."""
+    turn_close: str = ""
+    """Markup that may follow the text or the calls, just before the turn's end token."""
     stops: tuple[str, ...] = ()
     """What ends the turn, beside the model's own end tokens."""
 
@@ -151,6 +227,23 @@ class ReplySyntax:
             for name in names
         )
         return tuple(dict.fromkeys(heads))
+
+    @property
+    def shares_text_channel(self) -> bool:
+        """Whether text before a call opens as an answer does."""
+        return self.preamble is not None and self.preamble.open == self.text_open
+
+    def for_prompt(self, prompt: str) -> ReplySyntax:
+        """Return the syntax with the variant of the reasoning tag that the prompt has opened.
+
+        A template may have a tag for each level of effort, such as `<think>` and `<think_fast>`.
+        """
+        stem = self.reasoning.open.strip().removesuffix(">") if self.reasoning else ""
+        variant = re.search(rf"{re.escape(stem)}(\w+>)\s*\Z", prompt[-256:]) if stem else None
+        if not (self.reasoning and variant):
+            return self
+        markers = (self.reasoning.open, self.reasoning.close)
+        return replace(self, reasoning=Span(*(text.replace(">", variant[1]) for text in markers)))
 
     def literals(self) -> str:
         """All of the markup, in which to look for a vocabulary's markers."""
@@ -178,12 +271,16 @@ class ReplyStart:
     @classmethod
     def after(cls, prompt: str, syntax: ReplySyntax) -> ReplyStart:
         start = cls(needs_space=bool(prompt) and not prompt[-1].isspace())
+        end = prompt.rstrip()
+        if syntax.shares_text_channel and end.endswith(syntax.text_open.strip()):
+            return cls("over", in_text=True)
         if not syntax.reasoning:
             return replace(start, reasoning="over")
-        end = prompt.rstrip()
         if end.endswith(syntax.reasoning.open.strip()):
             return replace(start, reasoning="open")
         closer = syntax.reasoning.close.strip()
         # Where the closer ends as every generation prompt does, that shows nothing.
-        is_over = re.fullmatch(r"\S+[>\]]", closer) and end.endswith(closer)
+        ends_any_message = syntax.preamble and syntax.preamble.close == closer
+        is_marker = re.fullmatch(rf"\S+[>\]]|{MARKER}", closer) and not ends_any_message
+        is_over = is_marker and end.endswith(closer)
         return replace(start, reasoning="over" if is_over else "possible")

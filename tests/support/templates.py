@@ -10,7 +10,8 @@ from langchain_localllm import ChatFormat
 from tests.support.scripted import BOS, EOS
 
 _FOLDER = os.environ.get("CHAT_TEMPLATES_DIR")
-NAMES = sorted(path.stem for path in Path(_FOLDER).glob("*.jinja")) if _FOLDER else []
+_PATHS = {path.stem: path for path in Path(_FOLDER).rglob("*.jinja")} if _FOLDER else {}
+NAMES = sorted(_PATHS)
 
 needs_templates = pytest.mark.skipif(not NAMES, reason="CHAT_TEMPLATES_DIR is not set")
 
@@ -18,7 +19,7 @@ needs_templates = pytest.mark.skipif(not NAMES, reason="CHAT_TEMPLATES_DIR is no
 def source(name):
     if name not in NAMES:
         pytest.skip(f"CHAT_TEMPLATES_DIR has no {name}")
-    return (Path(_FOLDER) / f"{name}.jinja").read_text(encoding="utf-8")
+    return _PATHS[name].read_text(encoding="utf-8")
 
 
 @cache
@@ -40,5 +41,32 @@ def made_up(calls, before="", after=""):
         "{% if enable_thinking is false %}<ponder></ponder>{% endif %}{% endif %}"
     )
 
+
+_EACH = "{% for k, v in c.arguments.items() %}"
+_VALUE = "{{ v if v is string else v | tojson }}"
+_XML = (
+    "{% macro xml(v) %}{% if v is mapping %}"
+    "{% for k, x in v.items() %}<{{ k }}>{{ xml(x) }}</{{ k }}>{% endfor %}"
+    "{% elif v is string %}{{ v }}"
+    "{% elif v is iterable %}{% for x in v %}<li>{{ xml(x) }}</li>{% endfor %}"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+)
+# Features of the newest real templates, in other combinations than those have.
+UNSEEN_TAGS = {
+    "nested elements": _XML + made_up('<run tool="{{ c.name }}">{{ xml(c.arguments) }}</run>'),
+    "elements of JSON, named call": made_up(
+        "<{{ c.name }}>\n" + _EACH + "<{{ k }}>" + _VALUE + "</{{ k }}>\n{% endfor %}"
+        "</{{ c.name }}>",
+        before="<|acts|>",
+        after="<|/acts|>",
+    ),
+    "namespaced parameters": made_up(
+        '<|ns|><use tool="{{ c.name }}">' + _EACH + '<|ns|><arg name="{{ k }}">'
+        f"{_VALUE}<|ns|></arg>{{% endfor %}}<|ns|></use>"
+    ),
+    "name in a header": made_up(
+        '<|to|>{{ c.name }}<|body|>{"fn": "{{ c.name }}", "in": {{ c.arguments | tojson }}}'
+    ),
+}
 
 THINKER = made_up('<call>{"name": "{{ c.name }}", "arguments": {{ c.arguments | tojson }}}</call>')

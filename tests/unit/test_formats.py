@@ -53,6 +53,7 @@ UNSEEN = {
         before="[",
         after="]",
     ),
+    **templates.UNSEEN_TAGS,
 }
 
 
@@ -60,6 +61,28 @@ UNSEEN = {
 def test_syntax_is_found_in_an_unseen_template(name):
     assert ChatFormat.from_template(UNSEEN[name]).tool_format == "probed"
     check_hard_calls(UNSEEN[name])
+
+
+UNREADABLE = {
+    "renders calls": made_up("<act>{{ c.arguments.values() | join(';') }} to {{ c.name }}</act>"),
+    "only shows tools": made_up(""),
+}
+
+
+@pytest.mark.parametrize("name", UNREADABLE)
+def test_call_syntax_that_cannot_be_found_is_reported_when_tools_are_bound(name):
+    bound = chat_on(UNREADABLE[name], "Hello.").bind_tools(TOOLS)
+    with pytest.warns(UserWarning, match="own syntax for tool calls.*'generic'.*`tool_format`"):
+        assert bound.invoke("Hi").text == "Hello."
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", UNREADABLE)
+def test_nothing_is_reported_without_tools_or_with_a_chosen_format(name):
+    assert "Hi" in ChatFormat.from_template(UNREADABLE[name]).render(["Hi"])
+    chosen = ChatFormat.from_template(UNREADABLE[name], tool_format="generic")
+    assert "send_note" in chosen.render(["Hi"], TOOLS)
+    assert "send_note" in ChatFormat.from_template("chatml").render(["Hi"], TOOLS)
 
 
 def test_format_can_be_inspected():

@@ -13,7 +13,8 @@ from ..prompt.tool_display import ToolDisplay
 from ..syntax import MARKER, CallSyntax, ReplySyntax
 from ..turns import Turn
 from .families import FALLBACK, FAMILIES
-from .probe import PROBE_TOOLS, ProbeResult, probe
+from .probe import ProbeResult, probe
+from .samples import PROBE_TOOLS
 from .styles import STYLES, Style
 
 PROBED = "probed"
@@ -30,6 +31,7 @@ def detect_format(
         replace(Template.compile(style.template, bos_token, eos_token), image_token=image_token)
     )
     own = _own_format(found)
+    misses_own_calls = not (name or style.tool_format) and _misses_calls(found, own)
     name = name or style.tool_format or own
     family = FAMILIES.get(name) or Family(found.syntax)
     if family.result_role == "tool" and (own == FALLBACK or _hides_results(found.template)):
@@ -50,6 +52,7 @@ def detect_format(
         syntax_without_tools=replace(plain, calls=(), stops=stops),
         tool_display=ToolDisplay(found.template) if shows_tools else None,
         writes_calls=writes_calls,
+        misses_own_calls=misses_own_calls,
         reasons_in_text=found.reasons_in_text and not family.syntax.reasoning,
         markup="\n".join([found.template.source, found.markup, syntax.literals(), *syntax.stops]),
     )
@@ -73,6 +76,13 @@ def _own_format(found: ProbeResult) -> str:
     return (found.shows_tools and named(lambda family: family.implied_by)) or FALLBACK
 
 
+def _misses_calls(found: ProbeResult, own: str) -> bool:
+    """Whether the template has a call syntax that neither the probe nor a family describes."""
+    if own == PROBED or FAMILIES[own].known_by:
+        return False
+    return found.has_unknown_calls or (found.shows_tools and own == FALLBACK)
+
+
 def _hides_results(template: Template) -> bool:
     """Whether a result reads as if the user had written it. The model would then call again."""
     before = [Turn("user", "Question"), Turn("assistant", "Reply")]
@@ -88,8 +98,15 @@ def _hides_results(template: Template) -> bool:
 def _combined(found: ReplySyntax, family: ReplySyntax, stops: Sequence[str]) -> ReplySyntax:
     """A family that has its own way to reason lays out the whole reply. Others bring only calls."""
     base = family if family.reasoning else replace(found, calls=family.calls)
+    if family.preamble and found.preamble:  # A template may vary its family's call header.
+        base = replace(base, calls=(*base.calls, *_new_calls(found.calls, base.calls)))
     every = dict.fromkeys([*found.stops, *family.stops, *stops])
     return replace(base, stops=tuple(stop for stop in every if stop not in base.hidden))
+
+
+def _new_calls(calls: Sequence[CallSyntax], known: Sequence[CallSyntax]) -> list[CallSyntax]:
+    forms = {(call.opening, call.name_close, call.parallel) for call in known}
+    return [call for call in calls if (call.opening, call.name_close, call.parallel) not in forms]
 
 
 def _without_wrapper(call: CallSyntax) -> list[CallSyntax]:

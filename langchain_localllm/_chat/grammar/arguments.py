@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from ..schema.schema import Schema
 from ..schema.shapes import ANYTHING, Shape
-from ..syntax import CallSyntax, JsonArguments, PythonArguments, TaggedArguments
+from ..syntax import CallSyntax, ElementArguments, JsonArguments, PythonArguments, TaggedArguments
+from .elements import ElementGrammar
 from .lark import Lark, either, quoted
 from .tagged import TaggedGrammar
 from .values import ValueGrammar
@@ -26,6 +27,8 @@ def argument_grammar(lark: Lark, call: CallSyntax, schema: Schema, opened: bool)
             return f'{"" if opened else quoted("(")} {either(members)} ")"'
         case TaggedArguments():
             return TaggedGrammar(lark, syntax, call.call_close).arguments(roots)
+        case ElementArguments():
+            return ElementGrammar(lark, syntax).arguments(roots)
         case _:
             return either(values.object(root, opened=opened) for root in roots)
 

@@ -1,12 +1,13 @@
 """The grammar of a whole reply: reasoning, then prose, a constrained answer or calls."""
 
+import re
 from collections.abc import Mapping
 
 from langchain_core.exceptions import ModelInvalidRequestError
 
 from ..schema.answers import Answer, JsonAnswer
 from ..schema.tools import Toolset
-from ..syntax import ArgumentSyntax, CallSyntax, ReplyStart, ReplySyntax
+from ..syntax import MARKER, ArgumentSyntax, CallSyntax, ReplyStart, ReplySyntax, Span, first_marker
 from .arguments import answer_grammar, argument_grammar
 from .lark import Lark, either, in_class, optional
 from .prose import ProseGrammar
@@ -65,7 +66,7 @@ class _ReplyGrammar:
 
     def source(self, start: ReplyStart) -> str:
         lark, reasoning = self._lark, self._syntax.reasoning
-        body = lark.rule(self._body(in_text=start.in_text))
+        body = self._body(in_text=start.in_text)
         # Free text takes its own whitespace.
         gap = "" if self._has_bare_prose else _GAP
         direct = f"{gap if start.needs_space else ''} {body}"
@@ -76,15 +77,20 @@ class _ReplyGrammar:
         )
         if start.reasoning == "open":
             return lark.source(thought)
-        opener = reasoning.open.strip()
-        if self._has_bare_prose:
-            return lark.source(either([f"{lark.leading(opener)} {thought}", direct]))
         lead = gap if start.needs_space else ""
-        return lark.source(either([f"{lead} {lark.literal(opener)} {thought}", direct]))
+
+        def at_start(marker: str) -> str:
+            text = marker.strip()
+            return lark.leading(text) if self._has_bare_prose else f"{lead} {lark.literal(text)}"
+
+        options = [f"{at_start(reasoning.open)} {thought}", direct]
+        if self._syntax.closes_unopened:
+            options.append(f"{at_start(reasoning.close)} {gap} {body}")
+        return lark.source(either(options))
 
     def prose_first(self) -> str:
         """A call may still follow, as it does for a model that first says what it will do."""
-        return self._lark.source(f"{_NO_MARKUP} {self._lark.rule(self._body(in_text=True))}")
+        return self._lark.source(f"{_NO_MARKUP} {self._body(in_text=True)}")
 
     @property
     def may_lose_marker(self) -> bool:
@@ -99,37 +105,57 @@ class _ReplyGrammar:
             for call in self._calls
         ]
         first = in_class({"{", *(call.trigger[0] for call in self._calls)})
-        prose = rf"/\s*[^\s{first}]/ {lark.rule(self._body(in_text=True))}"
+        prose = rf"/\s*[^\s{first}]/ {self._body(in_text=True)}"
         return lark.source(either([*marked, prose]))
 
     def _thought(self, closed: str) -> str:
         """A model may write a call in its reasoning, and may then end without closing that."""
         lark, calls = self._lark, [call for call in self._calls if call.trigger and call.closer]
-        if not calls:
+        markers, reasoning = ReplySyntax(calls=tuple(calls)).literals(), self._syntax.reasoning
+        # If calls share a token with the closer, free text after that token would hide the closer.
+        if not calls or (
+            reasoning and first_marker(reasoning.close) in re.findall(MARKER, markers)
+        ):
             return closed
-        markers = ReplySyntax(calls=tuple(calls)).literals()
         unclosed = [lark.ending_with(call.closer) for call in calls]
         return f"{lark.text_with(markers)} {either([closed, *unclosed])}"
 
     def _body(self, *, in_text: bool) -> str:
+        """Return the rule for all that follows the reasoning."""
+        turn_close = optional(self._lark.literal(self._syntax.turn_close))
+        return self._lark.rule(f"{self._text_or_calls(in_text=in_text)} {turn_close}")
+
+    def _text_or_calls(self, *, in_text: bool) -> str:
         lark, syntax = self._lark, self._syntax
-        opener = "" if in_text else lark.literal(syntax.text_open)
+        opener = lark.literal(syntax.text_open)
         opener = opener if syntax.text_open_is_required else optional(opener)
         closer = optional(lark.literal(syntax.answer_closer))
-        options = []
+        texts = []
         if self._is_free:
-            options.append(f"{opener} {self._prose(closer)}")
+            texts.append(self._prose(closer))
         elif self._answer and not self._tools.must_call:
-            options.append(f"{opener} {self._constrained(self._answer)} {closer}")
+            texts.append(f"{self._constrained(self._answer)} {closer}")
+        opened = [f"{opener} {text}" for text in texts]
+        options = list(texts if in_text else opened)
         if self._has_bare_prose:
             return either(options + [self._before_prose(c) for c in self._calls if not c.trigger])
         # Where a call is required, it is written in full.
         whole = [call for call in self._calls if not any(call.wrapper) or not self._tools.must_call]
         calls = [self._section(call, like_json=self._rivals_json(call)) for call in whole]
-        if (preamble := syntax.preamble) and (then := options + calls if self._is_free else calls):
-            opening = f"{lark.literal(preamble.open)} {lark.until(preamble.close)}"
-            options.append(f"{opening} {lark.rule(either(then))}")
-        return either(options + calls)
+        if syntax.preamble and (then := opened + calls if self._is_free else calls):
+            options.append(self._preamble(syntax.preamble, either(then), in_text=in_text))
+        # Where the prompt has opened the text, the model must close it before it calls.
+        return either(options if in_text and syntax.shares_text_channel else options + calls)
+
+    def _preamble(self, markers: Span, then: str, *, in_text: bool) -> str:
+        """Return the grammar of text in its own channel, and of the `then` that follows it."""
+        lark, is_shared = self._lark, self._syntax.shares_text_channel
+        opener = "" if in_text and is_shared else lark.literal(markers.open)
+        # Text in the answer's channel would be taken for the constrained answer, so it is empty.
+        is_empty = is_shared and self._answer is not None
+        text = lark.literal(markers.close) if is_empty else lark.until(markers.close)
+        rest = lark.rule(f"{_GAP} {then}")
+        return f"{opener} {text} {optional(rest) if is_shared and self._is_free else rest}"
 
     def _rivals_json(self, call: CallSyntax) -> bool:
         return self._answer is not None and call.opening.startswith(("{", "["))
@@ -151,7 +177,7 @@ class _ReplyGrammar:
     def _heads(self, call: CallSyntax) -> list[str]:
         """The shortest beginnings of an answer that can only be a call."""
         if call.is_known_by_name:
-            return [call.opening + name + call.after_name for name in self._tools.schemas]
+            return [call.opening + n + call.for_tool(n).after_name for n in self._tools.schemas]
         return [call.head]
 
     def _after_trigger(self, call: CallSyntax) -> str:
@@ -165,10 +191,11 @@ class _ReplyGrammar:
             return f"{lark.leading(head)} {self._section(call, len(head))}"
         options = []
         for name in self._tools.callable_names:
-            head = call.opening + name + call.after_name
+            named = call.for_tool(name)
+            head = call.opening + name + named.after_name
             # The arguments' own grammar would open them again.
             inside = self._arguments(call, name, opened=call.after_name != call.name_close)
-            options.append(f"{lark.leading(head)} {inside} {lark.literal(call.call_close)}")
+            options.append(f"{lark.leading(head)} {inside} {lark.literal(named.call_close)}")
         return f"{either(options)} {self._remainder(call)}"
 
     def _section(self, call: CallSyntax, written: int = 0, *, like_json: bool = False) -> str:
@@ -177,7 +204,9 @@ class _ReplyGrammar:
         return f"{first} {self._remainder(call)}"
 
     def _remainder(self, call: CallSyntax) -> str:
-        closer = self._lark.literal(call.section_close.rstrip())
+        # If this whitespace could only be a separator, writing it would force another call.
+        space = optional(self._lark.literal(self._syntax.space_after_calls))
+        closer = f"{self._lark.literal(call.section_close.rstrip())} {space}"
         if not (call.parallel and self._tools.parallel):
             return closer
         openings = dict.fromkeys(call.separator + w + call.call_open for w in ("", call.wrapper[0]))
@@ -185,21 +214,21 @@ class _ReplyGrammar:
 
     def _one_call(self, call: CallSyntax, opening: str, *, like_json: bool = False) -> str:
         lark = self._lark
-        if like_json:
-            heads = {n: opening + n + call.name_close for n in self._tools.callable_names}
-            opening = ""
-        else:
-            heads = {name: name + call.name_close for name in self._tools.callable_names}
-        named = (
-            f"{lark.literal(head, like_json=like_json)} {self._arguments(call, name)}"
-            for name, head in heads.items()
-        )
-        closer = f"{lark.literal(call.call_close)} {optional(lark.literal(call.wrapper[1]))}"
-        return lark.rule(f"{lark.literal(opening)} {lark.rule(either(named))} {closer}")
+        shared, repeated = ("", opening) if like_json else (opening, "")
+        options = []
+        for name in self._tools.callable_names:
+            named = call.for_tool(name)
+            head = lark.literal(repeated + name + named.name_close, like_json=like_json)
+            closer = lark.rule(lark.literal(named.call_close)) if named.call_close else ""
+            options.append(f"{head} {self._arguments(call, name)} {closer}")
+        wrapper = optional(lark.literal(call.wrapper[1]))
+        return lark.rule(f"{lark.literal(shared)} {lark.rule(either(options))} {wrapper}")
 
     def _arguments(self, call: CallSyntax, name: str, *, opened: bool = False) -> str:
         key = (call.arguments, name, opened)
         if key not in self._argument_rules:
-            grammar = argument_grammar(self._lark, call, self._tools.schemas[name], opened)
+            grammar = argument_grammar(
+                self._lark, call.for_tool(name), self._tools.schemas[name], opened
+            )
             self._argument_rules[key] = self._lark.rule(grammar)
         return self._argument_rules[key]

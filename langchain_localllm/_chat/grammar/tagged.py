@@ -9,6 +9,7 @@ from .values import ValueGrammar
 
 _ENDS_OF_KEY = r"\x22<>\n"
 _SPACE = r" \n"
+_NUMBERS = ("integer", "number")
 
 
 class TaggedGrammar:
@@ -18,16 +19,15 @@ class TaggedGrammar:
         self._call_close = call_close
         self._values = ValueGrammar(lark, syntax)
         self._closer = syntax.value_close.strip()
-        self._is_untyped = syntax.string_open == syntax.json_open
 
     def arguments(self, roots: Sequence[Form]) -> str:
         lark = self._lark
         # Free text in one alternative would shut out another's JSON, since the lexer is greedy.
-        may_clash = self._is_untyped and len(roots) > 1
+        may_clash = self._syntax.is_untyped and len(roots) > 1
         ends = _ENDS_OF_KEY + in_class(self._syntax.string_open[:1])
 
         def member(names: Sequence[str], is_other: bool, shape: Shape) -> str:
-            key = self._values.bare_key(names, is_other, ends)
+            key = self._values.bare_key([*map(self._syntax.escape_key, names)], is_other, ends)
             value = self._value(ANYTHING if may_clash or not shape.forms else shape)
             return f"{lark.literal(self._syntax.key_open)} {key} {value}"
 
@@ -40,11 +40,16 @@ class TaggedGrammar:
         others = [form for form in shape.forms if form.type != "string"]
         takes_any_text = any(not form.constants for form in strings)
         options = [self._string(strings, takes_any_text)] if strings else []
-        if others and not (takes_any_text and self._is_untyped):
-            value = self._values.of_forms(others)
-            options.append(
-                f"{lark.literal(syntax.json_open)} {value} {lark.literal(syntax.value_close)}"
-            )
+        by_opener: dict[str, list[Form]] = {}
+        for form in [] if takes_any_text and syntax.is_untyped else others:
+            kinds = _NUMBERS if form.type in _NUMBERS else [form.type]
+            for opener in dict.fromkeys(map(syntax.open_for, kinds)):
+                by_opener.setdefault(opener, []).append(form)
+        options += [
+            f"{lark.literal(opener)} {self._values.of_forms(forms)} "
+            + lark.literal(syntax.value_close)
+            for opener, forms in by_opener.items()
+        ]
         return lark.rule(either(options))
 
     def _string(self, forms: Sequence[Form], takes_any_text: bool) -> str:
@@ -53,7 +58,10 @@ class TaggedGrammar:
         if takes_any_text:
             text = f"{lark.until(closer)} {self._after_false_close()}"
         else:
-            text = lark.one_of_until([c + before for form in forms for c in form.constants], closer)
+            texts = [constant for form in forms for constant in form.constants]
+            if wrap := syntax.verbatim:
+                texts += [wrap.open + constant + wrap.close for constant in texts]
+            text = lark.one_of_until([constant + before for constant in texts], closer)
         return f"{lark.literal(syntax.string_open)} {text} {lark.literal(after)}"
 
     def _after_false_close(self) -> str:

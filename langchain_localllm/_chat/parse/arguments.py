@@ -8,8 +8,16 @@ from itertools import islice, product
 from typing import Any, NoReturn
 
 from ..schema.schema import Schema
-from ..syntax import BraceArguments, CallSyntax, JsonArguments, PythonArguments, TaggedArguments
+from ..syntax import (
+    BraceArguments,
+    CallSyntax,
+    ElementArguments,
+    JsonArguments,
+    PythonArguments,
+    TaggedArguments,
+)
 from .cursor import Cursor, MalformedError
+from .elements import read_elements
 
 _WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 _WORD = re.compile("|".join(_WORDS))
@@ -38,6 +46,8 @@ def read_arguments(call: CallSyntax, cursor: Cursor, schema: Schema | None) -> d
             return _Literals(cursor, syntax.quote).members(":", "}")
         case TaggedArguments():
             return _read_tagged(syntax, call.call_close, cursor, schema)
+        case ElementArguments():
+            return read_elements(syntax, call.call_close, cursor, schema)
 
 
 def read_json_object(cursor: Cursor) -> dict[str, Any]:
@@ -116,10 +126,10 @@ def _read_tagged(
     key_close = syntax.string_open[0]
     closer, another = syntax.value_close.strip(), syntax.separator + syntax.key_open
     while cursor.take(another if readings else syntax.key_open):
-        key = cursor.until(key_close).strip()
+        key = syntax.unescape_key(cursor.until(key_close).strip())
         cursor.position -= len(key_close)
         is_string = cursor.take(syntax.string_open)
-        if not is_string:
+        if not is_string and not any(cursor.take(opener) for _, opener in syntax.typed_opens):
             cursor.expect(syntax.json_open)
         start = cursor.position
         cursor.until(closer)
@@ -129,7 +139,9 @@ def _read_tagged(
         text = cursor.text[start : cursor.position - len(closer)]
         text = text.removeprefix(_trailing_space(syntax.string_open))
         text = text.removesuffix(syntax.value_close.partition(closer)[0])
-        if syntax.string_open == syntax.json_open:
+        if (wrap := syntax.verbatim) and text.startswith(wrap.open) and text.endswith(wrap.close):
+            readings[key] = [text.removeprefix(wrap.open).removesuffix(wrap.close)]
+        elif syntax.is_untyped:
             readings[key] = _readings_of(text, key, schema)
         else:
             readings[key] = [text if is_string else _whole_literal(text)]

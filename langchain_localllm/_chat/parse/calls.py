@@ -111,6 +111,7 @@ class _SectionReader:
         self._name = cursor.match(self._names)
         if self._name is None:
             raise MalformedError("expected a tool's name")
+        syntax = syntax.for_tool(self._name)
         cursor.expect(syntax.name_close)
         self._section.open_arguments = syntax, (start := cursor.position)
         arguments = read_arguments(

@@ -7,9 +7,9 @@ from functools import lru_cache
 
 import regex
 
-from ..syntax import ATOM, ID, INDEX
+from ..syntax import ATOM, ID, INDEX, NAME
 
-_SLOTS = {ID: r"[\w.-]+", INDEX: r"[0-9]+"}
+_SLOTS = {ID: r"[\w.-]+", INDEX: r"[0-9]+", NAME: r'[^"<>\n]+?'}
 
 
 class MalformedError(Exception):

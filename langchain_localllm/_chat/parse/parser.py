@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
@@ -13,7 +13,7 @@ from langchain_localllm._runtime.vocabulary import any_of
 
 from ..code_spans import CodeSpans
 from ..schema.tools import Toolset
-from ..syntax import CallSyntax, ReplyStart, ReplySyntax
+from ..syntax import CallSyntax, ReplyStart, ReplySyntax, first_marker
 from ..turns import Call
 from .calls import ANY_NAME, InvalidCall, as_recovered, read_section
 from .cursor import loose_pattern
@@ -82,7 +82,8 @@ class ReplyParser:
         self._ended = self._is_cut = False
         self._triggers = triggers = {call.trigger for call in syntax.calls} - {""}
         self._is_prose = is_prose
-        self._in_prose = regex.compile(any_of([*triggers, *syntax.hidden]).pattern)
+        self._prose_markers = [*triggers, *syntax.hidden]
+        self._in_prose = regex.compile(any_of(self._prose_markers).pattern)
         self._holds_space = is_prose and bool(triggers or syntax.hidden)
         heads = "|".join(self._head_pattern(call) for call in syntax.calls) or "(?!)"
         fence = FENCE if fenced_calls and is_prose and triggers else "(?!)"
@@ -121,6 +122,8 @@ class ReplyParser:
         """
         if cut and self._has_half_an_opening():
             self._begin_calls()
+        elif cut and self._has_half_a_marker():
+            self._pass_markup(len(self._buffer))
         self._ended, self._is_cut = True, cut
         parts = self.feed("")
         while self._state == self._calls:
@@ -186,7 +189,9 @@ class ReplyParser:
         syntax = self._syntax
         preamble = syntax.preamble.open if syntax.preamble else ""
         markers = [(syntax.text_open, self._text), (preamble, self._preamble)]
-        if syntax.reasoning and self._is_prose and not self._has_text:
+        if syntax.reasoning and syntax.preamble:  # Channels may come in any order.
+            markers.append((syntax.reasoning.open.strip(), self._reasoning))
+        if syntax.reasoning and (self._is_prose or syntax.closes_unopened) and not self._has_text:
             markers.append((self._closer, self._answer))  # A model may close its reasoning twice.
         for marker, state in markers:
             if (found := self._take_marker(marker.strip(), marker)) is not False:
@@ -207,6 +212,8 @@ class ReplyParser:
         if not self._is_prose:
             return self._constrained()
         match = self._emit_until(self._in_prose, Text)
+        if match and not self._ended and self._is_start_of(self._prose_markers):
+            return False  # The match may still grow into a longer marker.
         if match in self._triggers and self._is_example():
             self._pass_text(len(match), Text)
         elif match in self._triggers:
@@ -218,10 +225,17 @@ class ReplyParser:
 
     def _constrained(self) -> bool:
         """Only at the very end is the closer markup, since the answer may quote it."""
-        closer, text = self._syntax.answer_closer, self._buffer
-        held = next(n for n in range(len(closer), -1, -1) if text.endswith(closer[:n]))
-        end = len(text) if self._ended and held < len(closer) else len(text) - held
-        self._pass_text(end, Text)
+        syntax = self._syntax
+        if syntax.preamble and syntax.shares_text_channel and not self._has_text:
+            is_empty = self._take_marker(syntax.preamble.close)  # Calls follow an empty text.
+            if is_empty is not False:
+                self._state = self._answer if is_empty else self._state
+                return bool(is_empty)
+        closers = [syntax.answer_closer + syntax.turn_close, *syntax.hidden]
+        if not self._ended:
+            closers = [closer[:length] for closer in closers for length in range(len(closer) + 1)]
+        held = max((len(closer) for closer in closers if self._buffer.endswith(closer)), default=0)
+        self._pass_text(len(self._buffer) - held, Text)
         self._buffer = "" if self._ended else self._buffer
         return False
 
@@ -337,6 +351,18 @@ class ReplyParser:
             return len(self._buffer) > 1 and is_begun and not self._is_example()
         head = self._call_head.match(self._buffer, partial=True)
         return head is not None and self._state != self._maybe_unmarked and self._buffer[0] != "`"
+
+    def _has_half_a_marker(self) -> bool:
+        """Whether the buffer is the first tokens of a marker that has several."""
+        syntax = self._syntax
+        spans = [span for span in (syntax.reasoning, syntax.preamble) if span]
+        markers = [syntax.text_open, syntax.answer_closer + syntax.turn_close, *syntax.hidden]
+        markers += [marker.strip() for span in spans for marker in (span.open, span.close)]
+        is_in_header = syntax.text_open_is_required and self._state in (self._opening, self._answer)
+        return bool(is_in_header or first_marker(self._buffer)) and self._is_start_of(markers)
+
+    def _is_start_of(self, markers: Sequence[str]) -> bool:
+        return any(marker.startswith(self._buffer) and marker != self._buffer for marker in markers)
 
     def _read_calls(self, why_cut: str | None) -> None:
         text = self._take_held()

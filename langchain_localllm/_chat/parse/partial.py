@@ -10,7 +10,14 @@ from langchain_localllm._runtime.scheduling.prefix_cache import common_length
 
 from ..call_writer import to_json
 from ..schema.schema import Schema
-from ..syntax import BraceArguments, CallSyntax, JsonArguments, PythonArguments, TaggedArguments
+from ..syntax import (
+    BraceArguments,
+    CallSyntax,
+    ElementArguments,
+    JsonArguments,
+    PythonArguments,
+    TaggedArguments,
+)
 from .arguments import read_arguments, read_json_object
 from .cursor import Cursor, MalformedError, loose_pattern
 
@@ -36,6 +43,14 @@ def arguments_so_far(call: CallSyntax, text: str, schema: Schema) -> str:
             closers = [syntax.value_close + call.call_close]
             ends = (syntax.separator + syntax.key_open, call.call_close)
             unsure = "|".join(loose_pattern(syntax.value_close + end) for end in ends)
+            if wrap := syntax.verbatim:
+                closers.insert(0, wrap.close + closers[0])
+                unsure = rf"(?:{re.escape(wrap.close)})?(?:{unsure})|{re.escape(wrap.open)}"
+        case ElementArguments():
+            start = re.escape(syntax.prefix + "<")
+            open_keys = re.findall(f"{start}([^/<>][^<>]*)>", text)[-1:]
+            closers = [f"{syntax.prefix}</{key}>" for key in open_keys]
+            unsure = rf"(?:{start}/[^<>]*>\s*)*{start}[^<>]*"
     # What may be the start of an escape or of the string's end is held back.
     recent = max(0, len(text) - _LONGEST_UNSURE)
     held = regex.compile(rf"(?:{unsure})\Z").search(text, recent, partial=True)
@@ -46,7 +61,11 @@ def arguments_so_far(call: CallSyntax, text: str, schema: Schema) -> str:
             cursors = [Cursor(settled + filler + closer) for filler in "xy"]
             readings = [read_arguments(call, cursor, schema) for cursor in cursors]
             key, value = next(reversed(readings[0].items()), ("", None))
-            if isinstance(syntax, TaggedArguments) and not _is_surely_text(value, key, schema):
+            if isinstance(syntax, ElementArguments):
+                changed = (item for item in readings[0].items() if item not in readings[1].items())
+                key, value = next(changed, ("", None))  # Omitted nulls come after it.
+            is_unquoted = isinstance(syntax, TaggedArguments | ElementArguments)
+            if is_unquoted and not _is_surely_text(value, key, schema):
                 return ""
             first, second = map(to_json, readings)
             shared = first[: common_length(first, second)].removesuffix("}")

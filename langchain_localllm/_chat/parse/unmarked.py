@@ -13,7 +13,7 @@ import regex
 from langchain_localllm._runtime.vocabulary import any_of
 
 from ..schema.tools import Toolset
-from ..syntax import MARKER, CallSyntax, TaggedArguments
+from ..syntax import MARKER, CallSyntax, ElementArguments, TaggedArguments
 from ..turns import Call
 from .calls import InvalidCall, as_recovered, read_section
 from .cursor import loose_pattern
@@ -73,7 +73,7 @@ def _without_markers(call: CallSyntax) -> CallSyntax:
     # Tagged arguments end only where the call's closing marker follows.
     closer = (
         call.call_close
-        if isinstance(call.arguments, TaggedArguments)
+        if isinstance(call.arguments, TaggedArguments | ElementArguments)
         else _TRAILING_MARKERS.sub("", call.call_close)
     )
     return replace(call, call_open=_LEADING_MARKERS.sub("", call.call_open), call_close=closer)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..schema.answers import Answer, JsonAnswer
 from ..schema.tools import ToolDefinition
-from ..syntax import ID, INDEX, JsonArguments
+from ..syntax import ID, INDEX, NAME, JsonArguments
 from .instructions import without_titles
 from .render import TemplateFormat
 
@@ -29,7 +29,11 @@ class AnswerAsCall:
         closing = (call.call_close + call.section_close).rstrip()
         # Without a marker, the closing could not be told from the end of the JSON.
         is_plain = call.arguments == JsonArguments() and call.closer and not syntax.hidden
-        if not is_plain or syntax.text_open or {ID, INDEX} & {*call.opening, *call.name_close}:
+        if (
+            not is_plain
+            or syntax.text_open
+            or {ID, INDEX, NAME} & {*call.opening, *call.name_close}
+        ):
             return None
         if parameters.get("type") != "object" or not parameters.get("properties"):
             return None

@@ -32,6 +32,13 @@ def image_code(number: int) -> str:
     return f"{ESCAPE}#{number:03}"
 
 
+def with_flagged_keys(value: Any) -> Any:
+    """Put a flag before each key in a value, for a template that writes keys as tags."""
+    if isinstance(value, Mapping):
+        return {f"{_FLAG}{key}": with_flagged_keys(item) for key, item in value.items()}
+    return [with_flagged_keys(item) for item in value] if isinstance(value, list) else value
+
+
 class _EscapedObject:
     """Stands in for any other object. Whatever a template gets out of it is escaped."""
 
@@ -111,5 +118,7 @@ class Escaper:
                 parts.append(placeholder)
                 length += len(placeholder)
         text = "".join(parts)
-        cuts = tuple(at for at in flags if self._markers.match(text, at - 1))
+        # A flag follows a marker's first character, or the "</" before a key.
+        starts = {at: at - 2 if text.endswith("</", 0, at) else at - 1 for at in flags}
+        cuts = tuple(at for at, start in starts.items() if self._markers.match(text, start))
         return PromptText(text, cuts, tuple(placed))

@@ -10,6 +10,7 @@ from langchain_core.exceptions import ModelInvalidRequestError
 
 from ..family import Family
 from ..schema.tools import ToolDefinition
+from ..syntax import ElementArguments
 from ..turns import Call, Turn
 from . import repairs, speakers
 from .escaping import GLUE
@@ -53,6 +54,8 @@ class History:
         lead = GLUE if family.calls_follow_role else ""
         calls_as_text = partial(repairs.calls_as_text, syntax=family.syntax.calls[0], lead=lead)
         self._always: list[Repair] = [] if writes_calls else [calls_as_text]
+        if isinstance(family.syntax.calls[0].arguments, ElementArguments):
+            self._always.insert(0, repairs.flag_keys)
         if family.result_role is None:
             self._always.append(repairs.results_as_user)
         # From the mildest to the most drastic.

@@ -30,6 +30,8 @@ class TemplateFormat:
     tool_display: ToolDisplay | None
     """None where the template does not show tools, so that our instructions must."""
     writes_calls: bool
+    misses_own_calls: bool
+    """Whether the template has its own call syntax, and another is used without being chosen."""
     reasons_in_text: bool
     markup: str
     """All text in which to look for the markers that this format uses."""
@@ -42,6 +44,14 @@ class TemplateFormat:
         self, turns: Sequence[Turn], tools: Sequence[ToolDefinition], variables: Mapping[str, Any]
     ) -> str:
         """The turns and tools must be escaped, and so is the result."""
+        if tools and self.misses_own_calls:
+            warnings.warn(
+                "The chat template has its own syntax for tool calls, which could not be read. "
+                f"The {self.tool_format!r} syntax is used instead, and the model may call tools "
+                f"less reliably. Set `tool_format` to the model's syntax, or to "
+                f"{self.tool_format!r} to accept this, or pass another `chat_template`.",
+                stacklevel=2,
+            )
         if self.family.present:
             turns, tools = self.family.present(turns, tools), ()
         variables = {"add_generation_prompt": not turns[-1].text.endswith(END), **variables}

@@ -6,7 +6,8 @@ from itertools import groupby
 
 from ..call_writer import write_calls
 from ..syntax import CallSyntax, Span
-from ..turns import Turn, join
+from ..turns import Call, Turn, join
+from .escaping import with_flagged_keys
 from .instructions import results_as_text
 
 
@@ -75,6 +76,15 @@ def calls_as_text(turns: Sequence[Turn], syntax: CallSyntax, lead: str = "") -> 
             turn = replace(turn, text=f"{turn.text}\n{written}" if turn.text else lead + written)
         result.append(replace(turn, calls=()))
     return result
+
+
+def flag_keys(turns: Sequence[Turn]) -> list[Turn]:
+    """Keep the key `think` from becoming the marker `<think>` where keys are written as tags."""
+
+    def flagged(call: Call) -> Call:
+        return replace(call, arguments=with_flagged_keys(call.arguments))
+
+    return [replace(turn, calls=tuple(map(flagged, turn.calls))) for turn in turns]
 
 
 def reasoning_as_text(turns: Sequence[Turn], markers: Span) -> list[Turn]:

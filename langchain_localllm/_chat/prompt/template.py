@@ -52,6 +52,8 @@ class Template:
     no_tools: tuple[()] | None = None
     text_as_parts: bool = False
     """Whether a message's content must be a list, as for some vision models."""
+    needs_reasoning_field: bool = False
+    """Whether each assistant message must have a reasoning field, even an empty one."""
     image_token: str = ""
     """What it writes for an image. Unset, an image stays in the text of its message."""
 
@@ -137,7 +139,7 @@ class Template:
             message["name"] = turn.name
         if turn.call_id:
             message["tool_call_id"] = turn.call_id
-        if turn.reasoning:
+        if turn.reasoning or (self.needs_reasoning_field and turn.role == "assistant"):
             message |= dict.fromkeys(_REASONING_KEYS, turn.reasoning)
         if turn.calls:
             message["content"] = turn.text or self.no_text

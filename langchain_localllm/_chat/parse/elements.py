@@ -1,0 +1,128 @@
+"""Reads arguments that are nested elements, such as `<city>Oslo</city>`.
+
+Elements have no types. `<a>7</a>` may be a number or a string, and `<a></a>` an empty string, array
+or object. So each element gets a list of readings, and the schema chooses among them.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice, product
+from typing import Any, TypeVar
+
+from ..schema.schema import Schema
+from ..schema.shapes import ANYTHING, Form, Shape
+from ..syntax import ElementArguments, json_type
+from .cursor import Cursor
+
+_MOST_READINGS = 64
+_Value = TypeVar("_Value")
+
+Element = tuple[str, str]
+"""A tag's name, and the raw text between that tag and its closing tag."""
+
+
+def read_elements(
+    syntax: ElementArguments, call_close: str, cursor: Cursor, schema: Schema | None
+) -> dict[str, Any]:
+    """Read a call's arguments. If no reading fits the schema, return the most likely one."""
+    reader = _ElementReader(syntax)
+    elements = reader.split(cursor, call_close)
+    forms = (schema.shape if schema else ANYTHING).of_type("object")
+    readings = _limited(chain.from_iterable(reader.objects(elements, form) for form in forms))
+    if len(readings) > 1 and schema:
+        return next((way for way in readings if not schema.problem_with(way)), readings[0])
+    if readings:
+        return readings[0]
+    return {
+        key: reader.best_reading(text, [form.value_at(key) for form in forms])
+        for key, text in elements
+    }
+
+
+def omissible_keys(syntax: ElementArguments, form: Form) -> list[str]:
+    """Return the required keys that may be left out, which is how this syntax writes null."""
+    keys = form.keys.items() if syntax.omits_null else ()
+    return [key for key, shape in keys if key in form.required and shape.of_type("null")]
+
+
+def _limited(readings: Iterable[_Value]) -> list[_Value]:
+    return list(islice(readings, _MOST_READINGS))
+
+
+class _ElementReader:
+    def __init__(self, syntax: ElementArguments) -> None:
+        self._syntax = syntax
+        self._opening_tag = re.compile(rf"\s*{re.escape(syntax.prefix)}<([^/<>][^<>]*)>")
+        self._readings: dict[tuple[str, Shape], list[Any]] = {}
+
+    def split(self, cursor: Cursor, end: str = "") -> list[Element]:
+        """Read the complete elements at the cursor, up to the literal `end`."""
+        elements = []
+        while tag := self._opening_tag.match(cursor.text, cursor.position):
+            if (end.strip() and cursor.sees(end)) or not (close := self._closing_tag(tag)):
+                break
+            elements.append((tag[1], cursor.text[tag.end() : close.start()]))
+            cursor.position = close.end()
+        return elements
+
+    def best_reading(self, text: str, shapes: Sequence[Shape]) -> Any:
+        return next(value for shape in (*shapes, ANYTHING) for value in self._read(text, shape))
+
+    def objects(self, elements: Sequence[Element], form: Form) -> Iterator[dict[str, Any]]:
+        """Yield the readings of sibling elements as an object of this form."""
+        keys = [key for key, _ in elements]
+        nulls = {key: None for key in omissible_keys(self._syntax, form) if key not in keys}
+        if form.required <= {*keys, *nulls}:
+            for values in product(*(self._read(text, form.value_at(k)) for k, text in elements)):
+                yield dict(zip(keys, values, strict=True)) | nulls
+
+    def _arrays(self, elements: Sequence[Element], form: Form) -> Iterator[list[Any]]:
+        if all(name == self._syntax.item for name, _ in elements):
+            items = (self._read(text, form.item_at(at)) for at, (_, text) in enumerate(elements))
+            yield from map(list, product(*items))
+
+    def _closing_tag(self, opening: re.Match[str]) -> re.Match[str] | None:
+        """Find the tag that closes `opening`, past any nested elements of the same name."""
+        pattern = re.compile(f"{re.escape(self._syntax.prefix)}<(/?){re.escape(opening[1])}>")
+        is_nested = self._syntax.item and self._opening_tag.match(opening.string, opening.end())
+        depth, first = 1, None
+        for tag in pattern.finditer(opening.string, opening.end()):
+            depth += -1 if tag[1] else 1
+            first = first or (tag if tag[1] else None)
+            if tag[1] and not (depth and is_nested):
+                return tag
+        return first
+
+    def _read(self, text: str, shape: Shape) -> list[Any]:
+        if (text, shape) not in self._readings:
+            self._readings[text, shape] = _limited(self._each_reading(text, shape))
+        return self._readings[text, shape]
+
+    def _each_reading(self, text: str, shape: Shape) -> Iterator[Any]:
+        """Return the values of this shape that `text` may stand for, the most likely first."""
+        elements = self.split(cursor := Cursor(text)) if self._syntax.item else []
+        is_nested = bool(self._syntax.item) and not text[cursor.position :].strip()
+        nested = chain(
+            *(self._arrays(elements, form) for form in shape.of_type("array") if is_nested),
+            *(self.objects(elements, form) for form in shape.of_type("object") if is_nested),
+        )
+        plain: list[Any] = [text] if text else [text, None]
+        with suppress(ValueError):
+            value = json.loads(text, parse_constant=int)  # `int` refuses NaN and Infinity.
+            # Where containers are nested elements, their JSON is more likely a string's text.
+            is_likely_text = self._syntax.item and value and isinstance(value, list | dict)
+            if not isinstance(value, str):
+                plain.insert(int(bool(is_likely_text) or text != text.strip()), value)
+        fitting = [value for value in plain if any(_fits(value, form) for form in shape.forms)]
+        # An empty element is an empty string before it is an empty container, and null last.
+        first = [text] if text in fitting and not text.strip() else []
+        return chain(first, nested, fitting[len(first) :])
+
+
+def _fits(value: Any, form: Form) -> bool:
+    """Whether a value has the form's type, and is one of its constants if it has any."""
+    types = {json_type(value), form.type}
+    has_type = len(types) == 1 or types == {"integer", "number"}
+    return has_type and (not form.constants or value in form.constants)
