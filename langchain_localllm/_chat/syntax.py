@@ -233,6 +233,14 @@ class ReplySyntax:
         """Whether text before a call opens as an answer does."""
         return self.preamble is not None and self.preamble.open == self.text_open
 
+    def shadowed_calls(self, names: Sequence[str]) -> list[str]:
+        """Return the openings of calls that begin as a channel does, as a call to `user` may."""
+        spans = [span.open.strip() for span in (self.reasoning, self.preamble) if span]
+        channels = tuple(filter(None, [self.text_open, *spans]))
+        calls = [call for call in self.calls[:1] if call.only_at_start]
+        heads = (c.opening + name + c.for_tool(name).name_close for c in calls for name in names)
+        return [head for head in heads if head.startswith(channels)]
+
     def for_prompt(self, prompt: str) -> ReplySyntax:
         """Return the syntax with the variant of the reasoning tag that the prompt has opened.
 

@@ -12,6 +12,7 @@ from tests.support.scripted import BOS, EOS
 _FOLDER = os.environ.get("CHAT_TEMPLATES_DIR")
 _PATHS = {path.stem: path for path in Path(_FOLDER).rglob("*.jinja")} if _FOLDER else {}
 NAMES = sorted(_PATHS)
+NEWER = ["Kimi-K3", "muse-glimmer", "thinkingmachines-Inkling", "MiniMax-M3", "IFM-K2-Horizon"]
 
 needs_templates = pytest.mark.skipif(not NAMES, reason="CHAT_TEMPLATES_DIR is not set")
 

@@ -4,12 +4,11 @@ import pytest
 from langchain_core.messages import AIMessage
 
 from tests.support import templates
-from tests.support.calls import TOOLS, WEATHER, chat_on, round_of
+from tests.support.calls import TOOLS, WEATHER, chat_on, round_of, tool
 from tests.support.own_replies import ANSWER, OSLO, THOUGHT, check_own_replies, own_reply, parts_of
 from tests.support.scripted import ByteVocabulary, markers_in, scripted_chat
+from tests.support.templates import NEWER
 
-CHANNELS = ["Kimi-K3", "muse-glimmer", "thinkingmachines-Inkling"]
-NEWER = [*CHANNELS, "MiniMax-M3", "IFM-K2-Horizon"]
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 
 each_tokenization = pytest.mark.parametrize("are_controls", [True, False])
@@ -86,6 +85,16 @@ def test_streamed_call_grows_and_is_never_sent_again(name):
         chunks = list(chat.bind_tools(TOOLS).stream("Hi"))
     assert sum(bool(chunk.tool_call_chunks) for chunk in chunks) > 5
     assert parts_of(sum(chunks[1:], chunks[0])) == ([("get_weather", {"city": city})], "", "")
+
+
+@pytest.mark.parametrize("name", ["user", "self"])
+def test_tool_may_have_the_name_of_a_channel(name):
+    chat_format = templates.chat_format("muse-glimmer")
+    replies = own_reply(chat_format, (name, {}))[1], own_reply(chat_format, text=ANSWER)[1]
+    with chat_on(templates.source("muse-glimmer"), *replies) as chat:
+        bound = chat.bind_tools([tool(name)])
+        assert parts_of(bound.invoke("Hi")) == ([(name, {})], "", "")
+        assert parts_of(bound.invoke("Hi")) == ([], ANSWER, "")
 
 
 def test_key_cannot_become_a_marker_where_keys_are_tags():

@@ -9,6 +9,7 @@ from langchain_localllm._chat.formats.families import FAMILIES
 from langchain_localllm._chat.parse.parser import ReplyParser, Text
 from langchain_localllm._chat.schema.tools import Toolset
 from langchain_localllm._chat.syntax import ATOM, ReplyStart
+from tests.support import templates
 from tests.support.calls import TOOLS, calls_of, format_of, parse_in_pieces
 from tests.support.templates import THINKER
 
@@ -31,10 +32,10 @@ def replies_in(chat_format):
 PROMPTS = st.sampled_from(["", "x", "<ponder>"])
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [*FORMATS, *templates.NEWER])
 @given(data=st.data(), cut=st.booleans(), prompt=PROMPTS)
 def test_chunking_does_not_matter(name, data, cut, prompt):
-    chat_format = FORMATS[name]
+    chat_format = FORMATS.get(name) or templates.chat_format(name)
     pieces = data.draw(replies_in(chat_format))
     text = "".join(pieces)
     whole = outcome(parse_in_pieces(chat_format, [text], prompt=prompt, cut=cut))

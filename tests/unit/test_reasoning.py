@@ -190,6 +190,7 @@ def test_template_variables_merge_and_unread_ones_warn():
         "openai-gpt-oss-120b",
         "mistralai-Ministral-3-14B-Reasoning-2512",
         "CohereForAI-c4ai-command-r7b-12-2024-tool_use",
+        *templates.NEWER,
     ],
 )
 def test_real_template_with_a_schema_and_thinking_on_off_and_capped(name):

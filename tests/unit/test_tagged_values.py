@@ -17,6 +17,7 @@ from tests.support import templates
 from tests.support.calls import calls_of, format_of, tool
 from tests.support.own_replies import own_reply
 from tests.support.scripted import BOS, EOS, ByteVocabulary, markers_in
+from tests.support.templates import NEWER
 
 _CDATA = templates.made_up(
     '<fn name="{{ c.name }}">{% for k, v in c.arguments.items() %}<arg name="{{ k }}">'
@@ -24,7 +25,6 @@ _CDATA = templates.made_up(
     "{% else %}{{ v }}{% endif %}</arg>{% endfor %}</fn>"
 )
 MADE_UP = {**templates.UNSEEN_TAGS, "CDATA": _CDATA}
-REAL = ["MiniMax-M3", "Kimi-K3", "muse-glimmer", "thinkingmachines-Inkling", "IFM-K2-Horizon"]
 
 KEYS = st.sampled_from(["a", "ab", "item", "li", "名前", "two words", "R&D", "dc:title", "a/b"])
 TEXTS = st.text(max_size=8) | st.sampled_from(
@@ -71,7 +71,7 @@ def chat_format_of(name):
 def tokenizer_of(name, are_controls):
     """The made-up templates have tokens for their `<|...|>` markers only."""
     markers = markers_in(format_of(chat_format_of(name)).markup)
-    markers = [marker for marker in markers if name in REAL or "|" in marker]
+    markers = [marker for marker in markers if name in NEWER or "|" in marker]
     vocabulary = ByteVocabulary([m for m in markers if "item" not in m], are_controls=are_controls)
     return vocabulary, GrammarCompiler(vocabulary)
 
@@ -97,7 +97,7 @@ def check_round_trip(name, schema, arguments, *, by_template=True):
         assert passes_grammar(name, tools, prompt, reply, are_controls), (reply, are_controls)
 
 
-@pytest.mark.parametrize("name", [*REAL, *MADE_UP])
+@pytest.mark.parametrize("name", [*NEWER, *MADE_UP])
 @settings(max_examples=25)
 @given(case=ARGUMENTS)
 def test_any_arguments_come_back_as_the_template_writes_them(name, case):
@@ -148,7 +148,7 @@ def test_key_is_escaped_as_the_template_escapes_it():
     check_round_trip("Kimi-K3", _only(**{'say "hi" & go': TEXT}), {'say "hi" & go': "x"})
 
 
-@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize("name", NEWER)
 @pytest.mark.parametrize("choice", ["auto", "any"])
 @pytest.mark.parametrize(
     "arguments", [{}, {"a": ["x"]}, {"a": [1, 2, 3]}, {"a": []}, {"a": [1], "b": 1}]

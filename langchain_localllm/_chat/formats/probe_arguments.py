@@ -93,7 +93,7 @@ def _key_escapes(render: RenderCall) -> Iterator[tuple[str, str]]:
     characters = "&\"'<>"  # The ampersand is first, since the other escapes contain it.
     match = re.search("keyqa(.*)keyqb", render({f"keyqa{'_'.join(characters)}keyqb": "valueqa"}))
     written = match[1].split("_") if match else ()
-    yield from (pair for pair in zip(characters, written, strict=False) if pair[0] != pair[1])
+    yield from (pair for pair in zip(characters, written, strict=False) if len(pair[1]) > 1)
 
 
 def _verbatim_markers(syntax: TaggedArguments, render: RenderCall) -> Span | None:

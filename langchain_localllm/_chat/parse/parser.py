@@ -88,6 +88,7 @@ class ReplyParser:
         heads = "|".join(self._head_pattern(call) for call in syntax.calls) or "(?!)"
         fence = FENCE if fenced_calls and is_prose and triggers else "(?!)"
         self._call_head = regex.compile(f"(?:({fence})(?={any_of(triggers).pattern}))?(?:{heads})")
+        self._shadowed_calls = syntax.shadowed_calls(tools.callable_names if tools else ())
         self._unmarked = None
         if is_prose and tools and tools.callable_names and syntax.calls:
             self._unmarked = UnmarkedCalls(syntax.calls[0], tools, fenced_calls=fenced_calls)
@@ -137,6 +138,8 @@ class ReplyParser:
 
     def _opening(self) -> bool:
         assert self._syntax.reasoning
+        if (is_call := self._take_shadowed_call()) is not False:
+            return bool(is_call)
         found = self._take_marker(self._syntax.reasoning.open.strip())
         if found is not None:
             self._state = self._reasoning if found else self._answer
@@ -187,6 +190,8 @@ class ReplyParser:
 
     def _answer(self) -> bool:
         syntax = self._syntax
+        if (is_call := self._take_shadowed_call()) is not False:
+            return bool(is_call)
         preamble = syntax.preamble.open if syntax.preamble else ""
         markers = [(syntax.text_open, self._text), (preamble, self._preamble)]
         if syntax.reasoning and syntax.preamble:  # Channels may come in any order.
@@ -303,6 +308,16 @@ class ReplyParser:
             self._pass_markup(len(marker))
             return True
         return None if marker.startswith(stripped) and not self._ended else False
+
+    def _take_shadowed_call(self) -> bool | None:
+        """Begin calls if the buffer opens one that begins as a channel does. None until known."""
+        for head in self._shadowed_calls:
+            if self._buffer.lstrip().startswith(head):
+                self._begin_calls()
+                return True
+            if head.startswith(self._buffer.lstrip()) and not self._ended:
+                return None
+        return False
 
     def _emit_until(self, pattern: regex.Pattern[str], kind: type[Text | Reasoning]) -> str:
         """Give out the text before the next match, and return the match if it is complete."""
