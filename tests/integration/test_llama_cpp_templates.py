@@ -2,12 +2,15 @@
 
 import re
 
+import pytest
+
 from tests.support.models import llama_cpp_source
 from tests.support.own_replies import check_own_replies
 
 NOT_FOR_CHAT = re.compile("tts|asr|translate", re.IGNORECASE)
 
 
+@pytest.mark.slow
 def test_each_template_reads_back_its_own_replies(subtests):
     paths = sorted((llama_cpp_source() / "models" / "templates").glob("*.jinja"))
     paths = [path for path in paths if not NOT_FOR_CHAT.search(path.stem)]

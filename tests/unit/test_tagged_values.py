@@ -117,6 +117,8 @@ TREE = {"type": "array", "items": {"anyOf": [WHOLE, {"$ref": "#/$defs/tree"}]}}
 UNION = {"anyOf": [_tagged_union("text", TEXT), _tagged_union("whole", WHOLE)]}
 OPEN_SCHEMAS = {
     "any value": (_only(a={}), {"a": {"x": [1, [True, "b"], {"y": "z"}], "名": "text"}}),
+    "markup in text": (_only(a=TEXT, b=TEXT), {"a": "<b>x</b>", "b": ""}),
+    "empty text or list": (_only(a={"anyOf": [TEXT, {"type": "array", "minItems": 1}]}), {"a": ""}),
     "any keys": ({"additionalProperties": TEXT}, {"x/y": "1", "b": ""}),
     "text or list": (_only(a={"anyOf": [TEXT, {"type": "array", "items": TEXT}]}), {"a": ["1"]}),
     "recursive": (

@@ -85,15 +85,18 @@ class ElementGrammar:
         strings = shape.of_type("string")
         constants = [constant for form in strings for constant in form.constants]
         takes_any_text = any(not form.constants for form in strings)
-        contents = [""] if takes_any_text or "" in constants or shape.of_type("null") else []
+        contents = []
         containers = [form for form in shape.forms if form.type in ("array", "object")]
         if containers and self._syntax.item:
-            contents.append(self._children(shape, containers))
+            children = self._children(shape, containers)
+            # The lazy start of a tag wins over free text, so an empty text must be allowed here.
+            contents.append(optional(children) if takes_any_text else children)
         if not takes_any_text:
             others = [form for form in shape.forms if form.type != "string"]
             contents += [self._values.of_forms(others)] if others else []
-            contents += [quoted(constant) for constant in constants if constant]
-        endings = [f'{either(contents)} {self._tag_start} "/" {tag_end}']
+            contents += [quoted(constant) for constant in constants]
+            contents += [""] if shape.of_type("null") else []
+        endings = [f'{either(contents)} {self._tag_start} "/" {tag_end}'] if contents else []
         if takes_any_text:
             endings.append(self._text_and_closing_tag(name, tag_end))
         return f"{tag_start} {tag_end} {lark.rule(either(endings))} {self._suffix}"
