@@ -1,4 +1,4 @@
-"""Writes calls in a given syntax, for templates that do not."""
+"""Writes tool calls in a given syntax, for templates that cannot render them."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -25,6 +25,7 @@ def to_json(value: Any, **options: Any) -> str:
 
 
 def write_calls(syntax: CallSyntax, calls: Sequence[Call], first_index: int = 0) -> str:
+    """Return a section of calls. `first_index` counts the calls that came before them."""
     written = []
     for index, call in enumerate(calls, syntax.first_index + first_index):
         slots = {ord(ID): call.id, ord(INDEX): str(index), ord(NAME): call.name}
@@ -39,6 +40,7 @@ def write_calls(syntax: CallSyntax, calls: Sequence[Call], first_index: int = 0)
 
 
 def write_literal(syntax: ArgumentSyntax, value: Any) -> str:
+    """Return one value as this syntax spells it."""
     match syntax:
         case PythonArguments():
             return _python(value)
@@ -62,7 +64,9 @@ def _write_arguments(syntax: ArgumentSyntax, arguments: Mapping[str, Any]) -> st
             return _elements(syntax, arguments.items())
 
 
-def _nested(value: Any, write: Callable[[Any], str], key: Callable[[str], str], comma: str) -> str:
+def _container(
+    value: Any, write: Callable[[Any], str], key: Callable[[str], str], comma: str
+) -> str:
     if isinstance(value, Mapping):
         return "{" + comma.join(key(name) + write(item) for name, item in value.items()) + "}"
     return "[" + comma.join(map(write, value)) + "]"
@@ -70,13 +74,13 @@ def _nested(value: Any, write: Callable[[Any], str], key: Callable[[str], str], 
 
 def _python(value: Any) -> str:
     if isinstance(value, Mapping | list):
-        return _nested(value, _python, lambda name: f"{to_json(name)}: ", ", ")
+        return _container(value, _python, lambda name: f"{to_json(name)}: ", ", ")
     return repr(value) if value is None or isinstance(value, bool) else to_json(value)
 
 
 def _braces(value: Any, quote: str) -> str:
     if isinstance(value, Mapping | list):
-        return _nested(value, lambda item: _braces(item, quote), lambda name: f"{name}:", ",")
+        return _container(value, lambda item: _braces(item, quote), lambda name: f"{name}:", ",")
     return quote + value + quote if isinstance(value, str) else to_json(value)
 
 

@@ -16,12 +16,14 @@ INLINE = "|".join(rf"{'`' * count}[^`\n]+{'`' * count}" for count in (1, 2, 3))
 
 @dataclass(frozen=True)
 class Fence:
+    """One kind of code fence, with the patterns that open and close it."""
+
     run: str
-    """The backticks or tildes that open it. As many close it."""
+    """The backticks or tildes that open and close the fence."""
 
     @property
     def at_line_start(self) -> str:
-        """The pattern of its opening line, after the indentation."""
+        """The pattern of the opening line, after the indentation."""
         return rf"{self._whole_run}([^{self.run[0]}`\n][^`\n]*)?\n"
 
     @property
@@ -58,7 +60,7 @@ _BACKTICKS = re.compile("`+")
 
 
 class CodeSpans:
-    """Follows a reply's prose, and tells whether a marker stands inside code."""
+    """Tracks a reply's prose, and tells whether a marker stands inside Markdown code."""
 
     def __init__(self, prose: str = "") -> None:
         self._unread = [prose]

@@ -1,4 +1,4 @@
-"""A model family's way with tools, as data."""
+"""How a model family is shown tools and writes calls, as data."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ Present = Callable[[Sequence[Turn], Sequence[ToolDefinition]], list[Turn]]
 
 @dataclass(frozen=True)
 class Family:
+    """A named tool format: a reply's syntax, and the layout of tools and results in the prompt."""
+
     syntax: ReplySyntax
     present: Present | None = None
     """Writes the tools, calls and results into the turns, for a family with a prompt of its own."""
@@ -20,13 +22,13 @@ class Family:
     calls_follow_role: bool = False
     """Whether a call begins right after the role's marker, before the usual line break."""
     id_pattern: str = ""
-    """How results name their calls, where the model makes up the ids."""
+    """The format string of a call's id, for a family whose model writes the ids."""
     reminder: str = ""
-    """Follows each request while the model may choose between a call and an answer."""
+    """Text added to each user message while the model may either call or answer."""
     always_applies: bool = False
     """Whether replies have this syntax even without tools."""
     stops_only_with_tools: bool = False
     known_by: str = ""
-    """Text of the templates that have this syntax, where a probe would find less than all of it."""
+    """Text in a template that selects this family, whatever the probe finds."""
     implied_by: str = ""
-    """Text of the templates that show tools to a model that calls them, but drop past calls."""
+    """Text that selects this family in a template that shows tools but drops past calls."""

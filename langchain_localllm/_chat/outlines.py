@@ -1,4 +1,4 @@
-"""What a call or a JSON answer will look like before its values are known, for drafts."""
+"""Outlines of calls and JSON answers: their text with gaps for the values, used as drafts."""
 
 import re
 from collections.abc import Iterator
@@ -19,6 +19,7 @@ _STAND_IN = re.compile(f"{_ANY_TEXT}|{_ANY_VALUE}")
 
 
 def outlines_of(syntax: ReplySyntax, tools: Toolset, answer: Answer | None) -> list[Outline]:
+    """Return the likely outlines of a call to each tool, and of a JSON answer."""
     texts = [
         write_calls(call, [Call(name, arguments, _ANY_TEXT)])
         for call in syntax.calls[:1]
@@ -31,7 +32,7 @@ def outlines_of(syntax: ReplySyntax, tools: Toolset, answer: Answer | None) -> l
 
 
 def _likely_objects(schema: Schema) -> Iterator[dict[str, Any]]:
-    """With the required keys, and with all of them."""
+    """Yield an object with only the required keys, and then one with all keys."""
     for form in schema.shape.of_type("object")[:1]:
         every = {key: _stand_in(shape) for key, shape in form.keys.items()}
         yield {key: every[key] for key in every if key in form.required}
@@ -39,5 +40,5 @@ def _likely_objects(schema: Schema) -> Iterator[dict[str, Any]]:
 
 
 def _stand_in(shape: Shape) -> Any:
-    """Only strings differ, in their quotes."""
+    """Return a placeholder for a value. A string has its own, since it is written in quotes."""
     return _ANY_TEXT if shape.forms and shape.forms[0].type == "string" else _ANY_VALUE

@@ -1,4 +1,4 @@
-"""How a model writes a reply, as data. One record drives the writer, the parser and the grammar."""
+"""The syntax of a model's reply, as one record for the call writer, the parser and the grammar."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ MULTI_TOKEN_TAG = rf"(?:{MARKER})\s*\w[\w ]*(?:{MARKER})"
 """The pattern of a name between two markers, such as `<|open|>think<|sep|>`."""
 
 ATOM = re.compile(rf"{MARKER}|\w+|.", re.DOTALL)
-"""The smallest pieces into which markup is ever split."""
+"""Matches the smallest unit of markup: a marker, a word or one other character."""
 
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
 
@@ -75,9 +75,9 @@ class TaggedArguments:
 
     key_open: str
     string_open: str
-    """From the end of a key to the start of a string."""
+    """The text between a key and a string."""
     json_open: str
-    """The same for other values. Where they are equal, only the schema tells a value's type."""
+    """The text between a key and any other value."""
     value_close: str
     separator: str = ""
     typed_opens: tuple[tuple[str, str], ...] = ()
@@ -129,7 +129,11 @@ ArgumentSyntax = (
 
 @dataclass(frozen=True, kw_only=True)
 class CallSyntax:
-    """section_open (call_open NAME name_close ARGUMENTS call_close) separator ... section_close"""
+    """The syntax of a section of tool calls.
+
+    Its layout is `section_open`, the calls with `separator` between them, and `section_close`. Each
+    call is `call_open`, the tool's name, `name_close`, the arguments and `call_close`.
+    """
 
     section_open: str = ""
     call_open: str = ""
@@ -140,6 +144,7 @@ class CallSyntax:
     section_close: str = ""
     parallel: bool = True
     only_at_start: bool = False
+    """Whether calls can begin only where the answer or a channel does, and not inside prose."""
     wrapper: tuple[str, str] = ("", "")
     """Markers that may stand before and after each call."""
     first_index: int = 0
@@ -152,6 +157,7 @@ class CallSyntax:
 
     @property
     def opening(self) -> str:
+        """The text before the first tool's name."""
         return (self.section_open + self.call_open).lstrip()
 
     @property
@@ -183,7 +189,7 @@ class CallSyntax:
 
     @property
     def after_name(self) -> str:
-        """What always follows the name."""
+        """The fixed text that follows the tool's name."""
         match self.arguments:
             case PythonArguments():
                 return self.name_close + "("
@@ -201,11 +207,12 @@ class ReplySyntax:
     closes_unopened: bool = False
     """Whether a reply without reasoning begins with the reasoning's closing marker."""
     text_open: str = ""
+    """The marker before the answer."""
     text_open_is_required: bool = False
     preamble: Span | None = None
-    """What opens and closes text that comes before a call, where it is not simply prose."""
+    """The markers around text that precedes a call, if that text has a channel."""
     hidden: tuple[str, ...] = ()
-    """Markers that may stand in the text, and are no part of it. The first may close it."""
+    """Markers that the parser removes from the text. The first one may close the answer."""
     calls: tuple[CallSyntax, ...] = ()
     """The accepted ways to write calls. Past calls are written in the first."""
     space_after_calls: str = ""
@@ -213,10 +220,11 @@ class ReplySyntax:
     turn_close: str = ""
     """Markup that may follow the text or the calls, just before the turn's end token."""
     stops: tuple[str, ...] = ()
-    """What ends the turn, beside the model's own end tokens."""
+    """The markers or strings that end the turn, beside the model's own end tokens."""
 
     @property
     def answer_closer(self) -> str:
+        """The marker that may close the answer, or an empty string."""
         return self.hidden[0] if self.hidden else ""
 
     def call_openings(self, names: Sequence[str]) -> tuple[str, ...]:
@@ -254,7 +262,7 @@ class ReplySyntax:
         return replace(self, reasoning=Span(*(text.replace(">", variant[1]) for text in markers)))
 
     def literals(self) -> str:
-        """All of the markup, in which to look for a vocabulary's markers."""
+        """Return all markup as one text, in which to look for a vocabulary's markers."""
         records = [
             self,
             self.reasoning,
@@ -268,7 +276,7 @@ class ReplySyntax:
 
 @dataclass(frozen=True)
 class ReplyStart:
-    """Where the prompt has left off."""
+    """The part of the reply in which the prompt ends."""
 
     reasoning: Literal["open", "possible", "over"] = "possible"
     needs_space: bool = False
@@ -278,6 +286,7 @@ class ReplyStart:
 
     @classmethod
     def after(cls, prompt: str, syntax: ReplySyntax) -> ReplyStart:
+        """Return the state in which the reply to `prompt` begins."""
         start = cls(needs_space=bool(prompt) and not prompt[-1].isspace())
         end = prompt.rstrip()
         if syntax.shares_text_channel and end.endswith(syntax.text_open.strip()):
@@ -287,7 +296,7 @@ class ReplyStart:
         if end.endswith(syntax.reasoning.open.strip()):
             return replace(start, reasoning="open")
         closer = syntax.reasoning.close.strip()
-        # Where the closer ends as every generation prompt does, that shows nothing.
+        # A closer that ends every generation prompt does not show that reasoning is over.
         ends_any_message = syntax.preamble and syntax.preamble.close == closer
         is_marker = re.fullmatch(rf"\S+[>\]]|{MARKER}", closer) and not ends_any_message
         is_over = is_marker and end.endswith(closer)

@@ -7,6 +7,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Call:
+    """A tool call."""
+
     name: str
     arguments: Mapping[str, Any] = field(default_factory=dict)
     id: str = ""
@@ -18,21 +20,24 @@ class Call:
 
 @dataclass(frozen=True)
 class Turn:
+    """One message of a conversation."""
+
     role: str
     text: str = ""
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
     call_id: str = ""
-    """In a tool's result, the call that it answers."""
+    """In a tool's result, the id of the call that it answers."""
     name: str = ""
 
 
 def join(*texts: str) -> str:
+    """Join the texts that are not empty, with a blank line between them."""
     return "\n\n".join(filter(None, texts))
 
 
 def with_instructions(turns: Sequence[Turn], instructions: str) -> list[Turn]:
-    """Add to the opening system turn, or make one."""
+    """Append instructions to the opening system turn, or add such a turn."""
     if turns[0].role == "system":
         return [replace(turns[0], text=join(turns[0].text, instructions)), *turns[1:]]
     return [Turn("system", instructions), *turns]

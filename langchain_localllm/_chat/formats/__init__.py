@@ -1,1 +1,1 @@
-"""What a family's syntax is: the probe, and records of what a probe cannot see."""
+"""Finds a template's reply syntax, by probing it or from the records of named families."""

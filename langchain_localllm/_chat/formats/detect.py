@@ -24,7 +24,7 @@ PROBED = "probed"
 def detect_format(
     source: str, bos_token: str, eos_token: str, name: str | None, image_token: str = ""
 ) -> TemplateFormat:
-    """`source` is Jinja text or a style, and `name` the caller's `tool_format`."""
+    """Return a template's format. `source` is Jinja text or a style, `name` a `tool_format`."""
     check_tool_format(name)
     style = STYLES.get(source) or Style(source)
     found = probe(
@@ -34,12 +34,14 @@ def detect_format(
     misses_own_calls = not (name or style.tool_format) and _misses_calls(found, own)
     name = name or style.tool_format or own
     family = FAMILIES.get(name) or Family(found.syntax)
-    if family.result_role == "tool" and (own == FALLBACK or _hides_results(found.template)):
+    if family.result_role == "tool" and (
+        own == FALLBACK or _renders_results_as_user(found.template)
+    ):
         family = replace(family, result_role=None)
     # Templates disagree on ids that the model makes up, so such calls are always written by us.
     writes_calls = found.writes_calls and name == own and not family.id_pattern
     shows_tools = found.shows_tools and name == own != FALLBACK
-    syntax = _combined(found.syntax, family.syntax, style.stops)
+    syntax = _merge_syntaxes(found.syntax, family.syntax, style.stops)
     syntax = replace(syntax, calls=(*syntax.calls, *_without_wrapper(syntax.calls[0])))
     stops = (*found.syntax.stops, *style.stops) if family.stops_only_with_tools else syntax.stops
     plain = syntax if own in FAMILIES and FAMILIES[own].always_applies else found.syntax
@@ -64,6 +66,8 @@ def check_tool_format(name: str | None) -> None:
 
 
 def _own_format(found: ProbeResult) -> str:
+    """Return the name of the tool format that the template itself implies."""
+
     def named(sign: Callable[[Family], str]) -> str | None:
         signs = {name: sign(family) for name, family in FAMILIES.items()}
         present = [name for name, text in signs.items() if text and text in found.template.source]
@@ -83,8 +87,8 @@ def _misses_calls(found: ProbeResult, own: str) -> bool:
     return found.has_unknown_calls or (found.shows_tools and own == FALLBACK)
 
 
-def _hides_results(template: Template) -> bool:
-    """Whether a result reads as if the user had written it. The model would then call again."""
+def _renders_results_as_user(template: Template) -> bool:
+    """Whether a result renders as a user's message does, which makes a model call again."""
     before = [Turn("user", "Question"), Turn("assistant", "Reply")]
     try:
         result, message = (
@@ -95,8 +99,12 @@ def _hides_results(template: Template) -> bool:
     return result == message
 
 
-def _combined(found: ReplySyntax, family: ReplySyntax, stops: Sequence[str]) -> ReplySyntax:
-    """A family that has its own way to reason lays out the whole reply. Others bring only calls."""
+def _merge_syntaxes(found: ReplySyntax, family: ReplySyntax, stops: Sequence[str]) -> ReplySyntax:
+    """Merge the probed syntax with a family's.
+
+    A family with its own reasoning markers lays out the whole reply. Any other brings only its
+    calls and stops.
+    """
     base = family if family.reasoning else replace(found, calls=family.calls)
     if family.preamble and found.preamble:  # A template may vary its family's call header.
         base = replace(base, calls=(*base.calls, *_new_calls(found.calls, base.calls)))
@@ -105,12 +113,13 @@ def _combined(found: ReplySyntax, family: ReplySyntax, stops: Sequence[str]) -> 
 
 
 def _new_calls(calls: Sequence[CallSyntax], known: Sequence[CallSyntax]) -> list[CallSyntax]:
+    """Return the call syntaxes whose headers are not among the known ones."""
     forms = {(call.opening, call.name_close, call.parallel) for call in known}
     return [call for call in calls if (call.opening, call.name_close, call.parallel) not in forms]
 
 
 def _without_wrapper(call: CallSyntax) -> list[CallSyntax]:
-    """Where a tag of its own opens the call inside another, models often leave out the outer."""
+    """Return the syntax without its outer tag, which models often omit, if it has an inner one."""
     wrapped = re.fullmatch(rf"((?:{MARKER})\s*)(<[^<>]*>?[^<>]*)", call.opening)
     if not wrapped or call.only_at_start:
         return []

@@ -1,4 +1,4 @@
-"""The tool formats that have a name, and the few that a probe of the template cannot find."""
+"""The named tool formats, including the few that probing a template cannot find."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,12 +27,14 @@ def _calls(*calls: CallSyntax, stops: tuple[str, ...] = ()) -> ReplySyntax:
 
 
 def _object(before: str = "", after: str = "", key: str = "arguments") -> CallSyntax:
+    """Return the syntax of a call that is one JSON object, between `before` and `after`."""
     return CallSyntax(
         call_open=before + '{"name": "', name_close=f'", "{key}": ', call_close="}" + after
     )
 
 
 def _listed(call: CallSyntax, before: str, after: str = "") -> CallSyntax:
+    """Return the syntax of such calls in a bracketed list."""
     return replace(call, section_open=before + "[", separator=", ", section_close="]" + after)
 
 
@@ -150,10 +152,10 @@ def _tools_as_text(_: Messages, tools: Sequence[ToolDefinition]) -> dict[str, An
     return {"functions": to_json(tools, indent=4), "datetime": f"{datetime.now():%b %d %Y}"}
 
 
-# By a piece of the template's text.
+# The inputs that a template needs, keyed by text in its source.
 EXTRA_INPUTS: dict[str, ExtraInputs] = {
     "item['tools']": _tools_in_a_message,  # GLM-4
     "functools[": _tools_as_text,  # FireFunction
 }
 ANSWER_TAGS = {"<response>": "</response>"}
-"""What a reasoning model writes around its answer, where only its instructions mention it."""
+"""Tags around a reasoning model's answer that a template mentions but never renders."""

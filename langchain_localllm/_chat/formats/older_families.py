@@ -1,4 +1,4 @@
-"""Four families from before templates took tools. Each has its own place for them in the prompt."""
+"""Four families from before templates took tools. Each puts the tools into the prompt its way."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -58,7 +58,7 @@ def present_gorilla(turns: Sequence[Turn], tools: Tools) -> list[Turn]:
 
 
 def present_react(turns: Sequence[Turn], tools: Tools) -> list[Turn]:
-    """Calls, results and the answer are all one turn, which the model continues after a result."""
+    """Fold calls, results and the answer into one turn, which goes on after each result."""
     folded: list[Turn] = []
     in_round = False
     for turn in one_call_each(turns):
@@ -110,6 +110,7 @@ def _functions(tools: Tools) -> list[ToolDefinition]:
 
 
 def _in_last_question(turns: Sequence[Turn], before: str, after: str) -> list[Turn]:
+    """Put `before` and `after` around the user's last message."""
     result = list(turns)
     questions = [at for at, turn in enumerate(result) if turn.role == "user"]
     if not questions:

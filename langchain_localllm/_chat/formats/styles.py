@@ -16,7 +16,10 @@ class Style:
 
 
 def _template(turns: dict[str, str], prompt: str, start: str = "", system: str = "") -> str:
-    """A layout for each role, or `*` for any. `$` is the text, `@` the role and `^` the EOS."""
+    """Build a Jinja template from a layout for each role, or for `*`, which is any role.
+
+    In a layout, `$` is the message's text, `@` its role and `^` the EOS token.
+    """
 
     def jinja(layout: str) -> str:
         expression = json.dumps(layout)

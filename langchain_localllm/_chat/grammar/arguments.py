@@ -14,7 +14,7 @@ _ENDS_OF_KEYWORD = r"\s:=,(){}\[\]\x22'<>\\"
 
 
 def argument_grammar(lark: Lark, call: CallSyntax, schema: Schema, opened: bool) -> str:
-    """With `opened`, the first bracket has been matched already."""
+    """Return the grammar of a tool's arguments. With `opened`, it omits the first bracket."""
     roots = schema.shape.of_type("object") or ANYTHING.of_type("object")
     values = ValueGrammar(lark, syntax := call.arguments)
 
@@ -34,7 +34,10 @@ def argument_grammar(lark: Lark, call: CallSyntax, schema: Schema, opened: bool)
 
 
 def answer_grammar(lark: Lark, schema: Schema) -> str:
-    """Required keys keep the schema's order, since a later value may build on an earlier one."""
+    """Return the grammar of a JSON answer.
+
+    Required keys keep the schema's order, since a later value may build on an earlier one.
+    """
     # Whoever lists `properties` and no `type` wants an object, though any other value is valid.
     forms = [
         form

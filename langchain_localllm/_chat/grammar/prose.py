@@ -11,7 +11,10 @@ from .lark import ANYTHING, Lark, either, quoted
 
 
 class ProseGrammar:
-    """Each span of code begins and ends with a lazy lexeme, which wins over the text around it."""
+    """Builds the rules of free text.
+
+    Each span of code begins and ends with a lazy lexeme, which wins over the text around it.
+    """
 
     def __init__(
         self,
@@ -31,12 +34,15 @@ class ProseGrammar:
         self._terminals: dict[str, str] = {}
 
     def without_code(self, banned_starts: Sequence[str]) -> str:
-        """Text in which every trigger begins a call. It opens with none of `banned_starts`."""
+        """Return the grammar of text in which every trigger begins a call.
+
+        The text may begin with none of `banned_starts`.
+        """
         calls = [f"{self._lark.until(trigger)} {rest}" for trigger, rest in self._after_triggers]
         return either([f"{self._text(banned_starts)} {self._closer}", *calls])
 
     def with_code(self, banned_starts: Sequence[str]) -> str:
-        """The same, except that a trigger inside code is text."""
+        """Return the grammar of text in which a trigger begins a call, except inside code."""
         if not self._triggers:
             return self.without_code(banned_starts)
         lark = self._lark
@@ -45,7 +51,7 @@ class ProseGrammar:
         return self._from_prose(banned_starts, name) if banned_starts else name
 
     def _from_prose(self, banned_starts: Sequence[str], prose: str) -> str:
-        """Text up to a call, the end or a span of code. The rule `prose` follows a closed span."""
+        """Return the grammar of text up to a call, the end or code, after which `prose` follows."""
         lark, text = self._lark, self._text(banned_starts)
         no_backtick = self._terminal(f"{text} & ~({ANYTHING} {quoted('`')})")
         options = [self.without_code(banned_starts)]
@@ -63,7 +69,7 @@ class ProseGrammar:
         return either(options)
 
     def _not_in_trigger(self, fence: Fence) -> str:
-        """A fence that is part of a trigger opens a call, and no span of code."""
+        """Return a lexeme's suffix that keeps a fence inside a trigger from opening code."""
         found = (re.match(f"(?s).*{fence.at_line_start}", trigger) for trigger in self._triggers)
         return "".join(f" & ~({ANYTHING} {quoted(match[0])})" for match in found if match)
 
@@ -80,7 +86,7 @@ class ProseGrammar:
         return lark.rule(f"{f'({still_open} {markers})*' if self._markers else ''} {either(ends)}")
 
     def _ending_in(self, before: str, trigger: str) -> str:
-        """The lexeme `before` and then `trigger`, as control tokens or spelled in ordinary ones."""
+        """Return the grammar of `before` and then `trigger`, in control or ordinary tokens."""
         spelled = self._lark.lazy(f"{before} {quoted(trigger)}")
         if not (control := self._controls.search(trigger)):
             return spelled
@@ -89,7 +95,7 @@ class ProseGrammar:
         return either([spelled, f"{lead} {self._lark.literal(rest)}"])
 
     def _text(self, banned_starts: Sequence[str]) -> str:
-        """Where no call may be made, none may be begun."""
+        """Return the terminal of free text. If no call is allowed, it contains no trigger."""
         banned = [rf"/\s*/ {quoted(head)}" for head in banned_starts]
         if not self._after_triggers:
             banned += [f"{ANYTHING} {quoted(trigger)}" for trigger in self._triggers]

@@ -27,7 +27,7 @@ def reply_grammar(
     after_cut: bool = False,
     fenced_calls: bool = False,
 ) -> str | None:
-    """Lark for llguidance, or None if the model may write anything.
+    """Return Lark for llguidance, or None if the model may write anything.
 
     Inside Markdown code, a call's markers are free text unless `fenced_calls` is set.
     """
@@ -65,9 +65,10 @@ class _ReplyGrammar:
         self._argument_rules: dict[tuple[ArgumentSyntax, str, bool], str] = {}
 
     def source(self, start: ReplyStart) -> str:
+        """Return the grammar of a reply that begins at `start`."""
         lark, reasoning = self._lark, self._syntax.reasoning
         body = self._body(in_text=start.in_text)
-        # Free text takes its own whitespace.
+        # Free text already matches leading whitespace.
         gap = "" if self._has_bare_prose else _GAP
         direct = f"{gap if start.needs_space else ''} {body}"
         if reasoning is None or start.reasoning == "over":
@@ -89,16 +90,20 @@ class _ReplyGrammar:
         return lark.source(either(options))
 
     def prose_first(self) -> str:
-        """A call may still follow, as it does for a model that first says what it will do."""
+        """Return the grammar of a reply that opens with prose. A call may still follow it."""
         return self._lark.source(f"{_NO_MARKUP} {self._body(in_text=True)}")
 
     @property
     def may_lose_marker(self) -> bool:
+        """Whether a call without its marker would pass as prose."""
         has_markers = bool(self._calls) and all(call.trigger for call in self._calls)
         return has_markers and self._has_bare_prose and not self._syntax.text_open
 
     def marked_or_prose(self) -> str:
-        """Cut off in mid-thought, a model starts its call at the JSON, where no rule holds it."""
+        """Return the grammar after cut reasoning: a marked call, or prose with no first "{".
+
+        A model that is cut off tends to start its call at the JSON, where no rule would hold it.
+        """
         lark = self._lark
         marked = [
             f"{lark.leading(call.trigger)} {self._section(call, len(call.trigger))}"
@@ -109,7 +114,7 @@ class _ReplyGrammar:
         return lark.source(either([*marked, prose]))
 
     def _thought(self, closed: str) -> str:
-        """A model may write a call in its reasoning, and may then end without closing that."""
+        """Return the grammar of reasoning, which may also end with a call and no closer."""
         lark, calls = self._lark, [call for call in self._calls if call.trigger and call.closer]
         markers, reasoning = ReplySyntax(calls=tuple(calls)).literals(), self._syntax.reasoning
         # If calls share a token with the closer, free text after that token would hide the closer.
@@ -138,10 +143,12 @@ class _ReplyGrammar:
         opened = [f"{opener} {text}" for text in texts]
         options = list(texts if in_text else opened)
         if self._has_bare_prose:
-            return either(options + [self._before_prose(c) for c in self._calls if not c.trigger])
-        # Where a call is required, it is written in full.
+            return either(
+                options + [self._untriggered_calls(c) for c in self._calls if not c.trigger]
+            )
+        # A required call must have its outer tag.
         whole = [call for call in self._calls if not any(call.wrapper) or not self._tools.must_call]
-        calls = [self._section(call, like_json=self._rivals_json(call)) for call in whole]
+        calls = [self._section(call, like_json=self._begins_like_json(call)) for call in whole]
         if syntax.preamble and (then := opened + calls if self._is_free else calls):
             options.append(self._preamble(syntax.preamble, either(then), in_text=in_text))
         # Where the prompt has opened the text, the model must close it before it calls.
@@ -157,7 +164,8 @@ class _ReplyGrammar:
         rest = lark.rule(f"{_GAP} {then}")
         return f"{opener} {text} {optional(rest) if is_shared and self._is_free else rest}"
 
-    def _rivals_json(self, call: CallSyntax) -> bool:
+    def _begins_like_json(self, call: CallSyntax) -> bool:
+        """Whether a call begins with a bracket, as a constrained answer may."""
         return self._answer is not None and call.opening.startswith(("{", "["))
 
     def _constrained(self, answer: Answer) -> str:
@@ -166,7 +174,7 @@ class _ReplyGrammar:
         return self._lark.rule(f"%lark {{\n{answer.source}\n}}")
 
     def _prose(self, closer: str) -> str:
-        """Free text, and the calls that a trigger may begin in it."""
+        """Return the grammar of free text, and of the calls that a trigger begins in it."""
         calls = self._syntax.calls
         after = [(call.trigger, self._after_trigger(call)) for call in self._calls if call.trigger]
         prose = ProseGrammar(self._lark, self._controls, calls, closer, after)
@@ -175,7 +183,7 @@ class _ReplyGrammar:
         return prose.without_code(banned) if self._fenced_calls else prose.with_code(banned)
 
     def _heads(self, call: CallSyntax) -> list[str]:
-        """The shortest beginnings of an answer that can only be a call."""
+        """Return the shortest beginnings of an answer that can only be a call."""
         if call.is_known_by_name:
             return [call.opening + n + call.for_tool(n).after_name for n in self._tools.schemas]
         return [call.head]
@@ -184,7 +192,8 @@ class _ReplyGrammar:
         fence = optional(self._lark.literal("\n```")) if self._fenced_calls else ""
         return self._lark.rule(f"{self._section(call, len(call.trigger))} {fence}")
 
-    def _before_prose(self, call: CallSyntax) -> str:
+    def _untriggered_calls(self, call: CallSyntax) -> str:
+        """Return the grammar of calls without a trigger, whose opening must win over prose."""
         lark = self._lark
         if not call.is_known_by_name:
             [head] = self._heads(call)
@@ -193,17 +202,18 @@ class _ReplyGrammar:
         for name in self._tools.callable_names:
             named = call.for_tool(name)
             head = call.opening + name + named.after_name
-            # The arguments' own grammar would open them again.
+            # The head includes the opening bracket, so the arguments must not repeat it.
             inside = self._arguments(call, name, opened=call.after_name != call.name_close)
             options.append(f"{lark.leading(head)} {inside} {lark.literal(named.call_close)}")
-        return f"{either(options)} {self._remainder(call)}"
+        return f"{either(options)} {self._further_calls(call)}"
 
     def _section(self, call: CallSyntax, written: int = 0, *, like_json: bool = False) -> str:
-        """One or more calls, of whose opening `written` characters have been matched."""
+        """Return the grammar of a section of calls, after its first `written` characters."""
         first = self._one_call(call, call.opening[written:], like_json=like_json)
-        return f"{first} {self._remainder(call)}"
+        return f"{first} {self._further_calls(call)}"
 
-    def _remainder(self, call: CallSyntax) -> str:
+    def _further_calls(self, call: CallSyntax) -> str:
+        """Return the grammar of all that follows a section's first call."""
         # If this whitespace could only be a separator, writing it would force another call.
         space = optional(self._lark.literal(self._syntax.space_after_calls))
         closer = f"{self._lark.literal(call.section_close.rstrip())} {space}"

@@ -21,6 +21,7 @@ class TaggedGrammar:
         self._closer = syntax.value_close.strip()
 
     def arguments(self, roots: Sequence[Form]) -> str:
+        """Return the grammar of a call's arguments, which have one of these object forms."""
         lark = self._lark
         # Free text in one alternative would shut out another's JSON, since the lexer is greedy.
         may_clash = self._syntax.is_untyped and len(roots) > 1
@@ -65,7 +66,10 @@ class TaggedGrammar:
         return f"{lark.literal(syntax.string_open)} {text} {lark.literal(after)}"
 
     def _after_false_close(self) -> str:
-        """A closing tag is part of a string, unless a parameter or the call's end follows it."""
+        """Return the rule for the rest of a string that contains its own closing tag.
+
+        A closing tag ends the string only if a parameter or the end of the call follows it.
+        """
         lark, syntax, closer = self._lark, self._syntax, self._closer
         followers = [
             text.strip() for text in (syntax.separator + syntax.key_open, self._call_close, closer)

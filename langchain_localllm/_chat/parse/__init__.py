@@ -1,1 +1,1 @@
-"""From a reply's text to reasoning, text and calls."""
+"""Parses a reply's text into reasoning, text and calls."""

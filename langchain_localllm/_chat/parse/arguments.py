@@ -35,6 +35,7 @@ _JSON = json.JSONDecoder(strict=False, parse_constant=_refuse_constant)
 
 
 def read_arguments(call: CallSyntax, cursor: Cursor, schema: Schema | None) -> dict[str, Any]:
+    """Read the arguments at the cursor. `schema` gives types to values that have none."""
     match syntax := call.arguments:
         case JsonArguments():
             return read_json_object(cursor)
@@ -62,7 +63,7 @@ def read_json_object(cursor: Cursor) -> dict[str, Any]:
 
 
 class _Literals:
-    """Python's literals, or with `quote` the same shapes around unescaped strings."""
+    """Reads Python literals. With `quote`, strings lie between that marker and have no escapes."""
 
     def __init__(self, cursor: Cursor, quote: str | None) -> None:
         self._cursor = cursor
@@ -94,7 +95,7 @@ class _Literals:
         raise MalformedError("expected a value")
 
     def _bare_key(self, colon: str) -> str:
-        """It may hold colons itself, as `dc:title` does."""
+        """Read a key without quotes. It may contain colons, as `dc:title` does."""
         key = self._cursor.until(colon)
         while self._quote and (more := self._cursor.match(_MORE_OF_A_KEY)):
             key += colon + more.removesuffix(colon)
@@ -167,7 +168,7 @@ def _whole_literal(text: str) -> Any:
 
 
 def _readings_of(text: str, key: str, schema: Schema | None) -> list[Any]:
-    """Text is a string unless it reads as another value that the parameter accepts."""
+    """Return the values that an untyped text may stand for, with a string as the last choice."""
     try:
         value = _whole_literal(text)
     except (MalformedError, ValueError, SyntaxError):

@@ -1,4 +1,4 @@
-"""Reads a section of calls, and tells those that may run from those that may not."""
+"""Reads a section of calls, and checks each against the tools."""
 
 import re
 from collections.abc import Sequence
@@ -12,12 +12,14 @@ from ..turns import Call
 from .arguments import read_arguments, read_json_object
 from .cursor import Cursor, MalformedError
 
-# After a colon Kimi numbers its calls, and MCP servers go on with the name.
+# A colon and a word continue an MCP tool's name. A colon and a digit are Kimi's call number.
 ANY_NAME = r"[\w./-]{1,128}(?::[^\W\d][\w./-]{0,128}){0,4}"
 
 
 @dataclass(frozen=True)
 class InvalidCall:
+    """A call that must not run, with its raw text and the reason."""
+
     name: str | None
     text: str
     reason: str
@@ -25,19 +27,22 @@ class InvalidCall:
 
 @dataclass
 class Section:
+    """The result of reading a section of calls."""
+
     calls: list[Call | InvalidCall] = field(default_factory=list)
     end: int = 0
-    """How far the text made sense."""
+    """The offset at which reading stopped."""
     is_broken: bool = False
-    """Whether the last call took all the remaining text with it."""
+    """Whether the last call is malformed. It then holds all the remaining text."""
     is_closed: bool = False
-    says_more: bool = False
+    has_extra_keys: bool = False
     """Whether a call has keys that are no part of one, such as its result."""
     open_arguments: tuple[CallSyntax, int] | None = None
     """The syntax of a last call that is not complete, and where its arguments begin."""
 
 
 def as_recovered(calls: Sequence[Call | InvalidCall]) -> list[Call | InvalidCall]:
+    """Mark the valid calls as read without their usual markers."""
     return [replace(call, is_recovered=True) if isinstance(call, Call) else call for call in calls]
 
 
@@ -124,7 +129,7 @@ class _SectionReader:
         return Call(self._name, arguments, json=written if is_json else "")
 
     def _read_in_another_key_order(self, start: int) -> Call | None:
-        """Where a call is one JSON object, its keys may come in any order, and ids be left out."""
+        """Read a call that is one JSON object, with its keys in any order and its id optional."""
         syntax = self._syntax
         before = re.fullmatch(r'([^{]*)\{.*"(\w+)":\s*"', syntax.call_open, re.DOTALL)
         between = re.fullmatch(r'",.*"(\w+)":\s*', syntax.name_close, re.DOTALL)
@@ -141,7 +146,7 @@ class _SectionReader:
             return None
         self._cursor.position = ahead.position
         own_keys = re.findall(r'"(\w+)":', syntax.call_open + syntax.name_close + syntax.call_close)
-        self._section.says_more |= bool(fields.keys() - {*own_keys, "id", "type"})
+        self._section.has_extra_keys |= bool(fields.keys() - {*own_keys, "id", "type"})
         return Call(name, arguments)
 
     def _problem_with(self, call: Call) -> str | None:

@@ -17,6 +17,7 @@ class MalformedError(Exception):
 
 
 def loose_pattern(literal: str) -> str:
+    """Return a pattern for `literal` that allows any whitespace between its atoms."""
     atoms = [atom for atom in ATOM.findall(literal) if not atom.isspace()]
     return "".join(r"\s*" + _SLOTS.get(atom, re.escape(atom)) for atom in atoms)
 
@@ -27,18 +28,22 @@ def _compiled(literal: str) -> regex.Pattern[str]:
 
 
 class Cursor:
+    """A position in a text. Literals match with any whitespace."""
+
     def __init__(self, text: str, position: int = 0) -> None:
         self.text = text
         self.position = position
 
     def sees(self, literal: str) -> bool:
+        """Whether `literal` comes next. The position does not change."""
         return _compiled(literal).match(self.text, self.position) is not None
 
     def ends_within(self, literal: str) -> bool:
-        """Whether all that is left is the beginning of `literal`."""
+        """Whether the remaining text is a prefix of `literal`."""
         return _compiled(literal).fullmatch(self.text, self.position, partial=True) is not None
 
     def take(self, literal: str) -> bool:
+        """Move past `literal` if it comes next, and return whether it did."""
         if match := _compiled(literal).match(self.text, self.position):
             self.position = match.end()
         return match is not None
@@ -58,7 +63,7 @@ class Cursor:
             self.position += 1
 
     def until(self, closer: str) -> str:
-        """The text up to `closer`, exactly as written."""
+        """Return the exact text up to `closer`, and move past the closer."""
         end = self.text.find(closer, self.position)
         if end < 0:
             raise MalformedError(f"expected {closer!r}")

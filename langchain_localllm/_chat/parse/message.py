@@ -19,7 +19,7 @@ from ..syntax import ReplyStart, ReplySyntax
 from ..turns import Call
 from .calls import InvalidCall
 from .parser import CUT_OFF, CallSoFar, Part, Reasoning, ReplyParser, Text
-from .partial import spoiler
+from .partial import invalid_json_suffix
 
 
 class MessageParser:
@@ -168,7 +168,7 @@ class MessageParser:
             yield from self._end_call(InvalidCall(call.name, sent, "sent again as the next call"))
             arguments = to_json(call.arguments)
         elif isinstance(call, InvalidCall):
-            arguments = sent + spoiler(sent) if sent else _inert(call)
+            arguments = sent + invalid_json_suffix(sent) if sent else _inert(call)
         yield from self._grow(call.name, arguments or "")
         assert self._open
         self._calls.append((self._open[0], call))

@@ -48,7 +48,7 @@ Part = Text | Reasoning | Call | InvalidCall | CallSoFar
 
 
 class ReplyParser:
-    """A `Call` is only ever given out whole and valid."""
+    """A state machine over a reply's text. It emits a `Call` only when that is whole and valid."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class ReplyParser:
         streams_calls: bool = False,
         fenced_calls: bool = False,
     ) -> None:
-        """Unless the answer `is_prose`, it is taken as it stands once it has begun.
+        """Without `is_prose`, the answer is constrained, and no marker inside it counts.
 
         A call inside Markdown code is text, unless `fenced_calls` is set.
         """
@@ -70,14 +70,14 @@ class ReplyParser:
         self._fenced_calls = fenced_calls
         self._code = CodeSpans()
         self._is_fenced = False  # Whether the calls that are held stand inside code.
-        self._buffer = ""  # Always the end of what was fed.
+        self._buffer = ""  # The unread end of the text that was fed.
         self._fed = 0
-        self._space = ""  # Held back, since markup may follow it.
+        self._space = ""  # Whitespace that is held back, since markup may follow it.
         self._space_end = 0
         self._drops_space = start.needs_space or start.reasoning == "open"
         self._has_text = False
         self._held: list[str] = []  # Calls, or what may turn out to be calls.
-        self._held_length = self._next_reading = self._calls_given = 0
+        self._held_length = self._next_reading = self._calls_emitted = 0
         self._parts: list[Part] = []
         self._ended = self._is_cut = False
         self._triggers = triggers = {call.trigger for call in syntax.calls} - {""}
@@ -108,6 +108,7 @@ class ReplyParser:
         return self._state in (self._reasoning, self._call_in_reasoning)
 
     def feed(self, text: str) -> list[Part]:
+        """Take the next text, and return the parts that are now certain."""
         self._buffer += text
         self._fed += len(text)
         while self._state():
@@ -121,9 +122,9 @@ class ReplyParser:
         `cut` says that the model was stopped. A half-written call, or even half of its opening,
         then becomes an `InvalidCall` with this `reason`.
         """
-        if cut and self._has_half_an_opening():
+        if cut and self._has_partial_opening():
             self._begin_calls()
-        elif cut and self._has_half_a_marker():
+        elif cut and self._has_partial_marker():
             self._pass_markup(len(self._buffer))
         self._ended, self._is_cut = True, cut
         parts = self.feed("")
@@ -134,7 +135,7 @@ class ReplyParser:
             parts.append(Text(self._space, self._space_end - len(self._space)))
         return parts
 
-    # Each state reads what it can from the buffer, and returns whether to go on in another.
+    # Each state reads what it can from the buffer, and returns whether a state should run again.
 
     def _opening(self) -> bool:
         assert self._syntax.reasoning
@@ -150,14 +151,14 @@ class ReplyParser:
         if match == self._closer:
             self._pass_markup(len(match))
             self._state = self._answer
-        elif match and self._is_example():
+        elif match and self._is_in_code():
             self._pass_text(len(match), Reasoning)
         elif match:
             self._state = self._call_in_reasoning
         return bool(match)
 
     def _call_in_reasoning(self) -> bool:
-        """It is a call if the reply ends with it, and only a thought if that closes or is cut."""
+        """Hold a call inside reasoning. It counts only if the reply ends with it, uncut."""
         closed = self._buffer.find(self._closer)
         if closed < 0 and not self._ended:
             self._hold(max(0, len(self._buffer) - len(self._closer)))
@@ -219,7 +220,7 @@ class ReplyParser:
         match = self._emit_until(self._in_prose, Text)
         if match and not self._ended and self._is_start_of(self._prose_markers):
             return False  # The match may still grow into a longer marker.
-        if match in self._triggers and self._is_example():
+        if match in self._triggers and self._is_in_code():
             self._pass_text(len(match), Text)
         elif match in self._triggers:
             self._begin_calls(is_fenced=self._fenced_calls and self._code.quotes_marker())
@@ -229,7 +230,7 @@ class ReplyParser:
         return bool(match)
 
     def _constrained(self) -> bool:
-        """Only at the very end is the closer markup, since the answer may quote it."""
+        """Pass on a constrained answer. A closer is markup only at the very end."""
         syntax = self._syntax
         if syntax.preamble and syntax.shares_text_channel and not self._has_text:
             is_empty = self._take_marker(syntax.preamble.close)  # Calls follow an empty text.
@@ -246,7 +247,7 @@ class ReplyParser:
 
     def _calls(self) -> bool:
         self._hold(len(self._buffer))
-        # Reading all of it at each token would take time that grows with its square.
+        # Parsing the held text again at each token would take quadratic time.
         if self._streams_calls and self._tools and self._held_length > self._next_reading:
             self._next_reading = int(self._held_length * 1.02)
             self._report_progress(self._tools)
@@ -266,6 +267,7 @@ class ReplyParser:
         return True
 
     def _hold(self, length: int) -> None:
+        """Move the start of the buffer to the held text, which may be calls."""
         self._held.append(self._buffer[:length])
         self._held_length, self._buffer = self._held_length + length, self._buffer[length:]
 
@@ -279,8 +281,8 @@ class ReplyParser:
         name = section.open_arguments and section.calls[-1].name
         if not (section.open_arguments and name and name in tools.callable_names):
             return
-        self._give(section.calls[self._calls_given : -1])
-        self._calls_given = len(section.calls) - 1
+        self._emit_calls(section.calls[self._calls_emitted : -1])
+        self._calls_emitted = len(section.calls) - 1
         syntax, start = section.open_arguments
         self._parts.append(
             CallSoFar(name, arguments_so_far(syntax, text[start:], tools.schemas[name]))
@@ -297,7 +299,7 @@ class ReplyParser:
         return rf"{loose_pattern(call.opening)}\s*(?:{name}){loose_pattern(call.after_name)}"
 
     def _take_marker(self, marker: str, full: str = "") -> bool | None:
-        """Whether the buffer begins with `marker`, after whitespace. None until that is known."""
+        """Skip `marker` if the buffer begins with it. Return whether it did, or None if unknown."""
         stripped = self._buffer.lstrip()
         if space := self._buffer[: len(self._buffer) - len(stripped)]:
             self._space, self._space_end = self._space + space, self._fed - len(stripped)
@@ -320,7 +322,7 @@ class ReplyParser:
         return False
 
     def _emit_until(self, pattern: regex.Pattern[str], kind: type[Text | Reasoning]) -> str:
-        """Give out the text before the next match, and return the match if it is complete."""
+        """Emit the text before the next match, and return the match if it is complete."""
         match = pattern.search(self._buffer, partial=not self._ended)
         self._pass_text(match.start() if match else len(self._buffer), kind)
         return match[0] if match and not match.partial else ""
@@ -330,7 +332,7 @@ class ReplyParser:
         self._emit(text, kind)
 
     def _emit(self, text: str, kind: type[Text | Reasoning]) -> None:
-        """Give out the text that stands just before the buffer, but for its trailing space."""
+        """Emit the text that stood just before the buffer, and hold back its trailing space."""
         self._code.add(text)
         self._space_end = self._fed - len(self._buffer) if text else self._space_end
         body = text.rstrip() if self._holds_space or kind is Reasoning else text
@@ -347,7 +349,7 @@ class ReplyParser:
         self._space, self._drops_space = "", not self._has_text
         self._code = CodeSpans()
 
-    def _is_example(self) -> bool:
+    def _is_in_code(self) -> bool:
         """Whether the marker that begins the buffer is only text, since it stands inside code."""
         return not self._fenced_calls and self._code.quotes_marker()
 
@@ -355,19 +357,20 @@ class ReplyParser:
         self._pass_markup(markup)
         self._state, self._is_fenced = self._calls, is_fenced
 
-    def _give(self, calls: list[Call | InvalidCall]) -> None:
+    def _emit_calls(self, calls: list[Call | InvalidCall]) -> None:
         self._parts += as_recovered(calls) if self._is_fenced else calls
 
-    def _has_half_an_opening(self) -> bool:
+    def _has_partial_opening(self) -> bool:
+        """Whether the buffer is an incomplete opening of a call."""
         if self._state == self._calls or self.is_reasoning or not self._buffer:
             return False
         if self._state == self._text:
             is_begun = any(trigger.startswith(self._buffer) for trigger in self._triggers)
-            return len(self._buffer) > 1 and is_begun and not self._is_example()
+            return len(self._buffer) > 1 and is_begun and not self._is_in_code()
         head = self._call_head.match(self._buffer, partial=True)
         return head is not None and self._state != self._maybe_unmarked and self._buffer[0] != "`"
 
-    def _has_half_a_marker(self) -> bool:
+    def _has_partial_marker(self) -> bool:
         """Whether the buffer is the first tokens of a marker that has several."""
         syntax = self._syntax
         spans = [span for span in (syntax.reasoning, syntax.preamble) if span]
@@ -377,20 +380,22 @@ class ReplyParser:
         return bool(is_in_header or first_marker(self._buffer)) and self._is_start_of(markers)
 
     def _is_start_of(self, markers: Sequence[str]) -> bool:
+        """Whether the buffer is a proper prefix of one of the markers."""
         return any(marker.startswith(self._buffer) and marker != self._buffer for marker in markers)
 
-    def _read_calls(self, why_cut: str | None) -> None:
+    def _read_calls(self, cut_reason: str | None) -> None:
+        """Parse the held calls. `cut_reason` is the reason for a last one that is incomplete."""
         text = self._take_held()
         section = read_section(text, self._syntax.calls, self._tools)
-        if section.is_broken and why_cut and isinstance(last := section.calls[-1], InvalidCall):
-            section.calls[-1] = replace(last, reason=why_cut)
-        self._give(section.calls[self._calls_given :])
+        if section.is_broken and cut_reason and isinstance(last := section.calls[-1], InvalidCall):
+            section.calls[-1] = replace(last, reason=cut_reason)
+        self._emit_calls(section.calls[self._calls_emitted :])
         rest = "" if section.is_broken else text[section.end :]
-        self._calls_given, self._state = 0, self._text
+        self._calls_emitted, self._state = 0, self._text
         closing_fence = "```" if self._fenced_calls else ""
         self._buffer = "" if closing_fence.startswith(rest.strip()) else rest
         first = self._syntax.calls[0]
         another = loose_pattern(first.separator + first.call_open)
-        if why_cut and self._buffer and regex.fullmatch(another, self._buffer, partial=True):
-            self._parts.append(InvalidCall(None, self._buffer.strip(), why_cut))
+        if cut_reason and self._buffer and regex.fullmatch(another, self._buffer, partial=True):
+            self._parts.append(InvalidCall(None, self._buffer.strip(), cut_reason))
             self._buffer = ""

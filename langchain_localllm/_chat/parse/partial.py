@@ -1,4 +1,4 @@
-"""A call's arguments as JSON, while the model is still writing them."""
+"""Turns the arguments of an unfinished call into a prefix of their JSON, for streaming."""
 
 import re
 from contextlib import suppress
@@ -22,12 +22,12 @@ from .arguments import read_arguments, read_json_object
 from .cursor import Cursor, MalformedError, loose_pattern
 
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*(?:"|(\\?)\Z)|[][{}]', re.DOTALL)
-_LONGEST_UNSURE = 256
+_LONGEST_HELD = 256
 _UNFINISHED_ESCAPE = r"(?:\\[uxU][0-9a-fA-F]{0,8}|\\)+"
 
 
 def arguments_so_far(call: CallSyntax, text: str, schema: Schema) -> str:
-    """A prefix of their final JSON, which always lacks the last brace."""
+    """Return a prefix of the arguments' final JSON. It never includes the last brace."""
     match syntax := call.arguments:
         case JsonArguments():
             cursor = Cursor(text)
@@ -36,26 +36,28 @@ def arguments_so_far(call: CallSyntax, text: str, schema: Schema) -> str:
                 text = text[: cursor.position - 1]
             return text.lstrip()
         case PythonArguments():
-            closers, unsure = ['")', "')"], _UNFINISHED_ESCAPE
+            closers, ambiguous_end = ['")', "')"], _UNFINISHED_ESCAPE
         case BraceArguments():
-            closers, unsure = [syntax.quote + "}"], re.escape(syntax.quote[:-1])
+            closers, ambiguous_end = [syntax.quote + "}"], re.escape(syntax.quote[:-1])
         case TaggedArguments():
             closers = [syntax.value_close + call.call_close]
             ends = (syntax.separator + syntax.key_open, call.call_close)
-            unsure = "|".join(loose_pattern(syntax.value_close + end) for end in ends)
+            ambiguous_end = "|".join(loose_pattern(syntax.value_close + end) for end in ends)
             if wrap := syntax.verbatim:
                 closers.insert(0, wrap.close + closers[0])
-                unsure = rf"(?:{re.escape(wrap.close)})?(?:{unsure})|{re.escape(wrap.open)}"
+                ambiguous_end = (
+                    rf"(?:{re.escape(wrap.close)})?(?:{ambiguous_end})|{re.escape(wrap.open)}"
+                )
         case ElementArguments():
             start = re.escape(syntax.prefix + "<")
             open_keys = re.findall(f"{start}([^/<>][^<>]*)>", text)[-1:]
             closers = [f"{syntax.prefix}</{key}>" for key in open_keys]
-            unsure = rf"(?:{start}/[^<>]*>\s*)*{start}[^<>]*"
-    # What may be the start of an escape or of the string's end is held back.
-    recent = max(0, len(text) - _LONGEST_UNSURE)
-    held = regex.compile(rf"(?:{unsure})\Z").search(text, recent, partial=True)
+            ambiguous_end = rf"(?:{start}/[^<>]*>\s*)*{start}[^<>]*"
+    # Hold back text that may be the start of an escape or of the string's closer.
+    recent = max(0, len(text) - _LONGEST_HELD)
+    held = regex.compile(rf"(?:{ambiguous_end})\Z").search(text, recent, partial=True)
     settled = text[: held.start()] if held else text
-    # Inside a string, end it in two different ways. What both readings share is settled.
+    # End the open string with two different fillers. The prefix that both readings share is final.
     for closer in closers:
         with suppress(MalformedError, ValueError, SyntaxError, RecursionError):
             cursors = [Cursor(settled + filler + closer) for filler in "xy"]
@@ -65,7 +67,7 @@ def arguments_so_far(call: CallSyntax, text: str, schema: Schema) -> str:
                 changed = (item for item in readings[0].items() if item not in readings[1].items())
                 key, value = next(changed, ("", None))  # Omitted nulls come after it.
             is_unquoted = isinstance(syntax, TaggedArguments | ElementArguments)
-            if is_unquoted and not _is_surely_text(value, key, schema):
+            if is_unquoted and not _is_certainly_string(value, key, schema):
                 return ""
             first, second = map(to_json, readings)
             shared = first[: common_length(first, second)].removesuffix("}")
@@ -73,8 +75,8 @@ def arguments_so_far(call: CallSyntax, text: str, schema: Schema) -> str:
     return ""
 
 
-def _is_surely_text(value: Any, key: str, schema: Schema) -> bool:
-    """Without quotes, half of a number, a list or a word such as `null` reads as text too."""
+def _is_certainly_string(value: Any, key: str, schema: Schema) -> bool:
+    """Whether an unquoted, unfinished value is a string, and not the start of another value."""
     if not isinstance(value, str) or not schema.accepts_property(key, value):
         return False
     samples = {"[": [], "{": {}, **dict.fromkeys("-0123456789", 1)}
@@ -83,8 +85,8 @@ def _is_surely_text(value: Any, key: str, schema: Schema) -> bool:
     return len(value.strip()) > len("falsex") and not is_other
 
 
-def spoiler(sent: str) -> str:
-    """What to append to unfinished JSON so that nothing can repair it: a mismatched bracket."""
+def invalid_json_suffix(sent: str) -> str:
+    """Return a mismatched bracket that keeps any parser from repairing the unfinished JSON."""
     brackets, closing = [], ""
     for found in _STRING_OR_BRACKET.finditer(sent):
         if found[1] is not None:

@@ -37,6 +37,8 @@ _JSON_CALLS = [
 
 
 class UnmarkedCalls:
+    """Recognises an answer that consists of calls without their markers."""
+
     def __init__(self, own: CallSyntax, tools: Toolset, *, fenced_calls: bool) -> None:
         self._tools = tools
         self._syntaxes = [*_JSON_CALLS, _without_markers(own)]
@@ -52,12 +54,12 @@ class UnmarkedCalls:
         """Matches the start of an answer that may turn out to be such calls."""
 
     def read(self, answer: str) -> Sequence[Call | InvalidCall]:
-        """The calls of an answer that `head` has matched. Empty unless all of it is valid calls."""
+        """Return the calls of an answer that `head` matched, if all of it is valid calls."""
         fenced = _FENCED.fullmatch(answer := answer.strip())
         text = fenced[1] if fenced else answer
         section = read_section(text, self._syntaxes, self._tools)
         is_whole = all(word in self._closers for word in text[section.end :].split())
-        is_whole = is_whole and not section.says_more  # It reports on a call that has been made.
+        is_whole = is_whole and not section.has_extra_keys  # Such keys report a finished call.
         is_allowed = self._tools.parallel or len(section.calls) == 1
         are_valid = section.is_closed and all(isinstance(call, Call) for call in section.calls)
         return as_recovered(section.calls) if is_whole and is_allowed and are_valid else ()

@@ -1,4 +1,4 @@
-"""Keeps users' text text on its way through a template.
+"""Keeps users' text from becoming markup on its way through a template.
 
 Before rendering, each character of that text that could begin a marker gets a flag after it.
 The template then cannot mistake it for markup. Afterwards the flags are taken out, and the
@@ -40,7 +40,7 @@ def with_flagged_keys(value: Any) -> Any:
 
 
 class _EscapedObject:
-    """Stands in for any other object. Whatever a template gets out of it is escaped."""
+    """A proxy for any other object, which escapes whatever a template gets out of it."""
 
     def __init__(self, value: Any, escape: Callable[[Any], Any]) -> None:
         self.__value, self.__escape = value, escape
@@ -73,6 +73,8 @@ class _EscapedObject:
 
 
 class Escaper:
+    """Flags untrusted text before rendering, and turns the flags into token cuts afterwards."""
+
     def __init__(self, markers: Collection[str] = ()) -> None:
         self._markers = any_of(markers)
         symbols = {"<", "["} | {marker[0] for marker in markers if not marker[0].isalnum()}
@@ -80,7 +82,7 @@ class Escaper:
         self._risky = re.compile(f"(?={any_of([*symbols, *words]).pattern}).", re.DOTALL)
 
     def escape(self, value: Any, *, mends: bool = False) -> Any:
-        """Flag all text in a value. `mends` replaces half of a character with U+FFFD."""
+        """Flag all text in a value. `mends` replaces a lone surrogate with U+FFFD."""
         escape = partial(self.escape, mends=mends)
         if isinstance(value, str):
             text = (
@@ -99,6 +101,7 @@ class Escaper:
     def resolve(
         self, rendered: str, images: Sequence[Image] = (), placeholder: str = ""
     ) -> PromptText:
+        """Remove the codes from a rendering, and return its text, token cuts and images."""
         parts: list[str] = []
         flags: list[int] = []
         placed: list[tuple[int, Image]] = []

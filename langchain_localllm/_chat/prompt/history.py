@@ -20,7 +20,7 @@ Repair = Callable[[Sequence[Turn]], list[Turn]]
 
 _PLACEHOLDER = re.compile(r"zq[0-9]+qz")
 _NAME_PLACEHOLDER = re.compile(r"zn[0-9]+nz")
-# A result is left out: it is named after its tool, which its call shows.
+# Results need no repair: a result's name is its tool's, which the call already shows.
 _NAME_REPAIRS: dict[tuple[str, ...], Repair] = {
     ("user", "system"): speakers.names_before_text,
     ("assistant",): speakers.names_before_replies,
@@ -28,8 +28,8 @@ _NAME_REPAIRS: dict[tuple[str, ...], Repair] = {
 
 
 @dataclass(frozen=True)
-class _Shape:
-    """All that a template's treatment of a turn can depend on, short of its words."""
+class _TurnShape:
+    """The features of a turn, apart from its words, that decide how a template treats it."""
 
     role: str
     has_text: bool
@@ -39,6 +39,8 @@ class _Shape:
 
 
 class History:
+    """Finds and caches the repairs that each shape of conversation needs on one template."""
+
     def __init__(
         self,
         template: Template,
@@ -47,19 +49,19 @@ class History:
         *,
         writes_calls: bool,
     ) -> None:
-        """`tools` stand in for the real ones while a shape is tried."""
+        """`tools` stand in for the real tools while a conversation's shape is tried."""
         self._template = template
         self._tools = tools
         self._family = family
         lead = GLUE if family.calls_follow_role else ""
         calls_as_text = partial(repairs.calls_as_text, syntax=family.syntax.calls[0], lead=lead)
-        self._always: list[Repair] = [] if writes_calls else [calls_as_text]
+        self._mandatory: list[Repair] = [] if writes_calls else [calls_as_text]
         if isinstance(family.syntax.calls[0].arguments, ElementArguments):
-            self._always.insert(0, repairs.flag_keys)
+            self._mandatory.insert(0, repairs.flag_keys)
         if family.result_role is None:
-            self._always.append(repairs.results_as_user)
+            self._mandatory.append(repairs.results_as_user)
         # From the mildest to the most drastic.
-        self._ladder: list[Repair] = [
+        self._candidates: list[Repair] = [
             repairs.merge_repeats,
             repairs.later_system_as_user,
             repairs.one_call_each,
@@ -74,6 +76,7 @@ class History:
         self._shows_names = lru_cache(maxsize=256)(self._probe_names)
 
     def fit(self, turns: Sequence[Turn], *, has_tools: bool) -> list[Turn]:
+        """Return the turns in a shape that the template renders in full."""
         turns = self._with_plain_ids(turns)
         for roles, repair in _NAME_REPAIRS.items():
             named = tuple(at for at, turn in enumerate(turns) if turn.name and turn.role in roles)
@@ -82,12 +85,13 @@ class History:
         return self._apply(self._repairs_for(_shapes(turns), has_tools), turns)
 
     def _apply(self, chosen: Sequence[Repair], turns: Sequence[Turn]) -> list[Turn]:
-        for repair in [*self._always, *chosen]:
+        for repair in [*self._mandatory, *chosen]:
             turns = repair(turns)
         role = self._family.result_role or "tool"
         return [replace(turn, role=role) if turn.role == "tool" else turn for turn in turns]
 
-    def _find_repairs(self, shapes: tuple[_Shape, ...], has_tools: bool) -> list[Repair]:
+    def _find_repairs(self, shapes: tuple[_TurnShape, ...], has_tools: bool) -> list[Repair]:
+        """Add repairs until nothing is lost, and then remove those that were not needed."""
         skeleton, placeholders = _skeleton(shapes)
         tools = self._tools if has_tools else ()
 
@@ -95,7 +99,7 @@ class History:
             try:
                 text = self._template.render(self._apply(chosen, skeleton), tools)
             except RenderError as error:
-                return error.with_traceback(None)  # Its frames would hold on to it.
+                return error.with_traceback(None)  # The traceback would form a reference cycle.
             if placeholders <= set(_PLACEHOLDER.findall(text)):
                 return None
             return ModelInvalidRequestError(
@@ -104,16 +108,16 @@ class History:
 
         chosen: list[Repair] = []
         while problem := problem_with(chosen):
-            if len(chosen) == len(self._ladder):
+            if len(chosen) == len(self._candidates):
                 raise problem
-            chosen.append(self._ladder[len(chosen)])
+            chosen.append(self._candidates[len(chosen)])
         for at in reversed(range(len(chosen) - 1)):
             if not problem_with(fewer := chosen[:at] + chosen[at + 1 :]):
                 chosen = fewer
         return chosen
 
     def _probe_names(
-        self, shapes: tuple[_Shape, ...], has_tools: bool, named: tuple[int, ...]
+        self, shapes: tuple[_TurnShape, ...], has_tools: bool, named: tuple[int, ...]
     ) -> bool:
         """Whether the names of the turns at these indexes survive the repairs and the template."""
         skeleton, _ = _skeleton(shapes)
@@ -124,7 +128,7 @@ class History:
         return len(set(_NAME_PLACEHOLDER.findall(text))) == len(named)
 
     def _with_plain_ids(self, turns: Sequence[Turn]) -> list[Turn]:
-        """Ids that every template takes and that hold no markup. Results get their tool's name."""
+        """Give calls ids that every template takes, and give results their tool's name."""
         result = []
         known: dict[str, Call] = {}
         count = 0
@@ -147,20 +151,20 @@ class History:
 
 
 def _hashed(call_id: str) -> str:
-    """Mistral's templates insist on nine letters or digits."""
+    """Return an id of nine letters or digits, which Mistral's templates demand."""
     if re.fullmatch("[a-zA-Z0-9]{9}", call_id):
         return call_id
     return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
 
 
-def _shapes(turns: Sequence[Turn]) -> tuple[_Shape, ...]:
+def _shapes(turns: Sequence[Turn]) -> tuple[_TurnShape, ...]:
     numbers: dict[str, int] = {}
 
     def number(call_id: str) -> int:
         return numbers.setdefault(call_id, len(numbers))
 
     return tuple(
-        _Shape(
+        _TurnShape(
             turn.role,
             bool(turn.text),
             bool(turn.reasoning),
@@ -171,8 +175,8 @@ def _shapes(turns: Sequence[Turn]) -> tuple[_Shape, ...]:
     )
 
 
-def _skeleton(shapes: Sequence[_Shape]) -> tuple[list[Turn], set[str]]:
-    """A conversation of the same shape, in which each thing that must survive is a unique word."""
+def _skeleton(shapes: Sequence[_TurnShape]) -> tuple[list[Turn], set[str]]:
+    """Return a conversation of these shapes, and the unique words that must survive in it."""
     placeholders: set[str] = set()
 
     def placeholder() -> str:

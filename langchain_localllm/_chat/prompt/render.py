@@ -1,4 +1,4 @@
-"""One template and one family together: from turns and tools to a prompt's text."""
+"""Renders turns and tools into a prompt, with one template and one tool format."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -21,6 +21,8 @@ from .tool_display import ToolDisplay
 
 @dataclass(frozen=True, kw_only=True)
 class TemplateFormat:
+    """A template, with all that was found out about it and the tool format in use."""
+
     template: Template
     tool_format: str
     family: Family
@@ -43,7 +45,7 @@ class TemplateFormat:
     def render(
         self, turns: Sequence[Turn], tools: Sequence[ToolDefinition], variables: Mapping[str, Any]
     ) -> str:
-        """The turns and tools must be escaped, and so is the result."""
+        """Return the prompt's text. The turns and tools must be escaped, and so is the result."""
         if tools and self.misses_own_calls:
             warnings.warn(
                 "The chat template has its own syntax for tool calls, which could not be read. "
@@ -68,6 +70,7 @@ class TemplateFormat:
         return self.template.render(self.history.fit(turns, has_tools=False), **variables)
 
     def check_variables(self, variables: Mapping[str, Any]) -> None:
+        """Refuse variables that would replace the call's inputs, and warn of unread ones."""
         if "messages" in variables or "tools" in variables:
             raise ModelInvalidRequestError("Pass `messages` and `tools` to the call itself.")
         for name in variables:
@@ -76,7 +79,7 @@ class TemplateFormat:
 
 
 def _words_of(tool: ToolDefinition) -> list[str]:
-    """The names that must be in the prompt, of those that no template would escape."""
+    """Return the tool's and parameters' names that must appear in the prompt unchanged."""
     function = tool["function"]
     names = [function["name"], *function["parameters"]["properties"]]
     return [name for name in names if name.isidentifier() and name.isascii()]

@@ -12,6 +12,7 @@ from .instructions import results_as_text
 
 
 def merge_repeats(turns: Sequence[Turn]) -> list[Turn]:
+    """Merge neighbouring turns of the same role, unless they are calls or results."""
     merged: list[Turn] = []
     for turn in turns:
         last = merged[-1] if merged else None
@@ -24,6 +25,7 @@ def merge_repeats(turns: Sequence[Turn]) -> list[Turn]:
 
 
 def later_system_as_user(turns: Sequence[Turn]) -> list[Turn]:
+    """Turn each system message after the first turn into a user message."""
     first, *rest = merge_repeats(turns)
     return merge_repeats([first, *map(_system_as_user, rest)])
 
@@ -33,7 +35,7 @@ def system_as_user(turns: Sequence[Turn]) -> list[Turn]:
 
 
 def one_call_each(turns: Sequence[Turn]) -> list[Turn]:
-    """Parallel calls as if they had been made in turn, each followed by its result."""
+    """Split parallel calls into turns of one call, each followed by its result."""
     result: list[Turn] = []
     at = 0
     while at < len(turns):
@@ -54,6 +56,7 @@ def one_call_each(turns: Sequence[Turn]) -> list[Turn]:
 
 
 def text_before_calls(turns: Sequence[Turn]) -> list[Turn]:
+    """Move the text of a turn with calls into a turn of its own."""
     result = []
     for turn in turns:
         if turn.calls and turn.text:
@@ -64,7 +67,7 @@ def text_before_calls(turns: Sequence[Turn]) -> list[Turn]:
 
 
 def calls_as_text(turns: Sequence[Turn], syntax: CallSyntax, lead: str = "") -> list[Turn]:
-    """`lead` goes before a call that opens its turn."""
+    """Write calls into their turn's text. `lead` precedes a call that opens its turn."""
     reshaped = list(turns) if syntax.parallel else one_call_each(turns)
     if not syntax.trigger:
         reshaped = text_before_calls(reshaped)
@@ -88,7 +91,10 @@ def flag_keys(turns: Sequence[Turn]) -> list[Turn]:
 
 
 def reasoning_as_text(turns: Sequence[Turn], markers: Span) -> list[Turn]:
-    """Only since the user's last message. Without its plan, a model makes its calls again."""
+    """Write the reasoning since the user's last message into each turn's text.
+
+    A model that cannot see its plan makes its calls again.
+    """
     asked = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
     result = list(turns)
     for at, turn in enumerate(turns[asked:], asked):
@@ -99,6 +105,7 @@ def reasoning_as_text(turns: Sequence[Turn], markers: Span) -> list[Turn]:
 
 
 def results_as_user(turns: Sequence[Turn]) -> list[Turn]:
+    """Quote each run of tool results in one user turn."""
     result: list[Turn] = []
     for are_results, group in groupby(turns, key=lambda turn: turn.role == "tool"):
         run = list(group)

@@ -41,7 +41,7 @@ class _Work:
     deadline: float
     steps: int = 0
     built: int = 0
-    next_look: float = 0
+    next_clock_check: float = 0
 
 
 _work: ContextVar[_Work] = ContextVar("work")
@@ -49,7 +49,7 @@ _common_deadline: ContextVar[float] = ContextVar("common_deadline", default=math
 
 
 class RunawayTemplateError(ModelInvalidRequestError):
-    """Unlike a template's refusal, it is no reason to try the messages in another shape."""
+    """The template exceeded a bound. Unlike after a `RenderError`, no repair is tried."""
 
 
 def _refuse() -> NoReturn:
@@ -61,12 +61,13 @@ def _refuse() -> NoReturn:
 
 
 def reset_steps() -> None:
+    """Start counting the work of a new render."""
     _work.set(_Work(min(time.thread_time() + _SECONDS, _common_deadline.get())))
 
 
 @contextmanager
 def within(seconds: float) -> Iterator[None]:
-    """A bound on all renders together, for work that tries a template many times."""
+    """Bound the total time of all renders in the block."""
     before = _common_deadline.set(time.thread_time() + seconds)
     try:
         yield
@@ -79,8 +80,8 @@ def _step(count: int = 1) -> None:
     work.steps += count
     # One step over a long text can take milliseconds. The thread's own clock is slow to read.
     is_late = False
-    if (now := time.monotonic()) > work.next_look:
-        work.next_look, is_late = now + 0.1, time.thread_time() > work.deadline
+    if (now := time.monotonic()) > work.next_clock_check:
+        work.next_clock_check, is_late = now + 0.1, time.thread_time() > work.deadline
     if is_late or work.steps > _MOST_STEPS:
         _refuse()
 
@@ -106,7 +107,7 @@ def _counted(items: Iterable[Any]) -> Iterator[Any]:
 
 
 def _size(value: Any) -> int:
-    """As text, roughly. A list that holds itself twice over doubles it at no other cost."""
+    """Return a value's rough size as text, counting a shared item each time that it occurs."""
     if isinstance(value, str):
         return len(value)
     if not isinstance(value, list | tuple | dict):
@@ -121,7 +122,7 @@ def _bounded(value: Any) -> Any:
 
 
 def _check_growth(name: str, subject: Any, arguments: list[Any]) -> None:
-    """Before the operations that can make far more than they are given."""
+    """Refuse an operation whose result would be too large, before it runs."""
     if name not in _GROWING:
         return
     texts = [argument for argument in arguments if isinstance(argument, str)]
@@ -144,19 +145,21 @@ def _check_growth(name: str, subject: Any, arguments: list[Any]) -> None:
 
 
 class _Counting(NodeTransformer):
+    """Rewrites a template so that its loops and literals count against the bounds."""
+
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
-        node.iter = _through("_counted", node.iter)
+        node.iter = _apply_filter("_counted", node.iter)
         return node
 
     def _visit_builder(self, node: nodes.Expr) -> nodes.Node:
         self.generic_visit(node)
-        return node if getattr(node, "ctx", "load") != "load" else _through("_bounded", node)
+        return node if getattr(node, "ctx", "load") != "load" else _apply_filter("_bounded", node)
 
     visit_Concat = visit_Compare = visit_List = visit_Tuple = visit_Dict = _visit_builder
 
 
-def _through(name: str, node: nodes.Node) -> nodes.Filter:
+def _apply_filter(name: str, node: nodes.Node) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
@@ -173,7 +176,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         del self.globals["lipsum"]
 
     def handle_exception(self, source: str | None = None) -> NoReturn:
-        """Jinja's own rewrites the traceback into a cycle, which keeps the caller's model alive."""
+        """Re-raise as is. Jinja's traceback would form a cycle that keeps the model alive."""
         raise
 
     def compile_bounded(self, source: str) -> Template:
@@ -220,7 +223,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
 
 def _steps_of(name: str, subject: Any) -> int:
-    """A filter cannot be interrupted, so its work is counted before it begins."""
+    """Return a filter's cost in steps, counted in advance since it cannot be interrupted."""
     if name in _WORSE_THAN_LINEAR:
         return 100 * _size(subject)
     return 4 * len(subject) if isinstance(subject, str) and name not in _NATIVE else 1

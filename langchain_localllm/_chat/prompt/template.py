@@ -1,4 +1,4 @@
-"""A model's Jinja chat template, run in a sandbox with what template authors expect to find."""
+"""A model's Jinja chat template, run in a sandbox with the functions that transformers gives it."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from .sandbox import RunawayTemplateError, Sandbox, reset_steps
 _ESCAPE_IN_ASCII = json.dumps(ESCAPE).strip('"')
 _LONGEST_SOURCE = 250_000
 _JSON_ESCAPE = re.compile(r"\\(?:u....|.)")
-# Templates disagree on what to call it.
+# Templates read a message's reasoning under different keys.
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 Messages = list[dict[str, Any]]
@@ -55,7 +55,7 @@ class Template:
     needs_reasoning_field: bool = False
     """Whether each assistant message must have a reasoning field, even an empty one."""
     image_token: str = ""
-    """What it writes for an image. Unset, an image stays in the text of its message."""
+    """The template's token for an image. Unset, an image stays in the text of its message."""
 
     @classmethod
     def compile(cls, source: str, bos_token: str, eos_token: str) -> Template:
@@ -78,6 +78,7 @@ class Template:
         return cls(source, compiled, {"bos_token": bos_token, "eos_token": eos_token})
 
     def reads(self, variable: str) -> bool:
+        """Whether the template's code mentions this variable."""
         return any(
             re.search(rf"(?<![\w.'\"<|/]){re.escape(variable)}\b", code)
             for code in re.findall(r"\{[{%].*?[%}]\}", self.source, re.DOTALL)
@@ -86,6 +87,7 @@ class Template:
     def render(
         self, turns: Sequence[Turn], tools: Sequence[ToolDefinition] = (), **variables: Any
     ) -> str:
+        """Return the prompt's text. Raise `RenderError` if the template refuses or fails."""
         codes = [code for turn in turns for code in IMAGE.findall(turn.text)]
         if codes and self.image_token:
             with suppress(RenderError):
@@ -93,12 +95,13 @@ class Template:
                 first, *rest = text.split(self.image_token)
                 if len(rest) == len(codes):
                     return first + "".join(map(str.__add__, codes, rest))
-            # It takes images in some roles only. Elsewhere we write them as it does there.
+            # The template takes images in some roles only, so write its image markup as text.
             wrapped = self._around_image().replace("\\", r"\\").replace(self.image_token, r"\g<0>")
             turns = [replace(turn, text=IMAGE.sub(wrapped, turn.text)) for turn in turns]
         return self._render(turns, tools, variables, lists_images=False)
 
     def _around_image(self) -> str:
+        """Return the image token with the markup that the template puts around it."""
         with suppress(RenderError):
             text = self._render([Turn("user", f"zqa{image_code(0)}zqb")], (), {}, lists_images=True)
             if found := re.search(f"zqa(.*{re.escape(self.image_token)}.*)zqb", text, re.DOTALL):
@@ -164,7 +167,7 @@ def _parts_of(text: str) -> list[dict[str, str]]:
 
 
 class _GenerationTag(Extension):
-    """Marks the tokens to train on. It has no effect on the text."""
+    """The `{% generation %}` tag, which marks the tokens to train on and changes no text."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
@@ -198,7 +201,7 @@ def _environment() -> Sandbox:
 
 
 def named_templates(text: str) -> dict[str, str]:
-    """Jinja text, or the JSON in which repositories ship it: one template, or several by name."""
+    """Return the templates by name, from Jinja text or from a repository's JSON file."""
     try:
         config = json.loads(text.removeprefix("\ufeff"))
     except (ValueError, RecursionError):

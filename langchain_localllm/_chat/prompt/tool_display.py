@@ -16,7 +16,7 @@ from .template import RenderError, Template
 
 _WORD = re.compile("[a-z0-9]+")
 _ANCHOR = {"anchorq": {"type": "string", "description": "about"}}
-_UNSAID = ("title", "required", "additionalProperties", "$schema", "$id", "nullable")
+_MAY_BE_HIDDEN = ("title", "required", "additionalProperties", "$schema", "$id", "nullable")
 _TYPE_WORDS = {
     "string": ("str",),
     "integer": ("int", "number"),
@@ -29,16 +29,19 @@ _TYPE_WORDS = {
 
 
 class ToolDisplay:
+    """Reshapes tools for one template, so that the prompt shows all of each schema."""
+
     def __init__(self, template: Template) -> None:
         self._template = template
         self._cached = lru_cache(maxsize=2048)(self._reshape)
 
     def fit(self, tool: ToolDefinition) -> ToolDefinition:
+        """Return the tool in a form that the template shows in full."""
         return tool if self._shows_everything else self._cached(to_json(tool))
 
     @cached_property
     def _shows_everything(self) -> bool:
-        """As a template does that writes the schema out as JSON."""
+        """Whether the template shows any schema in full, as one that writes it as JSON does."""
         inner = {"type": "string", "name": {"a": ["innerq"]}}
         return self._shows({"properties": {"type": inner}, "oneOf": [{"const": "outerq"}]})
 
@@ -50,10 +53,12 @@ class ToolDisplay:
         function = json.loads(source)["function"]
         parameters, notes = function["parameters"], []
         for name, node in parameters["properties"].items():
-            forms = (f for f in _forms_of(node) if self._shows({"properties": {name: f}}))
+            forms = (f for f in _simplifications(node) if self._shows({"properties": {name: f}}))
             if (form := next(forms, None)) is None:
                 notes.append(f"Parameter {name}: {to_json(node)}")
-            parameters["properties"][name] = form or self._renderable(name, _forms_of(node)[-1])
+            parameters["properties"][name] = form or self._renderable(
+                name, _simplifications(node)[-1]
+            )
         rest = {
             k: v for k, v in parameters.items() if k not in ("type", "properties", "description")
         }
@@ -63,17 +68,17 @@ class ToolDisplay:
         return {"type": "function", "function": function}
 
     def _renderable(self, name: str, plainest: Node) -> Node:
-        """Some templates fail on a type that they do not know, but not on a missing one."""
+        """Return the schema, without its type if the template fails on that type."""
         if self._render({"properties": {name: plainest}}):
             return plainest
         return {"description": plainest["description"]}
 
     def _shows(self, parameters: Node) -> bool:
-        """Whether each of its words comes more often than without it."""
+        """Whether the prompt gains each word of these parameters when they are added."""
         text, before = self._render(parameters), self._baseline
         return all(
             sum(text.count(word) - before.count(word) for word in spellings) >= count
-            for spellings, count in Counter(_facts(parameters)).items()
+            for spellings, count in Counter(_required_words(parameters)).items()
         )
 
     def _render(self, parameters: Node) -> str:
@@ -87,8 +92,8 @@ class ToolDisplay:
             return ""
 
 
-def _forms_of(node: Any) -> list[Node]:
-    """From the schema as it is to the plainest, which says the rest in its description."""
+def _simplifications(node: Any) -> list[Node]:
+    """Return ever plainer forms of a schema. The last has its rules in its description."""
     node = node if isinstance(node, dict) else {}
     branches = node.get("anyOf", ())
     others = [branch for branch in branches if branch != {"type": "null"}]
@@ -106,8 +111,8 @@ def _forms_of(node: Any) -> list[Node]:
     ]
 
 
-def _facts(schema: Node) -> Iterator[tuple[str, ...]]:
-    """The words that a model must see, each in any of its spellings."""
+def _required_words(schema: Node) -> Iterator[tuple[str, ...]]:
+    """Yield the words of a schema that a model must see, each with its accepted spellings."""
     for node in subschemas(schema):
         rules = map_subschemas(node, lambda *_: None)
         kinds = rules.pop("type", [])
@@ -115,8 +120,8 @@ def _facts(schema: Node) -> Iterator[tuple[str, ...]]:
             yield _TYPE_WORDS.get(kind, (kind,))
         if rules.get("nullable"):
             yield _TYPE_WORDS["null"]
-        said = [value for keyword, value in rules.items() if keyword not in _UNSAID]
-        yield from ((word,) for text in _texts(said) for word in _WORD.findall(text.lower()))
+        shown = [value for keyword, value in rules.items() if keyword not in _MAY_BE_HIDDEN]
+        yield from ((word,) for text in _texts(shown) for word in _WORD.findall(text.lower()))
 
 
 def _texts(value: Any) -> Iterator[str]:

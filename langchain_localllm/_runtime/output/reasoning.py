@@ -1,4 +1,4 @@
-"""Tells when reasoning must be closed for the model: near its budget, or in a loop."""
+"""Decides when to close a model's reasoning for it: near its budget, or in a loop."""
 
 import math
 import re
@@ -10,11 +10,14 @@ from .repetition import LoopDetector, RepetitionLimits
 _SENTENCE_TOKENS = 32
 _SENTENCE_END = re.compile(r"(?:\D[.!?]|\u3002)\s*$")  # After a digit it may be a decimal point.
 _RECENT_BYTES = 128
-_LONGEST_REPEAT = 512  # Reasoning may copy data that repeats by right.
+_LONGEST_REPEAT = 512  # Reasoning may copy data that is repetitive.
 
 
 class ReasoningLimit:
-    """It waits for the end of a sentence, since a model cut off in one goes on with its thought."""
+    """Tracks one reply's reasoning against its budget.
+
+    It prefers the end of a sentence, since a model that is cut off in one continues the thought.
+    """
 
     def __init__(self, span: ReasoningSpan, pieces: Sequence[bytes], *, ends_loops: bool) -> None:
         self._span = span
@@ -30,6 +33,7 @@ class ReasoningLimit:
 
     @property
     def is_due(self) -> bool:
+        """Whether the reasoning should be closed now."""
         if self.is_over or not self._is_open or self.count < self._soonest:
             return False
         return self.count >= self._latest or bool(_SENTENCE_END.search(self._text))

@@ -6,6 +6,8 @@ from ..request import ReasoningSpan, StopConditions
 
 
 class StopStrings:
+    """Finds the first stop string in a stream, and holds back text that may begin one."""
+
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
@@ -29,7 +31,7 @@ class StopStrings:
 
 
 def _partial_start(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that could grow into `stop` begins."""
+    """Return where the longest suffix of `text` that is a prefix of `stop` begins."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)
@@ -37,7 +39,7 @@ def _partial_start(text: str, stop: str) -> int:
 
 
 class ReplyStops:
-    """The caller's stops apply to the answer. In reasoning, only one that is its closer does."""
+    """Applies the caller's stops to the answer only, unless they hold the reasoning's closer."""
 
     def __init__(self, stopping: StopConditions, reasoning: ReasoningSpan | None) -> None:
         closer = reasoning and reasoning.closer
@@ -65,6 +67,7 @@ class ReplyStops:
         return self._in_answer.feed(undecided) + self._in_answer.flush()
 
     def _past_reasoning(self, text: str) -> str:
+        """Pass reasoning through unchecked, and check the answer for stops."""
         passed = ""
         if self._state == "opening":
             self._recent += text
