@@ -26,7 +26,9 @@ _CDATA = templates.made_up(
 )
 MADE_UP = {**templates.UNSEEN_TAGS, "CDATA": _CDATA}
 
-KEYS = st.sampled_from(["a", "ab", "item", "li", "名前", "two words", "R&D", "dc:title", "a/b"])
+KEYS = st.sampled_from(
+    ["a", "ab", "item", "li", "名前", "two words", "a ", "R&D", "dc:title", "a/b"]
+)
 TEXTS = st.text(max_size=8) | st.sampled_from(
     ["42", "null", "[]", " padded\n", "<b>x</b>", "a < b && c", "]", '"quoted"', "🙂"]
 )
@@ -119,6 +121,10 @@ OPEN_SCHEMAS = {
     "any value": (_only(a={}), {"a": {"x": [1, [True, "b"], {"y": "z"}], "名": "text"}}),
     "markup in text": (_only(a=TEXT, b=TEXT), {"a": "<b>x</b>", "b": ""}),
     "empty text or list": (_only(a={"anyOf": [TEXT, {"type": "array", "minItems": 1}]}), {"a": ""}),
+    "empty, without a type": (
+        _only(a={"properties": {"x": TEXT}}, b={"items": TEXT}),
+        {"a": {}, "b": []},
+    ),
     "any keys": ({"additionalProperties": TEXT}, {"x/y": "1", "b": ""}),
     "text or list": (_only(a={"anyOf": [TEXT, {"type": "array", "items": TEXT}]}), {"a": ["1"]}),
     "recursive": (

@@ -127,7 +127,9 @@ def _read_tagged(
     key_close = syntax.string_open[0]
     closer, another = syntax.value_close.strip(), syntax.separator + syntax.key_open
     while cursor.take(another if readings else syntax.key_open):
-        key = syntax.unescape_key(cursor.until(key_close).strip())
+        # Spaces are part of a key. Without them it could turn into another one.
+        key = cursor.until(key_close).removeprefix(_trailing_space(syntax.key_open)).strip("\n")
+        key = syntax.unescape_key(key)
         cursor.position -= len(key_close)
         is_string = cursor.take(syntax.string_open)
         if not is_string and not any(cursor.take(opener) for _, opener in syntax.typed_opens):

@@ -104,8 +104,9 @@ class _ElementReader:
         """Return the values of this shape that `text` may stand for, the most likely first."""
         elements = self.split(cursor := Cursor(text)) if self._syntax.item else []
         is_nested = bool(self._syntax.item) and not text[cursor.position :].strip()
+        arrays = [f for f in shape.of_type("array") if elements or not _is_meant_as_object(f)]
         nested = chain(
-            *(self._arrays(elements, form) for form in shape.of_type("array") if is_nested),
+            *(self._arrays(elements, form) for form in arrays if is_nested),
             *(self.objects(elements, form) for form in shape.of_type("object") if is_nested),
         )
         plain: list[Any] = [text] if text else [text, None]
@@ -117,8 +118,21 @@ class _ElementReader:
                 plain.insert(int(bool(is_likely_text) or text != text.strip()), value)
         fitting = [value for value in plain if any(_fits(value, form) for form in shape.forms)]
         # An empty element is an empty string before it is an empty container, and null last.
-        first = [text] if text in fitting and not text.strip() else []
+        is_string = text in fitting and not text.strip() and not _describes_container(shape)
+        first = [text] if is_string else []
         return chain(first, nested, fitting[len(first) :])
+
+
+def _is_meant_as_object(form: Form) -> bool:
+    """Whether a schema lists properties, and takes an array only for lack of a type."""
+    return bool(form.values_of("properties")) and not form.values_of("type")
+
+
+def _describes_container(shape: Shape) -> bool:
+    """Whether a schema lists properties or items, and takes a string only for lack of a type."""
+    strings = shape.of_type("string")
+    has_members = any(form.values_of("properties") or form.values_of("items") for form in strings)
+    return has_members and not any(form.values_of("type") or form.constants for form in strings)
 
 
 def _fits(value: Any, form: Form) -> bool:
