@@ -188,6 +188,11 @@ class CallSyntax:
         return not self.trigger and not re.search(r"\w", self.opening)
 
     @property
+    def is_named_header(self) -> bool:
+        """Whether a call opens a channel with fixed text and then the tool's name."""
+        return self.only_at_start and self.head == self.opening
+
+    @property
     def after_name(self) -> str:
         """The fixed text that follows the tool's name."""
         match self.arguments:
@@ -229,8 +234,9 @@ class ReplySyntax:
 
     def call_openings(self, names: Sequence[str]) -> tuple[str, ...]:
         """Return the texts with which a call to one of these tools can begin."""
+        # A header such as "to=" also opens other channels, so the name must follow it.
         heads = (
-            call.opening + name if call.is_known_by_name else call.head
+            call.opening + name if call.is_known_by_name or call.is_named_header else call.head
             for call in self.calls
             for name in names
         )

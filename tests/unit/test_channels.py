@@ -97,6 +97,13 @@ def test_tool_may_have_the_name_of_a_channel(name):
         assert parts_of(bound.invoke("Hi")) == ([], ANSWER, "")
 
 
+def test_answer_in_a_channel_is_not_taken_for_a_looping_call():
+    song = "La la land. " * 99 + "End."
+    _, written = own_reply(templates.chat_format("muse-glimmer"), text=song)
+    with chat_on(templates.source("muse-glimmer"), written) as chat:
+        assert chat.bind_tools(TOOLS).invoke("Sing.").text == song
+
+
 def test_key_cannot_become_a_marker_where_keys_are_tags():
     source = templates.source("MiniMax-M3")
     vocabulary = ByteVocabulary(markers_in(source))
