@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..parse.elements import omissible_keys
 from ..schema.shapes import ANYTHING, Form, Shape
 from ..syntax import ElementArguments, JsonArguments
 from .lark import ANYTHING as ANY_TEXT
@@ -55,7 +54,8 @@ class ElementGrammar:
         return self._values.members(self._with_nulls_optional(form), member, "")
 
     def _with_nulls_optional(self, form: Form) -> Form:
-        if not (omissible := omissible_keys(self._syntax, form)):
+        """Where the syntax omits nulls, return the form with its nullable keys optional."""
+        if not (self._syntax.omits_null and (omissible := form.required_nullable)):
             return form
         required = [key for key in form.keys if key in form.required and key not in omissible]
         return replace(form, parts=tuple({**part, "required": required} for part in form.parts))

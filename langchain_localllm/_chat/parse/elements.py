@@ -41,12 +41,6 @@ def read_elements(
     }
 
 
-def omissible_keys(syntax: ElementArguments, form: Form) -> list[str]:
-    """Return the required keys that may be left out, which is how this syntax writes null."""
-    keys = form.keys.items() if syntax.omits_null else ()
-    return [key for key, shape in keys if key in form.required and shape.of_type("null")]
-
-
 def _limited(readings: Iterable[_Value]) -> list[_Value]:
     return list(islice(readings, _MOST_READINGS))
 
@@ -73,7 +67,8 @@ class _ElementReader:
     def objects(self, elements: Sequence[Element], form: Form) -> Iterator[dict[str, Any]]:
         """Yield the readings of sibling elements as an object of this form."""
         keys = [key for key, _ in elements]
-        nulls = {key: None for key in omissible_keys(self._syntax, form) if key not in keys}
+        omissible = form.required_nullable if self._syntax.omits_null else ()
+        nulls = {key: None for key in omissible if key not in keys}
         if form.required <= {*keys, *nulls}:
             for values in product(*(self._read(text, form.value_at(k)) for k, text in elements)):
                 yield dict(zip(keys, values, strict=True)) | nulls

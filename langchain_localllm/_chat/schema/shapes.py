@@ -100,6 +100,11 @@ class Form:
         names = dict.fromkeys(key for keys in lists for key in keys)
         return {name: self._property(name) for name in names}
 
+    @property
+    def required_nullable(self) -> list[str]:
+        """The required keys whose value may be null."""
+        return [key for key in self.keys if key in self.required and self.keys[key].of_type("null")]
+
     @cached_property
     def other_keys(self) -> Shape:
         return self._property(None)
