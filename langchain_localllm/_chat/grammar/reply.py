@@ -13,7 +13,6 @@ from .lark import Lark, either, in_class, optional
 from .prose import ProseGrammar
 
 _GAP = r"/[ \n]/? /[ \n]/?"
-_NO_MARKUP = r"/ ?[^\s<\[{`]/"
 
 
 def reply_grammar(
@@ -23,7 +22,6 @@ def reply_grammar(
     controls: Mapping[str, int],
     start: ReplyStart,
     *,
-    prose_first: bool = False,
     after_cut: bool = False,
     fenced_calls: bool = False,
 ) -> str | None:
@@ -37,7 +35,7 @@ def reply_grammar(
         grammar = _ReplyGrammar(syntax, tools, answer, controls, fenced_calls)
         if after_cut and grammar.may_lose_marker:
             return grammar.marked_or_prose()
-        return grammar.prose_first() if prose_first else grammar.source(start)
+        return grammar.source(start)
     except RecursionError:
         raise ModelInvalidRequestError(
             "The schema is too large: its references lead too far. Simplify it."
@@ -88,10 +86,6 @@ class _ReplyGrammar:
         if self._syntax.closes_unopened:
             options.append(f"{at_start(reasoning.close)} {gap} {body}")
         return lark.source(either(options))
-
-    def prose_first(self) -> str:
-        """Return the grammar of a reply that opens with prose. A call may still follow it."""
-        return self._lark.source(f"{_NO_MARKUP} {self._body(in_text=True)}")
 
     @property
     def may_lose_marker(self) -> bool:
