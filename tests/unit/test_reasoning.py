@@ -196,12 +196,12 @@ def test_template_variables_merge_and_unread_ones_warn():
 def test_real_template_with_a_schema_and_thinking_on_off_and_capped(name):
     chat_format = templates.chat_format(name)
     syntax = format_of(chat_format).syntax
-    schema = {"type": "object", "properties": {"n": {"const": 1}}, "required": ["n"]}
+    schema = {"type": "object", "properties": {"n": {"const": True}}, "required": ["n"]}
     schema["additionalProperties"] = False  # Or the script would write its thought as a key.
-    answer = syntax.text_open + '{"n": 1}'
+    answer = syntax.text_open + '{"n": true}'
     with chat_on(templates.source(name), answer) as chat:
         reply = chat.invoke("Hi", reasoning=False, response_format=schema)
-        assert (thought_of(reply), reply.text) == ("", '{"n": 1}')
+        assert (thought_of(reply), reply.text) == ("", '{"n": true}')
         chat.invoke("Hi", reasoning=True, max_tokens=1)
         prompt = chat.script.last_prompt
         opener = (
@@ -209,9 +209,9 @@ def test_real_template_with_a_schema_and_thinking_on_off_and_capped(name):
         )
         chat.script.replies[0] = opener + "z" * 40 + syntax.reasoning.close + answer
         reply = chat.invoke("Hi", reasoning=True, response_format=schema)
-        assert (thought_of(reply), reply.text) == ("z" * 40, '{"n": 1}')
+        assert (thought_of(reply), reply.text) == ("z" * 40, '{"n": true}')
         reply = chat.invoke("Hi", reasoning=True, response_format=schema, reasoning_budget=20)
-        assert 5 < len(thought_of(reply)) <= 20 and reply.text == '{"n": 1}'
+        assert 5 < len(thought_of(reply)) <= 20 and reply.text == '{"n": true}'
 
 
 @pytest.mark.parametrize(("template", "opener"), [(THINKER, "<ponder>"), (ALWAYS_THINKS, "")])
