@@ -6,6 +6,7 @@ from hypothesis import settings
 from langchain_localllm._runtime.sampling.searches import Searches
 from langchain_localllm._runtime.scheduling.scheduler import Scheduler
 from tests.support.engines import ENGINES
+from tests.support.models import NATIVE_TOOLS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -52,6 +53,14 @@ def llm(engine):
 @pytest.fixture
 def chat(engine):
     with engine.chat(max_tokens=12) as model:
+        yield model
+
+
+@pytest.fixture
+def granite(engine):
+    if not engine.follows_instructions:
+        pytest.skip("Granite has no GGML build.")
+    with engine.chat(NATIVE_TOOLS, max_tokens=150) as model:
         yield model
 
 

@@ -57,9 +57,12 @@ class CallReview:
             return self._p_call(written) >= _SURE_OF_CALLING
         return not (self._reviews_prose or any(call.startswith(text) for call in self._calls))
 
-    def opinion_inputs(self) -> tuple[list[BaseMessage], Toolset]:
+    def opinion_inputs(self, written: Sequence[SampledToken]) -> tuple[list[BaseMessage], Toolset]:
         """Return the messages and tools of the second opinion, in which only a name is written."""
-        definitions = [*self.tools.definitions, define_tool({"name": self._name, **_ANSWER_TOOL})]
+        # A small model favours the first tool, so that place goes to the side that it leaned to.
+        definitions = list(self.tools.definitions)
+        place = 0 if self._p_call(written) < 0.5 else len(definitions)
+        definitions.insert(place, define_tool({"name": self._name, **_ANSWER_TOOL}))
         [nothing] = Toolset.of([{"name": "any", "parameters": {}}]).schemas.values()
         schemas = {tool["function"]["name"]: nothing for tool in definitions}
         names = [*self.tools.callable_names, self._name]

@@ -12,7 +12,7 @@ from langchain_localllm._chat.formatter import Formatter, PreparedChat, ReplyOpt
 from langchain_localllm._chat.review import CallReview
 from langchain_localllm._chat.schema.answers import Answer, JsonAnswer
 from langchain_localllm._chat.schema.tools import Toolset
-from langchain_localllm._runtime.request import Lora, Request
+from langchain_localllm._runtime.request import Lora, Request, SampledToken
 
 from .options import ChatCall, GenerationOptions
 from .replies import Reply
@@ -76,9 +76,10 @@ class ChatRun(Run[ChatGenerationChunk]):
                 opens_as_outlined=chat.opens_as_outlined,
             )
 
-        def opinion_request(review: CallReview) -> Request:
+        def opinion_request(review: CallReview, written: list[SampledToken]) -> Request:
             briefly = ReplyOptions(variables=asked.variables, reasoning=False)
-            return request_of(formatter.prepare(*review.opinion_inputs(), briefly, model), _OPINION)
+            aside = formatter.prepare(*review.opinion_inputs(written), briefly, model)
+            return request_of(aside, _OPINION)
 
         def without_tools() -> tuple[Request, PreparedChat]:
             other = formatter.prepare(messages, replace(tools, callable_names=()), asked, model)

@@ -30,7 +30,7 @@ class ReviewedReply(Reply):
         model: ModelInfo,
         names: dict[str, str],
         review: CallReview,
-        opinion_request: Callable[[], Request],
+        opinion_request: Callable[[list[SampledToken]], Request],
         without_tools: Callable[[], tuple[Request, PreparedChat]],
     ) -> None:
         stopping = replace(request.stopping, openings=review.openings)
@@ -68,7 +68,7 @@ class ReviewedReply(Reply):
             return self._keep()
         if delta.finish:
             try:
-                self.next_request, self._opinion = self._opinion_request(), []
+                self.next_request, self._opinion = self._opinion_request(self._opening), []
             except ContextOverflowError:  # One more tool does not fit.
                 return self._keep()
         return []

@@ -142,6 +142,12 @@ class Unsure(str):
     sureness = 0.1
 
 
+class Wary(str):
+    """A reply whose long markers are likelier than not, but no more."""
+
+    sureness = 0.55
+
+
 class _ScriptSampler(GreedySampler):
     """Wants to write a text, in the longest tokens that the grammar lets it."""
 

@@ -9,7 +9,7 @@ from langchain_localllm import create_chat_completion
 from langchain_localllm._chat.formatter import Formatter
 from langchain_localllm._chat.schema.tools import define_tool
 from tests.support.calls import NATIVE, PLAIN, calls_of, written_call
-from tests.support.scripted import Unsure, scripted_chat
+from tests.support.scripted import Unsure, Wary, scripted_chat
 from tests.unit.test_reasoning import THINKER
 
 
@@ -83,6 +83,12 @@ def test_prose_keeps_the_tools_if_it_is_about_one(opinion, sees_tools):
     reply = ask(chat := model("Which order?", opinion=opinion))
     assert (reply.text, records(reply)) == ("Which order?", [] if sees_tools else [WITHHELD])
     assert ("get_order" in chat.script.last_prompt) == sees_tools
+
+
+def test_the_side_that_the_model_leaned_to_comes_first_in_the_second_opinion():
+    for reply, first in (("Hello.", "answer_general_question"), (Wary(call("blue")), "get_order")):
+        ask(chat := model(reply, opinion=CALL))
+        assert chat.script.opinion_prompts[0].split('"name": "')[1].startswith(first)
 
 
 def test_prose_may_go_on_to_call():

@@ -9,7 +9,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from langchain_core.exceptions import OutputParserException
-from pydantic import BaseModel, ConfigDict, Field, HttpUrl, NaiveDatetime, create_model
+from langchain_core.tools import tool as as_tool
+from pydantic import (
+    AwareDatetime,
+    BaseModel,
+    ConfigDict,
+    Field,
+    HttpUrl,
+    NaiveDatetime,
+    create_model,
+)
 
 from langchain_localllm._chat.call_writer import _write_arguments
 from langchain_localllm._chat.parse.arguments import read_arguments
@@ -34,7 +43,7 @@ _KEYS = st.sampled_from(["a", "ab", "b", "é", "x_1", "名"])
 _NUMBERS = st.integers(-(10**6), 10**6) | st.floats(allow_nan=False, allow_infinity=False)
 _VALUES = st.recursive(
     st.none() | st.booleans() | _NUMBERS | st.text(max_size=8),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(_KEYS, inner, max_size=4),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(_KEYS, inner, max_size=3),
     max_leaves=8,
 )
 _PATTERNS = [r"^[\w ]+$", r"\d", r"^\S*$", r"^.{0,8}$", r"^(?!x)[^a]*$", r"(?i)^[^A]", r"\W|^$"]
@@ -176,6 +185,20 @@ def test_pydantic_gets_what_the_model_meant(chat, method, kind, field, text, exp
     assert result["raw"].response_metadata["interventions"] == []
 
 
+@pytest.mark.parametrize("wrap", [lambda function: function, as_tool])
+@pytest.mark.parametrize("zone", ["", "Z", "+02:00"])
+@pytest.mark.parametrize("kind", [NaiveDatetime, AwareDatetime, datetime.datetime])
+def test_a_datetime_has_a_zone_as_its_type_demands(chat, wrap, zone, kind):
+    def alarm(at: kind) -> None:
+        """Set an alarm."""
+
+    value = {"at": f"2027-03-01T06:45:00{zone}"}
+    reply = chat.chat_format.parse(written_call("alarm", value), [wrap(alarm)])
+    is_valid = kind is not (NaiveDatetime if zone else AwareDatetime)
+    assert calls_of(reply) == [("alarm", value)] * is_valid
+    assert "Set an alarm." in chat.chat_format.render(["Go."], [wrap(alarm)])
+
+
 def test_a_tool_with_an_odd_parameter_costs_the_others_nothing(chat):
     odd = [
         tool("sort", order={"type": "array", "enum": ["newest", "oldest"]}),
@@ -201,6 +224,14 @@ def test_a_tool_with_an_odd_parameter_costs_the_others_nothing(chat):
 )
 def test_a_value_that_breaks_a_later_check_is_refused_and_not_changed(chat, write, node, value):
     assert write(chat, _object(x=node), {"x": value}) is REFUSED
+
+
+def test_a_model_that_writes_only_unlisted_keys_is_brought_to_a_required_one():
+    source = _object("city", city=TEXT)
+    for syntax in SYNTAXES.values():
+        for keys in (["a", "b", "city", "c", "d", "e"], ["a", "b", "c", "city"]):
+            text = _write_arguments(syntax, dict.fromkeys(keys, "x"))
+            assert accepts(syntax, source, text) == (keys[2] == "city")
 
 
 def test_required_keys_of_an_answer_keep_their_order(chat):

@@ -89,6 +89,14 @@ class Form:
         """Whether the form holds all that the schema says about the keys in and below a value."""
         return all(part is not _LEFT_OUT and _UNMODELLED.isdisjoint(part) for part in self.parts)
 
+    @property
+    def lists_its_keys(self) -> bool:
+        """Whether an object's schema has `properties`, and says nothing about any other key."""
+        is_open = any(
+            self.values_of(rule) for rule in ("additionalProperties", "patternProperties")
+        )
+        return self.is_whole and any(self.values_of("properties")) and not is_open
+
     @cached_property
     def required(self) -> frozenset[str]:
         return frozenset(key for keys in self.values_of("required") for key in keys)

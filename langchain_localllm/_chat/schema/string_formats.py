@@ -3,13 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic.json_schema import GenerateJsonSchema
+
 from .nodes import map_subschemas, subschemas
 
 _DAY = "(0[1-9]|[12][0-9])"
 _DATE = f"[0-9]{{4}}-(02-{_DAY}|(0[469]|11)-({_DAY}|30)|(0[13578]|1[02])-({_DAY}|3[01]))"
 _MINUTES = "([01][0-9]|2[0-3]):[0-5][0-9]"
 _SECONDS = ":([0-5][0-9]|60)"
-_TIME = f"{_MINUTES}({_SECONDS}([.,][0-9]+)?)?([Zz]|[-+][0-2][0-9](:?[0-5][0-9])?)?"
+_LOCAL_TIME = f"{_MINUTES}({_SECONDS}([.,][0-9]+)?)?"
+_TIME = f"{_LOCAL_TIME}([Zz]|[-+][0-2][0-9](:?[0-5][0-9])?)?"
+_HAS_ZONE = ":.*[-+Zz]"
 _BYTE = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _HEX = "[0-9a-fA-F]"
 
@@ -18,6 +22,7 @@ FIXED_FORMATS = {
     "time": f"^{_TIME}$",
     "date-time": f"^{_DATE}[Tt]{_MINUTES}{_SECONDS}([.][0-9]+)?([Zz]|[-+]{_MINUTES})$",
     "iso-date-time": f"^{_DATE}([Tt _]{_TIME})?$",
+    "date-time-local": f"^{_DATE}([Tt _]{_LOCAL_TIME})?$",
     "uuid": f"^(urn:uuid:|[{{])?{_HEX}{{8}}(-?{_HEX}{{4}}){{3}}-?{_HEX}{{12}}[}}]?$",
     "ipv4": f"^{_BYTE}([.]{_BYTE}){{3}}$",
 }
@@ -35,6 +40,22 @@ CHECKED_FORMATS = {
     "json-pointer": "^(/|$)",
 }
 """Patterns that validation demands."""
+
+
+class ZoneAwareGenerator(GenerateJsonSchema):
+    """Pydantic's schema generator, which would leave out whether a datetime takes a zone."""
+
+    def datetime_schema(self, schema: Any) -> dict[str, Any]:
+        rules = {"naive": {"format": "date-time-local"}, "aware": {"pattern": _HAS_ZONE}}
+        return {**super().datetime_schema(schema), **rules.get(schema.get("tz_constraint"), {})}
+
+
+def has_zone_rule(schema: dict[str, Any]) -> bool:
+    """Whether `ZoneAwareGenerator` has added a rule, which LangChain's conversion would lose."""
+    return any(
+        node.get("format") == "date-time-local" or node.get("pattern") == _HAS_ZONE
+        for node in subschemas(schema)
+    )
 
 
 def with_optional_zones(node: Any, _keyword: str = "") -> Any:

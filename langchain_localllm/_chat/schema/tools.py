@@ -17,7 +17,7 @@ from pydantic import BaseModel, TypeAdapter
 from .limits import MOST_TOOLS, check_schema_size, is_recursive
 from .nodes import resolve, without_keywords, without_nulls
 from .schema import Schema
-from .string_formats import is_from_pydantic, with_optional_zones
+from .string_formats import ZoneAwareGenerator, has_zone_rule, is_from_pydantic, with_optional_zones
 
 ToolDefinition = dict[str, Any]
 """OpenAI's shape: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
@@ -38,7 +38,7 @@ def _schema_of(schema: Any) -> dict[str, Any]:
     if isinstance(schema, type) and (
         issubclass(schema, BaseModel) or dataclasses.is_dataclass(schema)
     ):
-        return TypeAdapter(schema).json_schema()
+        return TypeAdapter(schema).json_schema(schema_generator=ZoneAwareGenerator)
     if isinstance(schema, Mapping):
         function = schema["function"] if isinstance(schema.get("function"), Mapping) else schema
         wrapped = (function.get(key) for key in ("parameters", "input_schema", "schema"))
@@ -98,7 +98,7 @@ def _function_of(tool: Any) -> Mapping[str, Any]:
             name, source, filter_args=(), parse_docstring=True, include_injected=False
         )
     schema = schema_of({"schema": source} if isinstance(source, Mapping) else source)
-    if not is_recursive(schema) and not dataclasses.is_dataclass(tool):
+    if not (is_recursive(schema) or has_zone_rule(schema) or dataclasses.is_dataclass(tool)):
         function = dict(convert_to_openai_tool(tool)["function"])
         if _is_python(source, source):
             function["parameters"] = with_optional_zones(function.get("parameters"))

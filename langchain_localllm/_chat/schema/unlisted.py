@@ -4,14 +4,11 @@ A grammar that forbade such a key would make the model write its value under a l
 """
 
 import json
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from .shapes import Form, Shape
-
-_OPENING = {"additionalProperties", "patternProperties"}
 
 
 @dataclass
@@ -113,7 +110,7 @@ class KeyFilter:
         inner.place = key = member[(quote := member.index('"')) :]
         with suppress(ValueError):
             inner.place = key = json.loads(key, strict=False)
-        if _is_unlisted(key, inner.forms):
+        if all(form.lists_its_keys and key not in form.keys for form in inner.forms):
             steps = (str(c.place).replace("~", "~0").replace("/", "~1") for c in self._open)
             self.dropped.append(DroppedKey("".join(f"/{step}" for step in steps)))
             self._member_at, self._dropping_at = None, len(self._open)
@@ -127,13 +124,3 @@ class KeyFilter:
         if self._member_at is not None:
             self.kept += range(self._member_at, len(self._text) if end is None else end)
         self._member_at = None
-
-
-def _is_unlisted(key: str, forms: Sequence[Form]) -> bool:
-    """Whether each alternative lists keys, not this one, and says nothing about others."""
-    return all(
-        any(form.values_of("properties"))
-        and key not in form.keys
-        and all(_OPENING.isdisjoint(part) for part in form.parts)
-        for form in forms
-    )
