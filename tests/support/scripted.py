@@ -156,8 +156,8 @@ class _ScriptSampler(GreedySampler):
         self._left, self._script = text.encode(), script
         self._sureness = getattr(text, "sureness", 30)
 
-    def choose(self, logits, allowed, banned):
-        return super().choose(self._wished(logits), allowed, banned)
+    def choose(self, logits, matcher, banned):
+        return super().choose(self._wished(logits), matcher, banned)
 
     def score(self, logits, token):
         return super().score(self._wished(logits), token)
@@ -204,7 +204,8 @@ class Script(ChecksumRunner):
             self.opinion_prompts.append(text)
             return _ScriptSampler(request, self.opinion, self)
         openings = request.stopping.openings
-        if openings and not self.replies[0].encode().lstrip().startswith(openings):
+        opening = self.replies[0].encode().lstrip()
+        if openings and opening and not opening.startswith(openings):
             return _ScriptSampler(request, self.replies[0], self)  # It is ended, and asked again.
         self.prompts.append(request.prompt.tokens)
         reply = self.replies.popleft() if len(self.replies) > 1 else self.replies[0]

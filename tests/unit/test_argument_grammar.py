@@ -44,7 +44,8 @@ TREE = {
 def accepts(syntax, source, text):
     lark = Lark(VOCABULARY.controls)
     start = argument_grammar(lark, CallSyntax(arguments=syntax), Schema.of(source), opened=False)
-    matcher = COMPILER.compile(lark.source(lark.rule(start))).matcher.deep_copy()
+    grammar = COMPILER.compile(lark.source(lark.rule(start)))
+    matcher = (grammar.wide or grammar.matcher).deep_copy()
     return matcher.consume_tokens(VOCABULARY.encode(text)) and matcher.is_accepting()
 
 

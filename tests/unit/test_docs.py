@@ -16,7 +16,7 @@ def test_tables_from_the_code(page):
 def test_links_lead_somewhere():
     targets = [
         page.parent / target
-        for page in (DOCS.parent / "README.md", *DOCS.glob("*.md"))
+        for page in (*DOCS.parent.glob("*.md"), *DOCS.glob("*.md"))
         for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text("utf-8"))
     ]
     assert targets and [target for target in targets if not target.exists()] == []

@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 
+from langchain_localllm._runtime.sampling.grammar import IF_SURE
 from langchain_localllm._runtime.vocabulary import any_of
 
 from ..syntax import ID, INDEX
@@ -60,6 +61,10 @@ class Lark:
             self._names[body, attributes] = name = self.new_name()
             self.define(name + attributes, body)
         return self._names[body, attributes]
+
+    def widening(self, usual: str, wide: str) -> str:
+        """Return a rule that is `usual`, or `wide` once the model is sure that it wants more."""
+        return self.rule(f"{self.rule(usual)}{IF_SURE}{self.rule(wide)}")
 
     def recursive(self, key: Hashable, build: Callable[[], str]) -> str:
         """The one rule for `key`. It is named before it is built, so it may contain itself."""

@@ -13,7 +13,9 @@ from .lark import either, optional, quoted
 _WHOLE = "(0|[1-9][0-9]*)"
 _EXPONENT = "[eE][-+]?[0-9]+"
 _TAIL = rf"/\.[0-9]+({_EXPONENT})?|{_EXPONENT}/"
-_ZEROS = r"/\.0+/"
+# Bounded, since a model that is held to a value could pad it for ever.
+_PADDING = "0{0,20}"
+_ZEROS = rf"/\.0{_PADDING}/"
 _LARGEST_BOUND = 10**24
 
 
@@ -44,10 +46,16 @@ def _constants(form: Form) -> str:
         number = Decimal(str(value))
         plain, (mantissa, exponent) = f"{number:f}", f"{number:e}".split("e")
         sign = "-" if int(exponent) < 0 else r"\+?"
-        scientific = [(mantissa, f"[eE]{sign}0*{abs(int(exponent))}")] if int(exponent) else []
+        scientific = (
+            [(mantissa, f"[eE]{sign}{_PADDING}{abs(int(exponent))}")] if int(exponent) else []
+        )
         for digits, power in [(plain, ""), *scientific]:
             whole, _, fraction = digits.partition(".")
-            point = rf"\.{fraction.rstrip('0')}0*" if fraction.strip("0") else r"(\.0+)?"
+            point = (
+                rf"\.{fraction.rstrip('0')}{_PADDING}"
+                if fraction.strip("0")
+                else rf"(\.0{_PADDING})?"
+            )
             tail = f"/{point}{power}/" if power or fraction.strip("0") else optional(_ZEROS)
             wholes.setdefault(tail, []).append(whole)
     return either(

@@ -15,8 +15,6 @@ from .strings import JSON, PYTHON, any_string, known_strings, string_lexeme
 
 _MOST_TRACKED = 64  # llguidance remembers the keys seen in the bits of one word.
 _MOST_COUNTED = 1000
-# Unlisted keys are dropped. A model that opens with more has lost the schema, and may never end.
-_MOST_UNLISTED_FIRST = 2
 _ENDS_OF_BRACE_KEY = r":,{}\[\]\x22<>\n"
 
 Member = Callable[[Sequence[str], bool, Shape], str]
@@ -64,7 +62,17 @@ class ValueGrammar:
         return f'{"" if opened else quoted("{")} {self._gap} {members} {self._gap} "}}"'
 
     def members(self, form: Form, member: Member, separator: str) -> str:
-        """All required keys, and any others that the form allows. Named keys come at most once."""
+        """Return all required keys, and any others that the form allows.
+
+        A key that the schema merely fails to forbid is only for a model that is sure of it.
+        """
+        every = self._members(form, member, separator, has_others=bool(form.other_keys.forms))
+        if not (form.lists_its_keys and form.other_keys.forms):
+            return every
+        return self._lark.widening(self._members(form, member, separator, has_others=False), every)
+
+    def _members(self, form: Form, member: Member, separator: str, *, has_others: bool) -> str:
+        """Return the listed keys, each at most once, and with `has_others` any unlisted ones."""
         lark = self._lark
         required = [name for name in form.keys if name in form.required]
         others = [n for n, shape in form.keys.items() if n not in form.required and shape.forms]
@@ -72,12 +80,10 @@ class ValueGrammar:
         is_chain = self._keeps_order and (len(required) > _MOST_TRACKED or not others)
         count = len(required) if is_chain else _MOST_TRACKED
         items, loose = items[:count], items[count:]
-        if form.other_keys.forms:
+        if has_others:
             loose.append(member(list(form.keys), True, form.other_keys))
         one_loose = lark.rule(either(loose)) if loose else ""
-        is_bounded = required and len(loose) == 1 and form.lists_its_keys
-        leading = f"{{0,{_MOST_UNLISTED_FIRST}}}" if is_bounded else "*"
-        before = lark.rule(f"({one_loose} {separator}){leading}") if loose else ""
+        before = lark.rule(f"({one_loose} {separator})*") if loose else ""
         after = lark.rule(f"({separator} {one_loose})*") if loose else ""
         items = [f"{item} {after}" for item in items]
         ways = [] if required or not loose else [f"{one_loose} {after}"]

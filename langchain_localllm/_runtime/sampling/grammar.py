@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 
 
 _PUNCTUATION = re.compile(rb"[!-/:-@\[-`{-~]*")
+IF_SURE = " // if the model is sure: "
+"""In a Lark rule, separates the usual body from a wider one. Other engines read it as a comment."""
+_USUAL_BODY = re.compile(rf"^(r\d+: )r\d+{IF_SURE}", re.MULTILINE)
 
 
 class Spellings:
@@ -77,6 +80,10 @@ class GrammarMatcher:
             tokens = self._spellings.first_tokens(run)
             mask[[token for token in tokens if self._matcher.validate_tokens([token])]] = True
         return mask
+
+    def allows_if_sure(self, token: int) -> bool:
+        """Whether a token outside the mask may come all the same, if the model is sure of it."""
+        return False
 
     def forced(self) -> list[int]:
         """Return the tokens that must come next, split as the tokenizer would split their text."""
@@ -136,6 +143,35 @@ class GrammarMatcher:
             )
 
 
+class WideningMatcher(GrammarMatcher):
+    """Holds a reply to a narrow grammar, until the model is sure of a token of the wide one.
+
+    A model that is free to wander does, and one that is overruled when sure puts its value in the
+    wrong place. Only the wide grammar forces tokens, since the choice needs their logits.
+    """
+
+    def __init__(self, wide: LLMatcher, narrow: GrammarMatcher) -> None:
+        super().__init__(wide, narrow._spellings, narrow._stop_tokens)
+        self._narrow: GrammarMatcher | None = narrow
+
+    def allowed(self) -> Mask:
+        return self._narrow.allowed() if self._narrow else super().allowed()
+
+    def allows_if_sure(self, token: int) -> bool:
+        return bool(self._narrow and self._matcher.validate_tokens([token]))
+
+    def constrain_draft(self, draft: list[int], limit: int) -> tuple[list[int], frozenset[int]]:
+        draft = self._narrow.constrain_draft(draft, limit)[0] if self._narrow else draft
+        return super().constrain_draft(draft, limit)
+
+    def accept(self, token: int) -> None:
+        super().accept(token)
+        if self._narrow and self._narrow._matcher.validate_tokens([token]):
+            self._narrow.accept(token)
+        else:
+            self._narrow = None
+
+
 @dataclass(frozen=True)
 class Grammar:
     """A compiled grammar, which any number of replies can follow."""
@@ -143,9 +179,12 @@ class Grammar:
     source: str
     matcher: LLMatcher
     spellings: Spellings
+    wide: LLMatcher | None
+    """The same with each rule's wider body, if any has one."""
 
     def start(self, stop_tokens: Collection[int]) -> GrammarMatcher:
-        return GrammarMatcher(self.matcher.deep_copy(), self.spellings, stop_tokens)
+        matcher = GrammarMatcher(self.matcher.deep_copy(), self.spellings, stop_tokens)
+        return WideningMatcher(self.wide.deep_copy(), matcher) if self.wide else matcher
 
 
 class GrammarCompiler:
@@ -163,16 +202,21 @@ class GrammarCompiler:
         return self._vocabulary.controls
 
     def _compile(self, source: str) -> Grammar:
+        check_text(source)
+        widened, count = _USUAL_BODY.subn(r"\1", source)
+        wide = self._matcher_of(widened) if count else None
+        return Grammar(source, self._matcher_of(source), self._spellings, wide)
+
+    def _matcher_of(self, source: str) -> LLMatcher:
         from llguidance import LLMatcher, LLParserLimits
 
-        check_text(source)
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
         if matcher.is_error():
             raise ModelInvalidRequestError(
                 f"This grammar cannot be enforced: {matcher.get_error()}"
             )
-        return Grammar(source, matcher, self._spellings)
+        return matcher
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:

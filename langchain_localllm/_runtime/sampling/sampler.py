@@ -16,7 +16,9 @@ from .dry import DryPenalty
 from .filters import Filters, Logits, likeliest
 
 if TYPE_CHECKING:
-    from .grammar import Mask
+    from .grammar import GrammarMatcher
+
+_SURE = 0.9
 
 
 class _Window:
@@ -49,7 +51,9 @@ class Sampler:
         self._dry = DryPenalty(sampling, request.prompt.tokens) if sampling.dry_multiplier else None
         self._filters = Filters(sampling) if sampling.has_rare_filters else None
 
-    def choose(self, logits: Logits, allowed: Mask | None, banned: Collection[int]) -> SampledToken:
+    def choose(
+        self, logits: Logits, matcher: GrammarMatcher | None, banned: Collection[int]
+    ) -> SampledToken:
         """Choose the next token, changing `logits` in place."""
         logprobs = self._checked_logprobs(logits)
         self._process_logits(logits)
@@ -57,6 +61,9 @@ class Sampler:
             logits[list(banned)] = -math.inf
         best = int(logits.argmax())
         is_greedy = self.sampling.temperature == 0
+        allowed = matcher.allowed() if matcher else None
+        if matcher and allowed is not None and not allowed[best] and matcher.allows_if_sure(best):
+            allowed[best] = 1 / np.exp(logits - logits[best]).sum() >= _SURE
         forbidden = None if allowed is None or allowed[best] else best
         if allowed is not None and not (is_greedy and forbidden is None):
             np.copyto(logits, -math.inf, where=~allowed)

@@ -81,9 +81,8 @@ class SequenceState:
         reply = self.reply
         if self._is_forced():
             return self._sampler.score(logits, self._forced.popleft())
-        allowed = reply.matcher.allowed() if reply.matcher else None
         banned = () if reply.may_stop else self.request.stopping.tokens
-        return self._sampler.choose(logits, allowed, banned)
+        return self._sampler.choose(logits, reply.matcher, banned)
 
     def _append(self, choice: SampledToken) -> Delta:
         self.tokens.append(choice.token)
