@@ -10,8 +10,9 @@ from langchain_core.messages import AIMessage, convert_to_messages
 from langchain_localllm._common import public
 
 from .call_writer import write_calls
-from .formatter import Formatter, ReplyOptions
+from .formatter import Formatter
 from .parse.message import MessageParser
+from .plan import ReplyPlan
 from .schema.tools import Toolset
 from .syntax import ReplyStart
 from .turns import Call
@@ -61,9 +62,9 @@ class ChatFormat:
     ) -> str:
         """The prompt that asks for the next reply."""
         continues = template_kwargs.pop("continue_final_message", False)
-        options = ReplyOptions(variables=template_kwargs, continue_final_message=continues)
         toolset = Toolset.of(tools or ())
-        return self._formatter.render(convert_to_messages(messages), toolset, options)[0].text
+        plan = ReplyPlan(toolset, variables=template_kwargs, continue_final_message=continues)
+        return self._formatter.render(convert_to_messages(messages), plan)[0].text
 
     def parse(
         self,
@@ -79,9 +80,8 @@ class ChatFormat:
         A call inside a code fence is text, unless `fenced_calls` is set.
         """
         syntax = self._formatter.with_tools.syntax.for_prompt(prompt)
-        toolset = Toolset.of(tools) if tools else None
-        start = ReplyStart.after(prompt, syntax)
-        parser = MessageParser(syntax, start, toolset, fenced_calls=fenced_calls)
+        plan = ReplyPlan(Toolset.of(tools or ()), fenced_calls=fenced_calls)
+        parser = MessageParser(plan, syntax, ReplyStart.after(prompt, syntax))
         last = {stop: text.rfind(stop) for stop in syntax.stops}
         ends = [at for stop, at in last.items() if at >= 0 and text[at:].strip() == stop.strip()]
         parser.feed(text[: min(ends, default=None)])

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,16 +19,16 @@ from .formats.detect import detect_format
 from .grammar.reply import reply_grammar
 from .outlines import outlines_of
 from .parse.message import MessageParser
+from .plan import ReplyPlan
 from .prompt.answer_as_call import AnswerAsCall
 from .prompt.escaping import END, Escaper
 from .prompt.instructions import with_guidance
 from .prompt.messages import to_turns
+from .prompt.render import TemplateFormat
 from .prompt.repairs import reasoning_as_text
 from .prompt.sandbox import within
 from .prompt.template import Template, named_templates
 from .review import CallReview
-from .schema.answers import Answer, JsonAnswer
-from .schema.tools import Toolset
 from .syntax import ATOM, ReplyStart, ReplySyntax
 from .turns import Turn
 
@@ -39,20 +39,6 @@ _HTML_TAG = re.compile(
     "|html|body|img|span|div|[uo]l|li|br|iframe|footer)>"
 )
 _REASONING_SWITCHES = ("enable_thinking", "thinking")
-
-
-@dataclass(frozen=True)
-class ReplyOptions:
-    answer: Answer | None = None
-    variables: Mapping[str, Any] = field(default_factory=dict)
-    reasoning: bool | None = None
-    reasoning_effort: str | None = None
-    reasoning_budget: int | None = None
-    continue_final_message: bool = False
-    stream_tool_calls: bool = False
-    review_calls: bool = True
-    fenced_calls: bool = False
-    return_prompt: bool = False
 
 
 @dataclass(frozen=True)
@@ -97,49 +83,32 @@ class Formatter:
         self._escaper = Escaper(_markers(model.vocabulary, markup) if model else ())
 
     def prepare(
-        self,
-        messages: Sequence[BaseMessage],
-        tools: Toolset,
-        options: ReplyOptions,
-        model: ModelInfo,
+        self, messages: Sequence[BaseMessage], plan: ReplyPlan, model: ModelInfo
     ) -> PreparedChat:
-        prompt, syntax, start = self.render(messages, tools, options)
-        vocabulary, answer, literals = model.vocabulary, options.answer, syntax.literals()
-        controls = model.grammars.controls
-        fenced, streams = options.fenced_calls, options.stream_tool_calls
-        grammar_from = partial(reply_grammar, syntax, tools, answer, controls, fenced_calls=fenced)
+        prompt, syntax, start = self.render(messages, plan)
+        vocabulary, literals = model.vocabulary, syntax.literals()
         encoded = self.encode(prompt, vocabulary)
         preamble = _preamble(prompt.text, encoded.tokens, messages, vocabulary)
-        may_answer = not (answer or tools.must_call or syntax.text_open_is_required)
-        is_asked = messages[-1].type == "human"
+        has_bare_prose, is_asked = plan.has_bare_prose(syntax), messages[-1].type == "human"
         # A model that reasons first has weighed its call, and an image is slow to read again.
         is_plain = is_asked and start.reasoning != "open" and not (start.in_text or prompt.images)
-        outlines = outlines_of(syntax, tools, answer)
+        is_reviewed = plan.review_calls and plan.may_call and has_bare_prose and is_plain
+        outlines = outlines_of(plan, syntax)
         # A result is followed by prose as often as by a call.
-        opens_at_once = start.reasoning == "over" and (is_asked or not may_answer)
+        opens_at_once = start.reasoning == "over" and (is_asked or not has_bare_prose)
         return PreparedChat(
             prompt=Prompt(*encoded.parts, preamble=preamble),
-            returned_prompt=prompt.text if options.return_prompt else None,
-            grammar=grammar_from(start),
-            new_parser=partial(
-                MessageParser,
-                syntax,
-                start,
-                tools,
-                answer,
-                streams_calls=streams,
-                fenced_calls=fenced,
-            ),
+            returned_prompt=prompt.text if plan.return_prompt else None,
+            grammar=reply_grammar(plan, syntax, start, model.grammars.controls),
+            new_parser=partial(MessageParser, plan, syntax, start),
             # A constrained answer ends when it is complete, whatever words are in it.
-            stops=[stop for stop in syntax.stops if answer is None or stop in vocabulary.added],
+            stops=[stop for stop in syntax.stops if not plan.answer or stop in vocabulary.added],
             markup=frozenset(t for text, t in vocabulary.controls.items() if text in literals),
-            reasoning=self._reasoning(syntax, start, options.reasoning_budget, grammar_from, model),
+            reasoning=self._reasoning(plan, syntax, start, model),
             outlines=outlines,
             opens_as_outlined=bool(outlines) and opens_at_once,
-            value_openers=_value_openers(syntax, start, tools, answer),
-            review=CallReview(messages, tools, syntax, vocabulary.pieces)
-            if options.review_calls and tools.callable_names and may_answer and is_plain
-            else None,
+            value_openers=_value_openers(plan, syntax, start),
+            review=CallReview(messages, plan, syntax, vocabulary.pieces) if is_reviewed else None,
         )
 
     def encode(self, text: PromptText, vocabulary: Vocabulary) -> Prompt:
@@ -151,12 +120,7 @@ class Formatter:
         return prompt
 
     def _reasoning(
-        self,
-        syntax: ReplySyntax,
-        start: ReplyStart,
-        budget: int | None,
-        grammar_from: Callable[..., str | None],
-        model: ModelInfo,
+        self, plan: ReplyPlan, syntax: ReplySyntax, start: ReplyStart, model: ModelInfo
     ) -> ReasoningSpan | None:
         if (markers := syntax.reasoning) is None or start.reasoning == "over":
             return None
@@ -164,13 +128,12 @@ class Formatter:
         # A model whose reasoning begins on a new line does not see it end in mid-line.
         has_lines = re.search(rf"{re.escape(opener)}(\n|\\n)", self.plain.markup)
         closing = f"\n{markers.close}" if has_lines and markers.close[0] != "\n" else markers.close
-        after = grammar_from(
-            ReplyStart("over", needs_space=not closing[-1].isspace()), after_cut=True
-        )
+        closed = ReplyStart("over", needs_space=not closing[-1].isspace())
+        after = reply_grammar(plan, syntax, closed, model.grammars.controls, after_cut=True)
         return ReasoningSpan(
             opener="" if start.reasoning == "open" else opener,
             closer=closer,
-            budget=budget,
+            budget=plan.reasoning_budget,
             closing_tokens=tuple(model.vocabulary.encode_inside(closing)),
             first_of_closer=ATOM.findall(closer)[0],
             answer_grammar=model.grammars.compile(after) if after else None,
@@ -178,51 +141,52 @@ class Formatter:
 
     @within(seconds=15)
     def render(
-        self, messages: Sequence[BaseMessage], tools: Toolset, options: ReplyOptions
+        self, messages: Sequence[BaseMessage], plan: ReplyPlan
     ) -> tuple[PromptText, ReplySyntax, ReplyStart]:
         """The prompt's text, the syntax of the reply, and where in that the reply begins."""
-        escape = self._escaper.escape
         turns, images = to_turns(messages, self._escaper, None if self._vision else self._blindness)
-        # With tool_choice="none" the model is not shown what it may not use.
-        shown = escape(tools.definitions if tools.callable_names else (), mends=True)
-        # A model that reasons first could not be given the opening of a call.
-        may_reason = self.with_tools.syntax.reasoning and options.reasoning is not False
-        is_direct = not (may_reason or options.continue_final_message)
-        as_call = (
-            None if shown or not is_direct else AnswerAsCall.of(options.answer, self.with_tools)
-        )
-        uses_tools = bool(shown) or any(turn.calls for turn in turns)
+        as_call = AnswerAsCall.of(plan, self.with_tools)
+        uses_tools = plan.may_call or any(turn.calls for turn in turns)
         chosen = self.with_tools if uses_tools or as_call else self.plain
-        if chosen.reasons_in_text and chosen.syntax.reasoning:
-            turns = reasoning_as_text(turns, chosen.syntax.reasoning)
-        if options.continue_final_message:
-            turns[-1] = _left_open(turns[-1])
-        if not (tools.must_call or as_call):
-            schema = (
-                escape(options.answer.schema.source)
-                if isinstance(options.answer, JsonAnswer)
-                else None
-            )
-            turns = with_guidance(turns, chosen.family, schema, has_tools=bool(shown))
-        syntax = chosen.syntax if tools.schemas or uses_tools else chosen.syntax_without_tools
-        syntax = syntax if tools.schemas else replace(syntax, calls=())
-        chosen.check_variables(options.variables)
-        variables = escape({**_reasoning_variables(chosen.template, options), **options.variables})
-        shown = escape([as_call.tool], mends=True) if as_call else shown
+        text = self._render_turns(turns, plan, chosen, as_call)
         placeholder = self._vision.placeholder if self._vision else ""
-        prompt = self._escaper.resolve(chosen.render(turns, shown, variables), images, placeholder)
+        prompt = self._escaper.resolve(text, images, placeholder)
         if len(prompt.images) < len(images):
             raise ModelInvalidRequestError(
                 "The chat template leaves out some of these images. Pass another `chat_template`."
             )
-        if options.continue_final_message:
+        syntax = chosen.syntax
+        if not plan.tools.schemas:
+            syntax = replace(syntax if uses_tools else chosen.syntax_without_tools, calls=())
+        if plan.continue_final_message:
             return prompt, syntax, ReplyStart("over", in_text=True)
         syntax = syntax.for_prompt(prompt.text)
-        prompt, start = _at_reply(prompt, syntax, options.reasoning)
+        prompt, start = _at_reply(prompt, syntax, plan.reasoning)
         if as_call:
             prompt = replace(prompt, text=prompt.text + as_call.opening)
             return prompt, replace(syntax, hidden=(as_call.closing,)), ReplyStart("over", True)
         return prompt, syntax, start
+
+    def _render_turns(
+        self,
+        turns: list[Turn],
+        plan: ReplyPlan,
+        chosen: TemplateFormat,
+        as_call: AnswerAsCall | None,
+    ) -> str:
+        """Run the template over the turns, our instructions and the tools. Return escaped text."""
+        escape = self._escaper.escape
+        if chosen.reasons_in_text and chosen.syntax.reasoning:
+            turns = reasoning_as_text(turns, chosen.syntax.reasoning)
+        if plan.continue_final_message:
+            turns[-1] = _left_open(turns[-1])
+        if plan.may_answer and not as_call:
+            turns = with_guidance(turns, plan, chosen.family, escape)
+        chosen.check_variables(plan.variables)
+        variables = escape({**_reasoning_variables(chosen.template, plan), **plan.variables})
+        # With tool_choice="none" the model is not shown what it may not use.
+        tools = plan.tools.definitions if plan.may_call else [as_call.tool] if as_call else ()
+        return chosen.render(turns, escape(tools, mends=True), variables)
 
 
 def _at_reply(
@@ -240,12 +204,10 @@ def _at_reply(
     return replace(prompt, text=text), ReplyStart("over", not text[-1].isspace())
 
 
-def _value_openers(
-    syntax: ReplySyntax, start: ReplyStart, tools: Toolset, answer: Answer | None
-) -> tuple[str, ...]:
-    if isinstance(answer, JsonAnswer):
+def _value_openers(plan: ReplyPlan, syntax: ReplySyntax, start: ReplyStart) -> tuple[str, ...]:
+    if plan.json_answer:
         return ("",) if start.reasoning == "over" else ("{", "[")
-    return syntax.call_openings(tools.callable_names)
+    return syntax.call_openings(plan.tools.callable_names)
 
 
 def _left_open(turn: Turn) -> Turn:
@@ -287,15 +249,15 @@ def _markers(vocabulary: Vocabulary, markup: str) -> list[str]:
     ]
 
 
-def _reasoning_variables(template: Template, options: ReplyOptions) -> dict[str, Any]:
+def _reasoning_variables(template: Template, plan: ReplyPlan) -> dict[str, Any]:
     variables: dict[str, Any] = {}
-    if options.reasoning is not None:
-        variables = dict.fromkeys(_REASONING_SWITCHES, options.reasoning)
-    if options.reasoning_effort is not None:
+    if plan.reasoning is not None:
+        variables = dict.fromkeys(_REASONING_SWITCHES, plan.reasoning)
+    if plan.reasoning_effort is not None:
         if not template.reads("reasoning_effort"):
             raise ModelInvalidRequestError(
                 "This model's template has no `reasoning_effort`. Use `reasoning` to switch "
                 "reasoning on or off, and `reasoning_budget` to cap it."
             )
-        variables["reasoning_effort"] = options.reasoning_effort
+        variables["reasoning_effort"] = plan.reasoning_effort
     return variables

@@ -7,10 +7,9 @@ from typing import Any
 from langchain_localllm._runtime.request import Outline
 
 from .call_writer import to_json, write_calls
-from .schema.answers import Answer, JsonAnswer
+from .plan import ReplyPlan
 from .schema.schema import Schema
 from .schema.shapes import Shape
-from .schema.tools import Toolset
 from .syntax import ReplySyntax
 from .turns import Call
 
@@ -18,15 +17,15 @@ _ANY_TEXT, _ANY_VALUE = "\ufdd0", 9081726354
 _STAND_IN = re.compile(f"{_ANY_TEXT}|{_ANY_VALUE}")
 
 
-def outlines_of(syntax: ReplySyntax, tools: Toolset, answer: Answer | None) -> list[Outline]:
+def outlines_of(plan: ReplyPlan, syntax: ReplySyntax) -> list[Outline]:
     """Return the likely outlines of a call to each tool, and of a JSON answer."""
     texts = [
         write_calls(call, [Call(name, arguments, _ANY_TEXT)])
         for call in syntax.calls[:1]
-        for name in tools.callable_names
-        for arguments in _likely_objects(tools.schemas[name])
+        for name in plan.tools.callable_names
+        for arguments in _likely_objects(plan.tools.schemas[name])
     ]
-    if isinstance(answer, JsonAnswer):
+    if answer := plan.json_answer:
         texts += map(to_json, _likely_objects(answer.schema))
     return [[part.encode() for part in _STAND_IN.split(text)] for text in dict.fromkeys(texts)]
 

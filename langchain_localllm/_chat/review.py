@@ -15,6 +15,7 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
 from langchain_localllm._runtime.request import SampledToken
 
+from .plan import ReplyPlan
 from .schema.tools import Toolset, define_tool
 from .syntax import ReplySyntax
 
@@ -38,7 +39,7 @@ class CallReview:
     """The review of one reply to a user's message."""
 
     messages: Sequence[BaseMessage]
-    tools: Toolset
+    plan: ReplyPlan
     syntax: ReplySyntax
     pieces: Sequence[bytes]
     """The vocabulary's bytes for each token."""
@@ -57,16 +58,20 @@ class CallReview:
             return self._p_call(written) >= _SURE_OF_CALLING
         return not (self._reviews_prose or any(call.startswith(text) for call in self._calls))
 
-    def opinion_inputs(self, written: Sequence[SampledToken]) -> tuple[list[BaseMessage], Toolset]:
-        """Return the messages and tools of the second opinion, in which only a name is written."""
+    def opinion_inputs(
+        self, written: Sequence[SampledToken]
+    ) -> tuple[list[BaseMessage], ReplyPlan]:
+        """Return the messages and plan of the second opinion, in which only a name is written."""
         # A small model favours the first tool, so that place goes to the side that it leaned to.
-        definitions = list(self.tools.definitions)
+        definitions = list(self.plan.tools.definitions)
         place = 0 if self._p_call(written) < 0.5 else len(definitions)
         definitions.insert(place, define_tool({"name": self._name, **_ANSWER_TOOL}))
         [nothing] = Toolset.of([{"name": "any", "parameters": {}}]).schemas.values()
         schemas = {tool["function"]["name"]: nothing for tool in definitions}
-        names = [*self.tools.callable_names, self._name]
-        return self._last_exchange(), Toolset(definitions, schemas, names, True, parallel=False)
+        names = [*self.plan.tools.callable_names, self._name]
+        tools = Toolset(definitions, schemas, names, must_call=True, parallel=False)
+        plan = ReplyPlan(tools, variables=self.plan.variables, reasoning=False)
+        return self._last_exchange(), plan
 
     def chooses_to_answer(
         self, written: Sequence[SampledToken], opinion: Sequence[SampledToken]
@@ -94,7 +99,7 @@ class CallReview:
 
     @cached_property
     def _calls(self) -> tuple[bytes, ...]:
-        return tuple(map(str.encode, self.syntax.call_openings(self.tools.callable_names)))
+        return tuple(map(str.encode, self.syntax.call_openings(self.plan.tools.callable_names)))
 
     @cached_property
     def _reasoning(self) -> tuple[bytes, ...]:
@@ -112,7 +117,7 @@ class CallReview:
     def _name(self) -> str:
         """A name for the answering tool that is no part of a bound tool's name."""
         names = (f"answer_general_question{n or ''}" for n in count())
-        return next(name for name in names if not any(name in own for own in self.tools.schemas))
+        return next(n for n in names if not any(n in bound for bound in self.plan.tools.schemas))
 
     def _last_exchange(self) -> list[BaseMessage]:
         """Return the system prompt and the last turns, so that a long history is not read twice."""

@@ -8,7 +8,8 @@ from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatGenerationChunk, ChatResult
 
-from langchain_localllm._chat.formatter import Formatter, PreparedChat, ReplyOptions
+from langchain_localllm._chat.formatter import Formatter, PreparedChat
+from langchain_localllm._chat.plan import ReplyPlan
 from langchain_localllm._chat.review import CallReview
 from langchain_localllm._chat.schema.answers import Answer, JsonAnswer
 from langchain_localllm._chat.schema.tools import Toolset
@@ -24,7 +25,7 @@ from .streams import LeasedModel
 _OPINION = GenerationOptions(temperature=0, max_tokens=64, logprobs=True)
 
 
-def chat_inputs(options: ChatCall) -> tuple[Toolset, ReplyOptions]:
+def plan_reply(options: ChatCall) -> ReplyPlan:
     answer: Answer | None = constrained_answer(options)
     if options.response_format is not None:
         if answer:
@@ -32,19 +33,19 @@ def chat_inputs(options: ChatCall) -> tuple[Toolset, ReplyOptions]:
                 "response_format cannot be combined with regex, choices or grammar. Give only one."
             )
         answer = JsonAnswer.from_response_format(options.response_format)
-    tools = Toolset.of(options.tools or (), options.tool_choice, options.parallel_tool_calls)
     effort = options.reasoning_effort
-    return tools, ReplyOptions(
+    return ReplyPlan(
+        Toolset.of(options.tools or (), options.tool_choice, options.parallel_tool_calls),
         answer,
-        options.chat_template_kwargs or {},
-        False if options.reasoning_budget == 0 or effort == "none" else options.reasoning,
-        None if effort == "none" else effort,
-        options.reasoning_budget,
-        bool(options.continue_final_message),
-        bool(options.stream_tool_calls),
-        options.review_calls is not False,
-        bool(options.fenced_calls),
-        bool(options.return_prompt),
+        variables=options.chat_template_kwargs or {},
+        reasoning=False if options.reasoning_budget == 0 or effort == "none" else options.reasoning,
+        reasoning_effort=None if effort == "none" else effort,
+        reasoning_budget=options.reasoning_budget,
+        continue_final_message=bool(options.continue_final_message),
+        stream_tool_calls=bool(options.stream_tool_calls),
+        review_calls=options.review_calls is not False,
+        fenced_calls=bool(options.fenced_calls),
+        return_prompt=bool(options.return_prompt),
     )
 
 
@@ -59,9 +60,8 @@ class ChatRun(Run[ChatGenerationChunk]):
         names: dict[str, str],
     ) -> None:
         """`names` holds the `model_name` and `model_provider` that each reply reports."""
-        model = lease.info
-        tools, asked = chat_inputs(options)
-        chat = formatter.prepare(messages, tools, asked, model)
+        model, plan = lease.info, plan_reply(options)
+        chat = formatter.prepare(messages, plan, model)
 
         def request_of(chat: PreparedChat, options: GenerationOptions) -> Request:
             request = build_request(
@@ -77,12 +77,11 @@ class ChatRun(Run[ChatGenerationChunk]):
             )
 
         def opinion_request(review: CallReview, written: list[SampledToken]) -> Request:
-            briefly = ReplyOptions(variables=asked.variables, reasoning=False)
-            aside = formatter.prepare(*review.opinion_inputs(written), briefly, model)
-            return request_of(aside, _OPINION)
+            return request_of(formatter.prepare(*review.opinion_inputs(written), model), _OPINION)
 
         def without_tools() -> tuple[Request, PreparedChat]:
-            other = formatter.prepare(messages, replace(tools, callable_names=()), asked, model)
+            none_callable = replace(plan.tools, callable_names=())
+            other = formatter.prepare(messages, replace(plan, tools=none_callable), model)
             return request_of(other, options), other
 
         def reply_to(request: Request) -> Reply:

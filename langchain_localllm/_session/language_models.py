@@ -241,11 +241,11 @@ class ChatSession(LanguageSession[ChatSettings]):
 
     def count_tokens(self, messages: Sequence[BaseMessage], given: Mapping[str, Any]) -> int:
         """Return the length of the prompt that `start` would make."""
-        from .chat import chat_inputs
+        from .chat import plan_reply
 
-        inputs = chat_inputs(self.call_options(ChatCall, given))
+        plan = plan_reply(self.call_options(ChatCall, given))
         model, formatter = self.lease(), self.formatter()
-        text, _, _ = formatter.render(messages, *inputs)
+        text, _, _ = formatter.render(messages, plan)
         return len(formatter.encode(text, model.info.vocabulary))
 
     def _check_loaded_model(self) -> None:

@@ -7,9 +7,9 @@ from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import BaseMessage
 from langchain_core.messages.ai import UsageMetadata
 
-from langchain_localllm._chat.formatter import Formatter, ReplyOptions
+from langchain_localllm._chat.formatter import Formatter
+from langchain_localllm._chat.plan import ReplyPlan
 from langchain_localllm._chat.schema.answers import LarkAnswer
-from langchain_localllm._chat.schema.tools import Toolset
 from langchain_localllm._runtime.request import Delta, Lora
 
 from .options import ChatOptions, GenerationOptions
@@ -33,8 +33,8 @@ class ScoringRun:
         self._lease, self._requests = lease, []
         for messages, reply in candidates:
             answer, variables = LarkAnswer.from_choices([reply]), options.chat_template_kwargs or {}
-            forced = ReplyOptions(answer, variables, reasoning=False)
-            chat = formatter.prepare(messages, Toolset.of(()), forced, lease.info)
+            plan = ReplyPlan(answer=answer, variables=variables, reasoning=False)
+            chat = formatter.prepare(messages, plan, lease.info)
             self._requests.append(
                 build_request(
                     chat.prompt, _SCORING_OPTIONS, lease.info, lora, chat.grammar, chat.stops

@@ -8,6 +8,7 @@ from langchain_localllm import ChatFormat
 from langchain_localllm._chat.call_writer import write_calls
 from langchain_localllm._chat.formats.probe import _call_turn, probe
 from langchain_localllm._chat.parse.message import MessageParser
+from langchain_localllm._chat.plan import ReplyPlan
 from langchain_localllm._chat.schema.tools import Toolset
 from langchain_localllm._chat.syntax import ReplyStart
 from langchain_localllm._chat.turns import Call
@@ -105,7 +106,8 @@ def after_reasoning(chat_format):
 
 def parse_in_pieces(chat_format, pieces, tools=TOOLS, prompt="", *, cut=False, **options):
     syntax = format_of(chat_format).syntax
-    parser = MessageParser(syntax, ReplyStart.after(prompt, syntax), Toolset.of(tools), **options)
+    plan = ReplyPlan(Toolset.of(tools), **options)
+    parser = MessageParser(plan, syntax, ReplyStart.after(prompt, syntax))
     for piece in pieces:
         parser.feed(piece)
     parser.finish(cut=cut)

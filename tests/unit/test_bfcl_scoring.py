@@ -8,6 +8,7 @@ import pytest
 from benchmarks.bfcl import Case, is_right, load_cases
 from langchain_localllm._chat.formats.families import FAMILIES
 from langchain_localllm._chat.grammar.reply import reply_grammar
+from langchain_localllm._chat.plan import ReplyPlan
 from langchain_localllm._chat.schema.tools import Toolset
 from langchain_localllm._chat.syntax import ReplyStart
 from langchain_localllm._runtime.sampling.grammar import GrammarCompiler
@@ -52,7 +53,6 @@ def test_slices_do_not_overlap():
 def test_real_schemas_compile_in_each_syntax(family):
     compiler = GrammarCompiler(ByteVocabulary())
     for case in load_cases(Path(os.environ["BFCL_DIR"]), "tune", 25):
-        source = reply_grammar(
-            FAMILIES[family].syntax, Toolset.of(case.tools), None, {}, ReplyStart()
-        )
+        plan = ReplyPlan(Toolset.of(case.tools))
+        source = reply_grammar(plan, FAMILIES[family].syntax, ReplyStart(), {})
         assert compiler.compile(source).start(()).allowed().any()

@@ -10,6 +10,7 @@ from langchain_localllm import ChatFormat
 from langchain_localllm._chat.grammar.reply import reply_grammar
 from langchain_localllm._chat.parse.calls import InvalidCall
 from langchain_localllm._chat.parse.parser import ReplyParser, Text
+from langchain_localllm._chat.plan import ReplyPlan
 from langchain_localllm._chat.schema.tools import Toolset
 from langchain_localllm._chat.syntax import ReplyStart
 from langchain_localllm._chat.turns import Call
@@ -54,8 +55,8 @@ CLOSED = [
 
 
 def parts_of(name, pieces, tool_choice=None, *, cut=False, **options):
-    tools = Toolset.of([WEATHER], tool_choice)
-    parser = ReplyParser(format_of(FORMATS[name]).syntax, ReplyStart(), tools, **options)
+    plan = ReplyPlan(Toolset.of([WEATHER], tool_choice), **options)
+    parser = ReplyParser(plan, format_of(FORMATS[name]).syntax, ReplyStart())
     return [part for piece in pieces for part in parser.feed(piece)] + parser.finish(cut=cut)
 
 
@@ -76,9 +77,8 @@ def read(name, text, *args, **options):
 def _grammar(name, are_controls, tool_choice, fenced_calls):
     found, tools = format_of(FORMATS[name]), Toolset.of([WEATHER], tool_choice)
     vocabulary = ByteVocabulary(markers_in(found.markup), are_controls=are_controls)
-    source = reply_grammar(
-        found.syntax, tools, None, vocabulary.controls, ReplyStart(), fenced_calls=fenced_calls
-    )
+    plan = ReplyPlan(tools, fenced_calls=fenced_calls)
+    source = reply_grammar(plan, found.syntax, ReplyStart(), vocabulary.controls)
     compiler = GrammarCompiler(vocabulary)
     return vocabulary, compiler.compile(source)
 

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from langchain_localllm import ChatFormat
 from langchain_localllm._chat.formats.families import FAMILIES
 from langchain_localllm._chat.parse.parser import ReplyParser, Text
+from langchain_localllm._chat.plan import ReplyPlan
+from langchain_localllm._chat.schema.answers import LarkAnswer
 from langchain_localllm._chat.schema.tools import Toolset
 from langchain_localllm._chat.syntax import ATOM, ReplyStart
 from tests.support import templates
@@ -49,8 +51,10 @@ def test_text_knows_where_it_stood(name, data, flags, prompt):
     syntax, (cut, is_prose, fenced_calls) = format_of(FORMATS[name]).syntax, flags
     pieces = data.draw(replies_in(FORMATS[name]))
     fed, start, tools = "".join(pieces), ReplyStart.after(prompt, syntax), Toolset.of(TOOLS)
+    answer = None if is_prose else LarkAnswer("start: /.*/")
+    plan = ReplyPlan(tools, answer, fenced_calls=fenced_calls)
     for way in (pieces, fed):
-        parser = ReplyParser(syntax, start, tools, is_prose=is_prose, fenced_calls=fenced_calls)
+        parser = ReplyParser(plan, syntax, start)
         parts = [part for piece in way for part in parser.feed(piece)] + parser.finish(cut=cut)
         end = 0
         for part in (part for part in parts if isinstance(part, Text)):
@@ -62,7 +66,7 @@ def test_text_knows_where_it_stood(name, data, flags, prompt):
 @pytest.mark.parametrize("length", [4, 30])
 def test_cut_call_has_the_given_reason(length):
     chat_format = FORMATS["hermes"]
-    parser = ReplyParser(format_of(chat_format).syntax, ReplyStart(), Toolset.of(TOOLS))
+    parser = ReplyParser(ReplyPlan(Toolset.of(TOOLS)), format_of(chat_format).syntax, ReplyStart())
     parser.feed(chat_format.call_example[:length])
     assert [call.reason for call in parser.finish(cut=True, reason="it looped")] == ["it looped"]
 

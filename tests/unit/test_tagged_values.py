@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from langchain_localllm import ChatFormat
 from langchain_localllm._chat.call_writer import write_calls
 from langchain_localllm._chat.grammar.reply import reply_grammar
+from langchain_localllm._chat.plan import ReplyPlan
 from langchain_localllm._chat.schema.tools import Toolset
 from langchain_localllm._chat.syntax import ReplyStart
 from langchain_localllm._chat.turns import Call
@@ -84,7 +85,7 @@ def passes_grammar(name, tools, prompt, reply, are_controls, choice="any"):
         tokenizer_of(name, are_controls),
     )
     start = ReplyStart.after(prompt, syntax)
-    source = reply_grammar(syntax, Toolset.of(tools, choice), None, grammars.controls, start)
+    source = reply_grammar(ReplyPlan(Toolset.of(tools, choice)), syntax, start, grammars.controls)
     matcher = grammars.compile(source).matcher.deep_copy()
     return matcher.consume_tokens(vocabulary.encode(reply)) and matcher.is_accepting()
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..parse.calls import read_section
 from ..prompt.template import Template
+from ..schema.tools import Toolset
 from ..syntax import ATOM, MARKER, CallSyntax, ReplySyntax, Span, first_marker
 from ..turns import Call, Turn
 from .families import ANSWER_TAGS, EXTRA_INPUTS
@@ -174,7 +175,7 @@ def _call_turn(template: Template, calls: Sequence[Call], reasoning: Span | None
 
 
 def _reads_back(written: str, syntax: CallSyntax, calls: Sequence[Call]) -> bool:
-    section = read_section(written, [syntax], None)
+    section = read_section(written, [syntax], Toolset.of(()))
     expected = [replace(call, id="") for call in calls]
     return section.calls == expected and section.is_closed and not written[section.end :].strip()
 

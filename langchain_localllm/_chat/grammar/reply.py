@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from langchain_core.exceptions import ModelInvalidRequestError
 
+from ..plan import ReplyPlan
 from ..schema.answers import Answer, JsonAnswer
-from ..schema.tools import Toolset
 from ..syntax import MARKER, ArgumentSyntax, CallSyntax, ReplyStart, ReplySyntax, Span, first_marker
 from .arguments import answer_grammar, argument_grammar
 from .lark import Lark, either, in_class, optional
@@ -16,23 +16,18 @@ _GAP = r"/[ \n]/? /[ \n]/?"
 
 
 def reply_grammar(
+    plan: ReplyPlan,
     syntax: ReplySyntax,
-    tools: Toolset,
-    answer: Answer | None,
-    controls: Mapping[str, int],
     start: ReplyStart,
+    controls: Mapping[str, int],
     *,
     after_cut: bool = False,
-    fenced_calls: bool = False,
 ) -> str | None:
-    """Return Lark for llguidance, or None if the model may write anything.
-
-    Inside Markdown code, a call's markers are free text unless `fenced_calls` is set.
-    """
-    if not tools.schemas and answer is None:
+    """Return Lark for llguidance, or None if the model may write anything."""
+    if not (plan.tools.schemas or plan.answer):
         return None
     try:
-        grammar = _ReplyGrammar(syntax, tools, answer, controls, fenced_calls)
+        grammar = _ReplyGrammar(plan, syntax, controls)
         if after_cut and grammar.may_lose_marker:
             return grammar.marked_or_prose()
         return grammar.source(start)
@@ -43,23 +38,13 @@ def reply_grammar(
 
 
 class _ReplyGrammar:
-    def __init__(
-        self,
-        syntax: ReplySyntax,
-        tools: Toolset,
-        answer: Answer | None,
-        controls: Mapping[str, int],
-        fenced_calls: bool,
-    ) -> None:
+    def __init__(self, plan: ReplyPlan, syntax: ReplySyntax, controls: Mapping[str, int]) -> None:
+        self._plan, self._tools = plan, plan.tools
         self._syntax = syntax
-        self._tools = tools
-        self._answer = answer
         self._controls = controls
         self._lark = Lark(controls)
-        self._fenced_calls = fenced_calls
-        self._calls = syntax.calls if tools.callable_names else ()
-        self._is_free = answer is None and not tools.must_call
-        self._has_bare_prose = self._is_free and not syntax.text_open_is_required
+        self._calls = syntax.calls if plan.may_call else ()
+        self._has_bare_prose = plan.has_bare_prose(syntax)
         self._argument_rules: dict[tuple[ArgumentSyntax, str, bool], str] = {}
 
     def source(self, start: ReplyStart) -> str:
@@ -125,15 +110,15 @@ class _ReplyGrammar:
         return self._lark.rule(f"{self._text_or_calls(in_text=in_text)} {turn_close}")
 
     def _text_or_calls(self, *, in_text: bool) -> str:
-        lark, syntax = self._lark, self._syntax
+        lark, syntax, plan = self._lark, self._syntax, self._plan
         opener = lark.literal(syntax.text_open)
         opener = opener if syntax.text_open_is_required else optional(opener)
         closer = optional(lark.literal(syntax.answer_closer))
         texts = []
-        if self._is_free:
+        if plan.may_write_prose:
             texts.append(self._prose(closer))
-        elif self._answer and not self._tools.must_call:
-            texts.append(f"{self._constrained(self._answer)} {closer}")
+        elif plan.answer and plan.may_answer:
+            texts.append(f"{self._constrained(plan.answer)} {closer}")
         opened = [f"{opener} {text}" for text in texts]
         options = list(texts if in_text else opened)
         if self._has_bare_prose:
@@ -141,9 +126,9 @@ class _ReplyGrammar:
                 options + [self._untriggered_calls(c) for c in self._calls if not c.trigger]
             )
         # A required call must have its outer tag.
-        whole = [call for call in self._calls if not any(call.wrapper) or not self._tools.must_call]
+        whole = [call for call in self._calls if not any(call.wrapper) or plan.may_answer]
         calls = [self._section(call, like_json=self._begins_like_json(call)) for call in whole]
-        if syntax.preamble and (then := opened + calls if self._is_free else calls):
+        if syntax.preamble and (then := opened + calls if plan.may_write_prose else calls):
             options.append(self._preamble(syntax.preamble, either(then), in_text=in_text))
         # Where the prompt has opened the text, the model must close it before it calls.
         return either(options if in_text and syntax.shares_text_channel else options + calls)
@@ -153,14 +138,15 @@ class _ReplyGrammar:
         lark, is_shared = self._lark, self._syntax.shares_text_channel
         opener = "" if in_text and is_shared else lark.literal(markers.open)
         # Text in the answer's channel would be taken for the constrained answer, so it is empty.
-        is_empty = is_shared and self._answer is not None
+        is_empty = is_shared and self._plan.answer is not None
         text = lark.literal(markers.close) if is_empty else lark.until(markers.close)
         rest = lark.rule(f"{_GAP} {then}")
-        return f"{opener} {text} {optional(rest) if is_shared and self._is_free else rest}"
+        may_end = is_shared and self._plan.may_write_prose
+        return f"{opener} {text} {optional(rest) if may_end else rest}"
 
     def _begins_like_json(self, call: CallSyntax) -> bool:
         """Whether a call begins with a bracket, as a constrained answer may."""
-        return self._answer is not None and call.opening.startswith(("{", "["))
+        return self._plan.answer is not None and call.opening.startswith(("{", "["))
 
     def _constrained(self, answer: Answer) -> str:
         if isinstance(answer, JsonAnswer):
@@ -174,7 +160,7 @@ class _ReplyGrammar:
         prose = ProseGrammar(self._lark, self._controls, calls, closer, after)
         unmarked = [] if self._calls else [call for call in calls if not call.trigger]
         banned = [head for call in unmarked for head in self._heads(call)]
-        return prose.without_code(banned) if self._fenced_calls else prose.with_code(banned)
+        return (prose.without_code if self._plan.fenced_calls else prose.with_code)(banned)
 
     def _heads(self, call: CallSyntax) -> list[str]:
         """Return the shortest beginnings of an answer that can only be a call."""
@@ -183,7 +169,7 @@ class _ReplyGrammar:
         return [call.head]
 
     def _after_trigger(self, call: CallSyntax) -> str:
-        fence = optional(self._lark.literal("\n```")) if self._fenced_calls else ""
+        fence = optional(self._lark.literal("\n```")) if self._plan.fenced_calls else ""
         return self._lark.rule(f"{self._section(call, len(call.trigger))} {fence}")
 
     def _untriggered_calls(self, call: CallSyntax) -> str:

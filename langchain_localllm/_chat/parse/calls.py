@@ -46,19 +46,18 @@ def as_recovered(calls: Sequence[Call | InvalidCall]) -> list[Call | InvalidCall
     return [replace(call, is_recovered=True) if isinstance(call, Call) else call for call in calls]
 
 
-def read_section(text: str, syntaxes: Sequence[CallSyntax], tools: Toolset | None) -> Section:
-    """Read the calls that `text` begins with. Without `tools`, any call is a valid one."""
+def read_section(text: str, syntaxes: Sequence[CallSyntax], tools: Toolset) -> Section:
+    """Read the calls that `text` begins with. If no tool is bound, any call is a valid one."""
     readings = [_SectionReader(text, syntax, tools).read() for syntax in syntaxes]
     return max(readings, key=lambda section: (not section.is_broken, section.end))
 
 
 class _SectionReader:
-    def __init__(self, text: str, syntax: CallSyntax, tools: Toolset | None) -> None:
-        schemas = tools.schemas if tools else None
+    def __init__(self, text: str, syntax: CallSyntax, tools: Toolset) -> None:
         self._cursor = Cursor(text)
         self._syntax = syntax
         self._tools = tools
-        self._names = re.compile(rf"(?:{any_of(schemas or ()).pattern})(?![\w./-])|{ANY_NAME}")
+        self._names = re.compile(rf"(?:{any_of(tools.schemas).pattern})(?![\w./-])|{ANY_NAME}")
         self._section = Section()
         self._start = 0
         self._name: str | None = None
@@ -119,9 +118,7 @@ class _SectionReader:
         syntax = syntax.for_tool(self._name)
         cursor.expect(syntax.name_close)
         self._section.open_arguments = syntax, (start := cursor.position)
-        arguments = read_arguments(
-            syntax, cursor, self._tools.schemas.get(self._name) if self._tools else None
-        )
+        arguments = read_arguments(syntax, cursor, self._tools.schemas.get(self._name))
         written = cursor.text[start : cursor.position].lstrip()
         cursor.expect(syntax.call_close)
         cursor.take(syntax.wrapper[1])
@@ -150,7 +147,7 @@ class _SectionReader:
         return Call(name, arguments)
 
     def _problem_with(self, call: Call) -> str | None:
-        if self._tools is None:
+        if not self._tools.schemas:
             return None
         if call.name not in self._tools.schemas:
             return f"there is no tool named {call.name!r}"

@@ -11,9 +11,8 @@ from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.messages.tool import invalid_tool_call, tool_call, tool_call_chunk
 
 from ..call_writer import to_json
-from ..schema.answers import Answer, JsonAnswer
+from ..plan import ReplyPlan
 from ..schema.shapes import ANYTHING, Shape, with_integers
-from ..schema.tools import Toolset
 from ..schema.unlisted import KeyFilter
 from ..syntax import ReplyStart, ReplySyntax
 from ..turns import Call
@@ -25,33 +24,16 @@ from .partial import invalid_json_suffix
 class MessageParser:
     """Each chunk holds one kind of content, since LangChain's v3 events lose the rest."""
 
-    def __init__(
-        self,
-        syntax: ReplySyntax,
-        start: ReplyStart,
-        tools: Toolset | None,
-        answer: Answer | None = None,
-        *,
-        streams_calls: bool = False,
-        fenced_calls: bool = False,
-    ) -> None:
+    def __init__(self, plan: ReplyPlan, syntax: ReplySyntax, start: ReplyStart) -> None:
         self.can_reason = syntax.reasoning is not None
         self.was_reasoning = False
         """Whether the text that was fed last belongs to the reasoning or its markers."""
-        self._parser = ReplyParser(
-            syntax,
-            start,
-            tools,
-            is_prose=answer is None,
-            streams_calls=streams_calls,
-            fenced_calls=fenced_calls,
-        )
-        self._answer, self._schemas = answer, tools.schemas if tools else {}
-        self._keys = KeyFilter(answer.schema.shape) if isinstance(answer, JsonAnswer) else None
+        self._parser = ReplyParser(plan, syntax, start)
+        self._plan, self._schemas = plan, plan.tools.schemas
+        self._keys = KeyFilter(plan.json_answer.schema.shape) if plan.json_answer else None
         self._offsets: list[int] = []  # Of each character of text, in all that was fed.
         self._call_records: list[dict[str, Any]] = []
         self._why_cut = CUT_OFF
-        self._may_call = bool(tools and tools.callable_names)
         self._open: tuple[str, str] | None = None  # A call's id, and its arguments so far.
         self._texts: list[str] = []
         self._thoughts: list[str] = []
@@ -67,7 +49,7 @@ class MessageParser:
 
     @property
     def has_only_thought_of_tools(self) -> bool:
-        return self._may_call and bool(self._thoughts) and not (self._texts or self._calls)
+        return self._plan.may_call and bool(self._thoughts) and not (self._texts or self._calls)
 
     @property
     def text_offsets(self) -> list[int]:
@@ -91,9 +73,9 @@ class MessageParser:
         self._why_cut, parts = reason, self._parser.finish(cut=cut, reason=reason)
         chunks = [chunk for part in parts for chunk in self._add(part)]
         chunks += self._add_text(self._keys.flush() if self._keys else "")
-        answer, text = self._answer, "".join(self._texts)
+        answer, text = self._plan.json_answer, "".join(self._texts)
         # A grammar cannot enforce every keyword of a schema.
-        if cut or self._calls or not isinstance(answer, JsonAnswer) or answer.is_checked_by_caller:
+        if cut or self._calls or not answer or answer.is_checked_by_caller:
             return chunks
         if problem := answer.problem_with(text):
             raise OutputParserException(

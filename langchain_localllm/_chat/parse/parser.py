@@ -12,7 +12,7 @@ import regex
 from langchain_localllm._runtime.vocabulary import any_of
 
 from ..code_spans import CodeSpans
-from ..schema.tools import Toolset
+from ..plan import ReplyPlan
 from ..syntax import CallSyntax, ReplyStart, ReplySyntax, first_marker
 from ..turns import Call
 from .calls import ANY_NAME, InvalidCall, as_recovered, read_section
@@ -50,24 +50,9 @@ Part = Text | Reasoning | Call | InvalidCall | CallSoFar
 class ReplyParser:
     """A state machine over a reply's text. It emits a `Call` only when that is whole and valid."""
 
-    def __init__(
-        self,
-        syntax: ReplySyntax,
-        start: ReplyStart,
-        tools: Toolset | None,
-        *,
-        is_prose: bool = True,
-        streams_calls: bool = False,
-        fenced_calls: bool = False,
-    ) -> None:
-        """Without `is_prose`, the answer is constrained, and no marker inside it counts.
-
-        A call inside Markdown code is text, unless `fenced_calls` is set.
-        """
+    def __init__(self, plan: ReplyPlan, syntax: ReplySyntax, start: ReplyStart) -> None:
+        self._plan, self._tools = plan, plan.tools
         self._syntax = syntax
-        self._tools = tools
-        self._streams_calls = streams_calls
-        self._fenced_calls = fenced_calls
         self._code = CodeSpans()
         self._is_fenced = False  # Whether the calls that are held stand inside code.
         self._buffer = ""  # The unread end of the text that was fed.
@@ -81,17 +66,17 @@ class ReplyParser:
         self._parts: list[Part] = []
         self._ended = self._is_cut = False
         self._triggers = triggers = {call.trigger for call in syntax.calls} - {""}
-        self._is_prose = is_prose
+        self._is_prose = is_prose = not plan.answer  # No marker counts inside a constrained answer.
         self._prose_markers = [*triggers, *syntax.hidden]
         self._in_prose = regex.compile(any_of(self._prose_markers).pattern)
         self._holds_space = is_prose and bool(triggers or syntax.hidden)
         heads = "|".join(self._head_pattern(call) for call in syntax.calls) or "(?!)"
-        fence = FENCE if fenced_calls and is_prose and triggers else "(?!)"
+        fence = FENCE if plan.fenced_calls and is_prose and triggers else "(?!)"
         self._call_head = regex.compile(f"(?:({fence})(?={any_of(triggers).pattern}))?(?:{heads})")
-        self._shadowed_calls = syntax.shadowed_calls(tools.callable_names if tools else ())
+        self._shadowed_calls = syntax.shadowed_calls(plan.tools.callable_names)
         self._unmarked = None
-        if is_prose and tools and tools.callable_names and syntax.calls:
-            self._unmarked = UnmarkedCalls(syntax.calls[0], tools, fenced_calls=fenced_calls)
+        if is_prose and plan.may_call and syntax.calls:
+            self._unmarked = UnmarkedCalls(plan, syntax.calls[0])
         if syntax.reasoning:
             self._closer = syntax.reasoning.close.strip() or syntax.reasoning.close
             openings = [
@@ -223,7 +208,7 @@ class ReplyParser:
         if match in self._triggers and self._is_in_code():
             self._pass_text(len(match), Text)
         elif match in self._triggers:
-            self._begin_calls(is_fenced=self._fenced_calls and self._code.quotes_marker())
+            self._begin_calls(is_fenced=self._plan.fenced_calls and self._code.quotes_marker())
         elif match:
             self._pass_markup(len(match))
             self._state = self._answer
@@ -248,9 +233,9 @@ class ReplyParser:
     def _calls(self) -> bool:
         self._hold(len(self._buffer))
         # Parsing the held text again at each token would take quadratic time.
-        if self._streams_calls and self._tools and self._held_length > self._next_reading:
+        if self._plan.stream_tool_calls and self._held_length > self._next_reading:
             self._next_reading = int(self._held_length * 1.02)
-            self._report_progress(self._tools)
+            self._report_progress()
         return False
 
     def _maybe_unmarked(self) -> bool:
@@ -275,8 +260,8 @@ class ReplyParser:
         text, self._held, self._held_length, self._next_reading = "".join(self._held), [], 0, 0
         return text
 
-    def _report_progress(self, tools: Toolset) -> None:
-        text = "".join(self._held)
+    def _report_progress(self) -> None:
+        text, tools = "".join(self._held), self._tools
         section = read_section(text, self._syntax.calls, tools)
         name = section.open_arguments and section.calls[-1].name
         if not (section.open_arguments and name and name in tools.callable_names):
@@ -291,11 +276,8 @@ class ReplyParser:
     def _head_pattern(self, call: CallSyntax) -> str:
         if call.trigger:
             return re.escape(call.trigger)
-        name = (
-            any_of(self._tools.schemas).pattern
-            if call.is_known_by_name and self._tools
-            else ANY_NAME
-        )
+        names = self._tools.schemas
+        name = any_of(names).pattern if call.is_known_by_name and names else ANY_NAME
         return rf"{loose_pattern(call.opening)}\s*(?:{name}){loose_pattern(call.after_name)}"
 
     def _take_marker(self, marker: str, full: str = "") -> bool | None:
@@ -351,7 +333,7 @@ class ReplyParser:
 
     def _is_in_code(self) -> bool:
         """Whether the marker that begins the buffer is only text, since it stands inside code."""
-        return not self._fenced_calls and self._code.quotes_marker()
+        return not self._plan.fenced_calls and self._code.quotes_marker()
 
     def _begin_calls(self, markup: int = 0, *, is_fenced: bool = False) -> None:
         self._pass_markup(markup)
@@ -392,7 +374,7 @@ class ReplyParser:
         self._emit_calls(section.calls[self._calls_emitted :])
         rest = "" if section.is_broken else text[section.end :]
         self._calls_emitted, self._state = 0, self._text
-        closing_fence = "```" if self._fenced_calls else ""
+        closing_fence = "```" if self._plan.fenced_calls else ""
         self._buffer = "" if closing_fence.startswith(rest.strip()) else rest
         first = self._syntax.calls[0]
         another = loose_pattern(first.separator + first.call_open)

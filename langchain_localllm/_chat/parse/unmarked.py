@@ -12,7 +12,7 @@ import regex
 
 from langchain_localllm._runtime.vocabulary import any_of
 
-from ..schema.tools import Toolset
+from ..plan import ReplyPlan
 from ..syntax import MARKER, CallSyntax, ElementArguments, TaggedArguments
 from ..turns import Call
 from .calls import InvalidCall, as_recovered, read_section
@@ -39,17 +39,17 @@ _JSON_CALLS = [
 class UnmarkedCalls:
     """Recognises an answer that consists of calls without their markers."""
 
-    def __init__(self, own: CallSyntax, tools: Toolset, *, fenced_calls: bool) -> None:
-        self._tools = tools
+    def __init__(self, plan: ReplyPlan, own: CallSyntax) -> None:
+        self._tools = plan.tools
         self._syntaxes = [*_JSON_CALLS, _without_markers(own)]
         self._closers = own.call_close + own.section_close
-        names = any_of(tools.callable_names).pattern
+        names = any_of(plan.tools.callable_names).pattern
         heads = [
             rf"{loose_pattern(s.opening)}\s*(?:{names}){loose_pattern(s.after_name[:1])}"
             for s in self._syntaxes
         ]
         heads.append(r'\s*\[?\s*\{\s*"(?:arguments|parameters)"')
-        fence = f"{FENCE}?" if fenced_calls else ""
+        fence = f"{FENCE}?" if plan.fenced_calls else ""
         self.head = regex.compile(f"{fence}(?:{'|'.join(heads)})")
         """Matches the start of an answer that may turn out to be such calls."""
 

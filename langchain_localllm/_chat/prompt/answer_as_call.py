@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from ..schema.answers import Answer, JsonAnswer
+from ..plan import ReplyPlan
 from ..schema.tools import ToolDefinition
 from ..syntax import ID, INDEX, NAME, JsonArguments
 from .instructions import without_titles
@@ -21,19 +21,19 @@ class AnswerAsCall:
     """The rest, which the model may write, since its last token often reaches into it."""
 
     @classmethod
-    def of(cls, answer: Answer | None, chosen: TemplateFormat) -> AnswerAsCall | None:
-        syntax = chosen.syntax
-        if not (isinstance(answer, JsonAnswer) and chosen.tool_display and syntax.calls):
+    def of(cls, plan: ReplyPlan, chosen: TemplateFormat) -> AnswerAsCall | None:
+        syntax, answer = chosen.syntax, plan.json_answer
+        if not (answer and chosen.tool_display and syntax.calls) or plan.may_call:
+            return None
+        # A model that reasons first could not be given the opening of a call.
+        if (syntax.reasoning and plan.reasoning is not False) or plan.continue_final_message:
             return None
         call, parameters = syntax.calls[0], without_titles(answer.schema.source)
         closing = (call.call_close + call.section_close).rstrip()
         # Without a marker, the closing could not be told from the end of the JSON.
         is_plain = call.arguments == JsonArguments() and call.closer and not syntax.hidden
-        if (
-            not is_plain
-            or syntax.text_open
-            or {ID, INDEX, NAME} & {*call.opening, *call.name_close}
-        ):
+        has_slots = {ID, INDEX, NAME} & {*call.opening, *call.name_close}
+        if not is_plain or syntax.text_open or has_slots:
             return None
         if parameters.get("type") != "object" or not parameters.get("properties"):
             return None

@@ -1,11 +1,12 @@
 """Our own words, for telling a model what its template does not."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ..call_writer import to_json, write_calls
 from ..family import Family
+from ..plan import ReplyPlan
 from ..schema.nodes import map_subschemas
 from ..schema.tools import ToolDefinition
 from ..syntax import CallSyntax
@@ -41,16 +42,19 @@ _JSON_REMINDER = "If you have what you need, write the answer now as a JSON obje
 """After a result. A model that means to answer in prose, and may not, would call again."""
 
 
-def with_guidance(turns: list[Turn], family: Family, schema: Any, *, has_tools: bool) -> list[Turn]:
-    """For a reply that may be an answer. With a `schema`, that answer is JSON."""
-    if has_tools and family.reminder:
+def with_guidance(
+    turns: list[Turn], plan: ReplyPlan, family: Family, escape: Callable[[Any], Any]
+) -> list[Turn]:
+    """Add the family's reminder about tools, and the request for JSON if the answer is JSON."""
+    if plan.may_call and family.reminder:
         # On earlier requests too, or the cached prefix would end at the one before.
         turns = [
             replace(t, text=join(t.text, family.reminder)) if t.role == "user" else t for t in turns
         ]
-    if schema is not None:
-        turns = with_instructions(turns, _schema_instructions(schema, has_tools=has_tools))
-        if has_tools and turns[-1].role == "tool" and family.result_role is None:
+    if plan.json_answer:
+        schema = escape(plan.json_answer.schema.source)
+        turns = with_instructions(turns, _schema_instructions(schema, has_tools=plan.may_call))
+        if plan.may_call and turns[-1].role == "tool" and family.result_role is None:
             turns.append(Turn("user", _JSON_REMINDER))
     return turns
 
