@@ -109,9 +109,8 @@ class CallReview:
     def _reviews_prose(self) -> bool:
         turns = [message for message in self.messages if message.type != "system"]
         texts = (f"{turn.content}{getattr(turn, 'tool_calls', '')}" for turn in turns)
-        return (
-            sum(len(text.encode(errors="replace")) for text in texts) <= _SHORT_CONVERSATION_BYTES
-        )
+        size = sum(len(text.encode(errors="replace")) for text in texts)
+        return size <= _SHORT_CONVERSATION_BYTES
 
     @cached_property
     def _name(self) -> str:

@@ -34,9 +34,8 @@ class ReviewedReply(Reply):
         without_tools: Callable[[], tuple[Request, PreparedChat]],
     ) -> None:
         stopping = replace(request.stopping, openings=review.openings)
-        super().__init__(
-            replace(request, stopping=stopping, scores_opening=True), chat, model, names
-        )
+        first = replace(request, stopping=stopping, scores_opening=True)
+        super().__init__(first, chat, model, names)
         self._review, self._unrestricted = review, request
         self._opinion_request, self._without_tools = opinion_request, without_tools
         self._held: list[Delta] | None = []

@@ -74,9 +74,8 @@ def _branches(unread: list[tuple[str, str]], spell: Callable[[Ranges], str]) -> 
         elif kind == "open":
             inner = _branches(unread, spell)
             group = f"({'|'.join(piece.text for piece in inner)})"
-            pieces.append(
-                _Piece(group, all(p.at_start for p in inner), all(p.at_end for p in inner))
-            )
+            at_start, at_end = all(p.at_start for p in inner), all(p.at_end for p in inner)
+            pieces.append(_Piece(group, at_start, at_end))
         elif kind == "look":
             _branches(unread, spell)
             pieces.append(_Piece("()"))

@@ -169,9 +169,7 @@ def _dropped_keys(keys: KeyFilter) -> list[dict[str, Any]]:
 
 def _completed(sent: str, call: Call) -> str | None:
     """The arguments' whole JSON, if it can begin with what was sent."""
-    return next(
-        (text for text in (to_json(call.arguments), call.json) if text.startswith(sent)), None
-    )
+    return next((t for t in (to_json(call.arguments), call.json) if t.startswith(sent)), None)
 
 
 def _inert(call: InvalidCall) -> str:

@@ -20,9 +20,8 @@ def image_in(block: Mapping[str, Any]) -> Image:
     """A ValueError says what is wrong with it."""
     source = block.get("image_url") or block.get("source") or block
     fields = source if isinstance(source, Mapping) else {"url": source}
-    return Image(
-        decode_base64(fields.get("base64") or fields.get("data") or _data_in(fields.get("url")))
-    )
+    data = fields.get("base64") or fields.get("data") or _data_in(fields.get("url"))
+    return Image(decode_base64(data))
 
 
 def decode_base64(data: object) -> bytes:

@@ -30,11 +30,8 @@ class _Size:
         self.values += 1 + target.values
         self.depth = max(self.depth, depth + target.depth)
         self.characters += target.characters + (len(value) if isinstance(value, str) else 0)
-        if (
-            self.values > _MOST_VALUES
-            or self.depth > _DEEPEST
-            or self.characters > _MOST_CHARACTERS
-        ):
+        is_too_long = self.values > _MOST_VALUES or self.characters > _MOST_CHARACTERS
+        if is_too_long or self.depth > _DEEPEST:
             raise ModelInvalidRequestError(
                 f"The schema is too large. With its references written out it may have "
                 f"{_MOST_VALUES:,} values and {_DEEPEST} levels, and its texts "

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import reprlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Any
 
 from langchain_core.exceptions import ModelInvalidRequestError
@@ -35,9 +34,7 @@ def _is_python(source: Any, schema: Mapping[str, Any]) -> bool:
 
 
 def _schema_of(schema: Any) -> dict[str, Any]:
-    if isinstance(schema, type) and (
-        issubclass(schema, BaseModel) or dataclasses.is_dataclass(schema)
-    ):
+    if isinstance(schema, type) and (issubclass(schema, BaseModel) or is_dataclass(schema)):
         return TypeAdapter(schema).json_schema(schema_generator=ZoneAwareGenerator)
     if isinstance(schema, Mapping):
         function = schema["function"] if isinstance(schema.get("function"), Mapping) else schema
@@ -62,9 +59,8 @@ def define_tool(tool: Any) -> ToolDefinition:
         parameters = without_nulls(function.get("parameters") or {})
         if not (name and isinstance(name, str) and isinstance(description, str)):
             raise TypeError("its name and description must be texts")
-        if not isinstance(parameters, dict) or not isinstance(
-            parameters.get("properties", {}), dict
-        ):
+        properties = parameters.get("properties", {}) if isinstance(parameters, dict) else None
+        if not isinstance(properties, dict):
             raise TypeError("its `parameters` and their `properties` must be objects")
     except (KeyError, ValueError, TypeError, AttributeError, RecursionError) as error:
         raise ModelInvalidRequestError(
@@ -80,9 +76,8 @@ def define_tool(tool: Any) -> ToolDefinition:
 def _function_of(tool: Any) -> Mapping[str, Any]:
     """LangChain writes references out, without a bound, and cuts a recursive schema short."""
     if isinstance(tool, Mapping):  # This it only unwraps.
-        function: dict[str, Any] = convert_to_openai_tool(with_object_at_root(dict(tool)))[
-            "function"
-        ]
+        function: dict[str, Any]
+        function = convert_to_openai_tool(with_object_at_root(dict(tool)))["function"]
         if isinstance(parameters := function.get("parameters"), Mapping):
             check_schema_size(parameters)
             if _is_python(tool, _schema_of(tool)):
@@ -98,7 +93,7 @@ def _function_of(tool: Any) -> Mapping[str, Any]:
             name, source, filter_args=(), parse_docstring=True, include_injected=False
         )
     schema = schema_of({"schema": source} if isinstance(source, Mapping) else source)
-    if not (is_recursive(schema) or has_zone_rule(schema) or dataclasses.is_dataclass(tool)):
+    if not (is_recursive(schema) or has_zone_rule(schema) or is_dataclass(tool)):
         function = dict(convert_to_openai_tool(tool)["function"])
         if _is_python(source, source):
             function["parameters"] = with_optional_zones(function.get("parameters"))
@@ -112,12 +107,10 @@ def _function_of(tool: Any) -> Mapping[str, Any]:
 
 def with_object_at_root(schema: dict[str, Any]) -> dict[str, Any]:
     """Pydantic makes a recursive model a mere reference, and templates look for `properties`."""
-    if not isinstance(schema.get("$ref"), str) or not isinstance(
-        resolve(schema, schema["$ref"]), dict
-    ):
+    target = resolve(schema, schema["$ref"]) if isinstance(schema.get("$ref"), str) else None
+    if not isinstance(target, dict):
         return schema
-    rest = {key: value for key, value in schema.items() if key != "$ref"}
-    return {**resolve(schema, schema["$ref"]), **rest}
+    return {**target, **{key: value for key, value in schema.items() if key != "$ref"}}
 
 
 @dataclass(frozen=True)
@@ -149,21 +142,18 @@ class Toolset:
         return every._choosing(choice, parallel)
 
     def _choosing(self, choice: Any, parallel: bool | None) -> Toolset:
-        if isinstance(choice, Mapping) and isinstance(
-            allowed := choice.get("allowed_tools"), Mapping
-        ):
+        allowed = choice.get("allowed_tools") if isinstance(choice, Mapping) else None
+        if isinstance(allowed, Mapping):
             return self._allowing(allowed)._choosing(allowed.get("mode"), parallel)
         choice = _name_in(choice)
         if choice in (None, False, "auto"):
             return self
         if choice == "none":
-            return dataclasses.replace(self, callable_names=())
+            return replace(self, callable_names=())
         if isinstance(choice, str) and choice in self.schemas:
-            return dataclasses.replace(
-                self, callable_names=[choice], must_call=True, parallel=bool(parallel)
-            )
+            return replace(self, callable_names=[choice], must_call=True, parallel=bool(parallel))
         if choice in (True, "any", "required") and self.callable_names:
-            return dataclasses.replace(self, must_call=True)
+            return replace(self, must_call=True)
         raise ModelInvalidRequestError(
             f'tool_choice={choice!r:.200} cannot be met. It takes "auto", "any", "none" or a '
             f"tool's name, and the bound tools are: {', '.join(self.schemas) or 'none':.500}."
@@ -172,16 +162,12 @@ class Toolset:
     def _allowing(self, allowed: Mapping[str, Any]) -> Toolset:
         """All are still shown, so that narrowing the choice keeps the cached prefix."""
         tools = allowed.get("tools")
-        names: list[Any] = (
-            [_name_in(tool) for tool in tools] if isinstance(tools, list) else [tools]
-        )
-        if unknown := [
-            name for name in names if not (isinstance(name, str) and name in self.schemas)
-        ]:
+        names: list[Any] = [*map(_name_in, tools)] if isinstance(tools, list) else [tools]
+        if unknown := [n for n in names if not (isinstance(n, str) and n in self.schemas)]:
             raise ModelInvalidRequestError(
                 f"allowed_tools names {unknown[0]!r:.200}, which is not bound."
             )
-        return dataclasses.replace(self, callable_names=list(dict.fromkeys(names)))
+        return replace(self, callable_names=list(dict.fromkeys(names)))
 
 
 def _parameters_of(tool: ToolDefinition) -> Schema:
@@ -200,11 +186,9 @@ def _name_in(choice: Any) -> Any:
     if not isinstance(choice, Mapping):
         return choice
     function = choice.get("function", choice)
-    return (
-        (function.get("name") or choice.get("type") or choice)
-        if isinstance(function, Mapping)
-        else choice
-    )
+    if not isinstance(function, Mapping):
+        return choice
+    return function.get("name") or choice.get("type") or choice
 
 
 def _signature_of(tool: ToolDefinition) -> Any:

@@ -77,9 +77,8 @@ class Validator:
 def _keys_in(value: Any) -> Iterator[str]:
     if isinstance(value, dict):
         yield from value
-    for item in (
-        value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    ):
+        value = list(value.values())
+    for item in value if isinstance(value, list) else ():
         yield from _keys_in(item)
 
 

@@ -111,9 +111,8 @@ class OutputProcessor:
 
     def _finish(self, reason: FinishReason, text: str, choice: SampledToken) -> Delta:
         if not self._stop_strings.found:
-            text += (
-                self._hidden.without_signs(self._stop_strings.flush()) + self._detokenizer.flush()
-            )
+            text += self._hidden.without_signs(self._stop_strings.flush())
+            text += self._detokenizer.flush()
         return Delta(
             text,
             (choice,),

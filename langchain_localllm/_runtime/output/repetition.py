@@ -113,9 +113,8 @@ class ValueLoopDetector(_Periods):
             self._before = None if is_open else text[-max(map(len, self._openers)) :]
             return False
         spans = self._spans_with(token)
-        [found] = (
-            spans >= (self._periods * _LINE_COPIES).clip(_LINE_TOKENS, _DATA_TOKENS)
-        ).nonzero()
+        needed = (self._periods * _LINE_COPIES).clip(_LINE_TOKENS, _DATA_TOKENS)
+        [found] = (spans >= needed).nonzero()
         if not len(found):
             return False
         period, span = found[0] + 1, spans[found[0]]

@@ -110,7 +110,6 @@ class Sampler:
 
     def _process_logits(self, logits: Logits) -> None:
         sampling = self.sampling
-
         ids, values = partial(np.fromiter, dtype=np.int64), partial(np.fromiter, dtype=np.float32)
         if sampling.logit_bias:
             logits[ids(sampling.logit_bias)] += values(sampling.logit_bias.values())
