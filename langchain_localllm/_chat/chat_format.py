@@ -1,4 +1,4 @@
-"""The chat layer's public face."""
+"""`ChatFormat`: a model's prompts and replies as text, without loading the model."""
 
 from __future__ import annotations
 
@@ -53,14 +53,14 @@ class ChatFormat:
 
     @property
     def reasoning_markers(self) -> tuple[str, str] | None:
-        """What opens and closes the model's reasoning, if it reasons."""
+        """The markers that open and close the model's reasoning, or None if it has none."""
         reasoning = self._formatter.plain.syntax_without_tools.reasoning
         return (reasoning.open.strip(), reasoning.close.strip()) if reasoning else None
 
     def render(
         self, messages: Sequence[Any], tools: Sequence[Any] | None = None, **template_kwargs: Any
     ) -> str:
-        """The prompt that asks for the next reply."""
+        """Return the prompt that asks the model for its next reply."""
         continues = template_kwargs.pop("continue_final_message", False)
         toolset = Toolset.of(tools or ())
         plan = ReplyPlan(toolset, variables=template_kwargs, continue_final_message=continues)
@@ -74,7 +74,7 @@ class ChatFormat:
         *,
         fenced_calls: bool = False,
     ) -> AIMessage:
-        """Read what the model wrote after `prompt`, up to its end-of-turn token.
+        """Parse what the model wrote after `prompt`, up to its end-of-turn token.
 
         `tools` gives arguments their types, and makes a call that does not fit them invalid.
         A call inside a code fence is text, unless `fenced_calls` is set.

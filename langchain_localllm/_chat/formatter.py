@@ -1,4 +1,4 @@
-"""The chat layer's one entry: from messages, tools and options to a prompt, grammar and parser."""
+"""The chat layer's one entry: from messages and a `ReplyPlan` to a prompt, grammar and parser."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -43,6 +43,8 @@ _REASONING_SWITCHES = ("enable_thinking", "thinking")
 
 @dataclass(frozen=True)
 class PreparedChat:
+    """All that a request needs from the chat layer."""
+
     prompt: Prompt
     returned_prompt: str | None
     """The prompt's text, if the caller asked for it."""
@@ -56,13 +58,13 @@ class PreparedChat:
     outlines: Sequence[Outline]
     opens_as_outlined: bool
     value_openers: tuple[str, ...]
-    """The texts after which a reply is in a call or in JSON, where a loop ends it."""
+    """The texts that open a call or JSON. After one of them, a repetition loop ends the reply."""
     review: CallReview | None
-    """Where the model may either call or answer a user's message."""
+    """The review of the choice between calling and answering, if this reply gets one."""
 
 
 class Formatter:
-    """Serves one model. `ChatFormat` shows a small part of it to users."""
+    """Formats conversations for one model. `ChatFormat` is its public wrapper."""
 
     def __init__(
         self,
@@ -74,7 +76,7 @@ class Formatter:
     ) -> None:
         templates = named_templates(templates) if isinstance(templates, str) else templates
         detect = partial(detect_format, bos_token=bos_token, eos_token=eos_token, name=tool_format)
-        self._vision, self._blindness = model and model.vision, model.vision_advice if model else ""
+        self._vision, self._advice = model and model.vision, model.vision_advice if model else ""
         if self._vision and self._vision.is_templated:
             detect = partial(detect, image_token=self._vision.placeholder)
         self.plain = detect(templates.get("default") or next(iter(templates.values())))
@@ -85,17 +87,19 @@ class Formatter:
     def prepare(
         self, messages: Sequence[BaseMessage], plan: ReplyPlan, model: ModelInfo
     ) -> PreparedChat:
+        """Return the prompt's tokens, the grammar, the drafts and the parser for one reply."""
         prompt, syntax, start = self.render(messages, plan)
         vocabulary, literals = model.vocabulary, syntax.literals()
         encoded = self.encode(prompt, vocabulary)
-        preamble = _preamble(prompt.text, encoded.tokens, messages, vocabulary)
-        has_bare_prose, is_asked = plan.has_bare_prose(syntax), messages[-1].type == "human"
-        # A model that reasons first has weighed its call, and an image is slow to read again.
-        is_plain = is_asked and start.reasoning != "open" and not (start.in_text or prompt.images)
-        is_reviewed = plan.review_calls and plan.may_call and has_bare_prose and is_plain
+        preamble = _preamble_length(prompt.text, encoded.tokens, messages, vocabulary)
+        has_bare_prose, follows_user = plan.has_bare_prose(syntax), messages[-1].type == "human"
+        is_open_choice = plan.may_call and has_bare_prose and follows_user and not start.in_text
+        # No review after reasoning, which has weighed the call, or with images, which are slow.
+        skips_review = not plan.review_calls or start.reasoning == "open" or prompt.images
+        is_reviewed = is_open_choice and not skips_review
         outlines = outlines_of(plan, syntax)
-        # A result is followed by prose as often as by a call.
-        opens_at_once = start.reasoning == "over" and (is_asked or not has_bare_prose)
+        # After a tool's result prose is as likely as a call, so no opening is drafted.
+        opens_at_once = start.reasoning == "over" and (follows_user or not has_bare_prose)
         return PreparedChat(
             prompt=Prompt(*encoded.parts, preamble=preamble),
             returned_prompt=prompt.text if plan.return_prompt else None,
@@ -104,7 +108,7 @@ class Formatter:
             # A constrained answer ends when it is complete, whatever words are in it.
             stops=[stop for stop in syntax.stops if not plan.answer or stop in vocabulary.added],
             markup=frozenset(t for text, t in vocabulary.controls.items() if text in literals),
-            reasoning=self._reasoning(plan, syntax, start, model),
+            reasoning=self._reasoning_span(plan, syntax, start, model),
             outlines=outlines,
             opens_as_outlined=bool(outlines) and opens_at_once,
             value_openers=_value_openers(plan, syntax, start),
@@ -112,6 +116,7 @@ class Formatter:
         )
 
     def encode(self, text: PromptText, vocabulary: Vocabulary) -> Prompt:
+        """Tokenize a rendered prompt, with a part for each of its images."""
         if not (self._vision and text.images):
             return Prompt(vocabulary.encode_prompt(text.text, text.cuts))
         prompt = Prompt(*self._vision.encode(text, vocabulary))
@@ -119,13 +124,14 @@ class Formatter:
             raise ModelInvalidRequestError("The prompt ends with an image. Put some text after it.")
         return prompt
 
-    def _reasoning(
+    def _reasoning_span(
         self, plan: ReplyPlan, syntax: ReplySyntax, start: ReplyStart, model: ModelInfo
     ) -> ReasoningSpan | None:
+        """Return what the runtime needs to close the reasoning, or None if there can be none."""
         if (markers := syntax.reasoning) is None or start.reasoning == "over":
             return None
         opener, closer = markers.open.strip(), markers.close.strip() or markers.close
-        # A model whose reasoning begins on a new line does not see it end in mid-line.
+        # A model that opens its reasoning with a newline ignores a closer in mid-line.
         has_lines = re.search(rf"{re.escape(opener)}(\n|\\n)", self.plain.markup)
         closing = f"\n{markers.close}" if has_lines and markers.close[0] != "\n" else markers.close
         closed = ReplyStart("over", needs_space=not closing[-1].isspace())
@@ -143,8 +149,8 @@ class Formatter:
     def render(
         self, messages: Sequence[BaseMessage], plan: ReplyPlan
     ) -> tuple[PromptText, ReplySyntax, ReplyStart]:
-        """The prompt's text, the syntax of the reply, and where in that the reply begins."""
-        turns, images = to_turns(messages, self._escaper, None if self._vision else self._blindness)
+        """Return the prompt's text, the reply's syntax, and the state in which the reply begins."""
+        turns, images = to_turns(messages, self._escaper, None if self._vision else self._advice)
         as_call = AnswerAsCall.of(plan, self.with_tools)
         uses_tools = plan.may_call or any(turn.calls for turn in turns)
         chosen = self.with_tools if uses_tools or as_call else self.plain
@@ -161,7 +167,7 @@ class Formatter:
         if plan.continue_final_message:
             return prompt, syntax, ReplyStart("over", in_text=True)
         syntax = syntax.for_prompt(prompt.text)
-        prompt, start = _at_reply(prompt, syntax, plan.reasoning)
+        prompt, start = _start_reply(prompt, syntax, plan.reasoning)
         if as_call:
             prompt = replace(prompt, text=prompt.text + as_call.opening)
             return prompt, replace(syntax, hidden=(as_call.closing,)), ReplyStart("over", True)
@@ -189,9 +195,10 @@ class Formatter:
         return chosen.render(turns, escape(tools, mends=True), variables)
 
 
-def _at_reply(
+def _start_reply(
     prompt: PromptText, syntax: ReplySyntax, reasons: bool | None
 ) -> tuple[PromptText, ReplyStart]:
+    """Return the prompt and the reply's start. If `reasons` is False, close any reasoning."""
     start, reasoning = ReplyStart.after(prompt.text, syntax), syntax.reasoning
     if reasons and reasoning is None:
         raise ModelInvalidRequestError(
@@ -199,7 +206,7 @@ def _at_reply(
         )
     if reasons is not False or reasoning is None or start.reasoning == "over":
         return prompt, start
-    # Where the template has no switch, the prompt ends with reasoning that is already over.
+    # The template has no switch for reasoning, so end the prompt with an empty block of it.
     text = prompt.text + (reasoning.open if start.reasoning == "possible" else "") + reasoning.close
     return replace(prompt, text=text), ReplyStart("over", not text[-1].isspace())
 
@@ -211,6 +218,7 @@ def _value_openers(plan: ReplyPlan, syntax: ReplySyntax, start: ReplyStart) -> t
 
 
 def _left_open(turn: Turn) -> Turn:
+    """Mark a final assistant turn, so that the prompt ends inside its text."""
     if turn.role != "assistant" or turn.calls:
         raise ModelInvalidRequestError(
             "continue_final_message needs the last message to be an AIMessage of text."
@@ -218,10 +226,10 @@ def _left_open(turn: Turn) -> Turn:
     return replace(turn, text=turn.text + END)
 
 
-def _preamble(
+def _preamble_length(
     text: str, tokens: Sequence[int], messages: Sequence[BaseMessage], vocabulary: Vocabulary
 ) -> int:
-    """How many tokens come before a conversation's first question: the system prompt and tools."""
+    """Count the tokens of system prompt and tools before a first question. 0 in later turns."""
     *earlier, last = messages
     question = last.text.strip()
     if any(message.type != "system" for message in earlier) or not question or question not in text:
@@ -235,7 +243,7 @@ def _preamble(
 
 
 def _markers(vocabulary: Vocabulary, markup: str) -> list[str]:
-    """The tokens that a message must not produce."""
+    """Return the added tokens that are markup, and so must be escaped in messages."""
 
     def is_marker(text: str) -> bool:
         return bool(_MARKER_SHAPE.search(text)) and not _HTML_TAG.fullmatch(text)

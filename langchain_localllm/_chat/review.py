@@ -20,9 +20,9 @@ from .schema.tools import Toolset, define_tool
 from .syntax import ReplySyntax
 
 _SURE_OF_CALLING = 0.99
-# A search that is not made costs more than an idle one.
+# Above one half, since a call that is missed costs more than a needless one.
 _SURE_OF_ANSWERING = 0.75
-# To replace prose, a conversation is read again without the tools. Past this, that takes too long.
+# Replacing prose means a second prefill without the tools, which is too slow above this size.
 _SHORT_CONVERSATION_BYTES = 2000
 _ANSWER_TOOL = {
     "description": "Answer a general knowledge question, give advice, or chat.",
@@ -36,7 +36,7 @@ _ANSWER_TOOL = {
 
 @dataclass(frozen=True)
 class CallReview:
-    """The review of one reply to a user's message."""
+    """Decides whether one reply to a user's message stands, or is rewritten without tools."""
 
     messages: Sequence[BaseMessage]
     plan: ReplyPlan
@@ -46,29 +46,29 @@ class CallReview:
 
     @property
     def openings(self) -> tuple[bytes, ...]:
-        """The beginnings with which the first request is worth finishing. Empty means any."""
-        return self._calls + self._reasoning if self._reviews_prose else ()
+        """The prefixes without which the first request is stopped early. Empty allows any."""
+        return self._call_openings + self._reasoning_openings if self._reviews_prose else ()
 
     def needs_no_opinion(self, written: Sequence[SampledToken]) -> bool:
-        """Whether a reply that begins with these tokens stands, whatever follows."""
+        """Whether a reply that begins with these tokens is kept without a second opinion."""
         text = b"".join(self.pieces[choice.token] for choice in written).lstrip()
-        if text.startswith(self._reasoning):
+        if text.startswith(self._reasoning_openings):
             return True
-        if text.startswith(self._calls):
+        if text.startswith(self._call_openings):
             return self._p_call(written) >= _SURE_OF_CALLING
-        return not (self._reviews_prose or any(call.startswith(text) for call in self._calls))
+        return not (self._reviews_prose or any(o.startswith(text) for o in self._call_openings))
 
     def opinion_inputs(
         self, written: Sequence[SampledToken]
     ) -> tuple[list[BaseMessage], ReplyPlan]:
-        """Return the messages and plan of the second opinion, in which only a name is written."""
-        # A small model favours the first tool, so that place goes to the side that it leaned to.
+        """Return the messages and plan of the second opinion: a forced choice of a tool's name."""
+        # A small model favours the first tool, so answering is first if it leaned to that.
         definitions = list(self.plan.tools.definitions)
         place = 0 if self._p_call(written) < 0.5 else len(definitions)
-        definitions.insert(place, define_tool({"name": self._name, **_ANSWER_TOOL}))
+        definitions.insert(place, define_tool({"name": self._answer_tool_name, **_ANSWER_TOOL}))
         [nothing] = Toolset.of([{"name": "any", "parameters": {}}]).schemas.values()
         schemas = {tool["function"]["name"]: nothing for tool in definitions}
-        names = [*self.plan.tools.callable_names, self._name]
+        names = [*self.plan.tools.callable_names, self._answer_tool_name]
         tools = Toolset(definitions, schemas, names, must_call=True, parallel=False)
         plan = ReplyPlan(tools, variables=self.plan.variables, reasoning=False)
         return self._last_exchange(), plan
@@ -76,8 +76,8 @@ class CallReview:
     def chooses_to_answer(
         self, written: Sequence[SampledToken], opinion: Sequence[SampledToken]
     ) -> bool:
-        """Whether the second opinion is sure of answering, and surer than the reply of calling."""
-        pieces, name = [self.pieces[choice.token] for choice in opinion], self._name.encode()
+        """Whether the second opinion's P(answer) reaches the threshold and the reply's P(call)."""
+        pieces, name = [self.pieces[c.token] for c in opinion], self._answer_tool_name.encode()
         if (start := b"".join(pieces).find(name)) < 0:
             return False
         logprob, at = 0.0, 0
@@ -94,15 +94,15 @@ class CallReview:
         return sum(
             probability
             for text, probability in others
-            if text and any(o.startswith(text) or text.startswith(o) for o in self._calls)
+            if text and any(o.startswith(text) or text.startswith(o) for o in self._call_openings)
         )
 
     @cached_property
-    def _calls(self) -> tuple[bytes, ...]:
+    def _call_openings(self) -> tuple[bytes, ...]:
         return tuple(map(str.encode, self.syntax.call_openings(self.plan.tools.callable_names)))
 
     @cached_property
-    def _reasoning(self) -> tuple[bytes, ...]:
+    def _reasoning_openings(self) -> tuple[bytes, ...]:
         return (self.syntax.reasoning.open.strip().encode(),) if self.syntax.reasoning else ()
 
     @cached_property
@@ -113,8 +113,8 @@ class CallReview:
         return size <= _SHORT_CONVERSATION_BYTES
 
     @cached_property
-    def _name(self) -> str:
-        """A name for the answering tool that is no part of a bound tool's name."""
+    def _answer_tool_name(self) -> str:
+        """The answering tool's name, chosen so that no bound tool's name contains it."""
         names = (f"answer_general_question{n or ''}" for n in count())
         return next(n for n in names if not any(n in bound for bound in self.plan.tools.schemas))
 

@@ -16,15 +16,15 @@ from .sampling.grammar import Grammar
 
 FinishReason = Literal["stop", "length", "repetition", "abort"]
 Hooks = Sequence[Callable[..., Any]]
-"""Users' own code, in the form that transformers calls."""
+"""Users' logits processors or stopping criteria, with transformers' signatures."""
 Outline = Sequence[bytes]
-"""The texts that a reply may be expected to have, with one of its values between each two."""
+"""The fixed texts of a likely reply, used as drafts. A value lies between each two."""
 _OPENING_TOKENS, _OPENING_ALTERNATIVES = 4, 8
 
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """How tokens are chosen, with nothing left unset.
+    """The sampling parameters of a request.
 
     The defaults are what an option takes when neither the user nor the model sets it.
     """
@@ -62,24 +62,24 @@ class SamplingParams:
 
     @property
     def has_rare_filters(self) -> bool:
-        """Whether it needs more than the filters that every engine has."""
+        """Whether it uses a filter that engines' own samplers lack, such as XTC or Mirostat."""
         cutoffs = self.top_a or self.eta_cutoff or self.epsilon_cutoff or self.tfs < 1
         return bool(cutoffs or self.xtc_probability or self.mirostat_mode)
 
 
 @dataclass(frozen=True)
 class StopConditions:
-    """When a reply ends."""
+    """The conditions that end a reply."""
 
     max_tokens: int
     min_tokens: int = 0
     tokens: frozenset[int] = frozenset()
     strings: tuple[str, ...] = ()
     turn_ends: tuple[str, ...] = ()
-    """Unlike the caller's `strings`, these also end a reply that is still reasoning."""
+    """The template's stop strings. Unlike `strings`, they also end a reply during reasoning."""
     repetition: RepetitionLimits | None = None
     value_openers: tuple[str, ...] = ()
-    """Without `repetition`, a loop still ends the reply once one of these texts has come."""
+    """Texts that open a call or JSON. After one, loops end the reply even without `repetition`."""
     openings: tuple[bytes, ...] = ()
     """If there are any, the reply ends as soon as it cannot begin with one of them."""
     criteria: Hooks = ()
@@ -89,12 +89,12 @@ class StopConditions:
 class Lora:
     path: str
     version: str
-    """Changes with the files, so that a retrained adapter is another one."""
+    """A fingerprint of the files, so that a retrained adapter is not taken for the old one."""
 
 
 @dataclass(frozen=True)
 class ReasoningSpan:
-    """Where a reply's reasoning lies, and when it is closed for the model."""
+    """The markers around a reply's reasoning, and what is needed to force it closed."""
 
     opener: str
     """What the reply begins with if it reasons. Empty if the prompt has opened the reasoning."""
@@ -102,14 +102,14 @@ class ReasoningSpan:
     budget: int | None = None
     closing_tokens: tuple[int, ...] = ()
     first_of_closer: str = ""
-    """The text that shows that the model has begun to close it by itself."""
+    """The closer's first marker or word, which shows that the model is closing it unprompted."""
     answer_grammar: Grammar | None = None
-    """What takes the place of the request's grammar after the closing tokens."""
+    """The grammar that replaces the request's after `closing_tokens` have been forced."""
 
 
 @dataclass(frozen=True, eq=False)
 class Search:
-    """Tries `width` replies for the requests that share this very object."""
+    """A `best_of` or beam search. Requests that share this object share its `width` candidates."""
 
     width: int
     uses_beams: bool = False
@@ -135,26 +135,26 @@ class Request:
     speculate: bool | None = None
     outlines: Sequence[Outline] = ()
     opens_as_outlined: bool = False
-    """Whether that is likely enough to draft the opening before the first token is known."""
+    """Whether to draft an outline's opening during the prefill, before any token is sampled."""
     scores_opening: bool = False
     """Whether the first tokens need scores and alternatives, even if none is reported."""
     given_reply: int = 0
     """How many of the prompt's last tokens belong to the reply, which an encoder must not see."""
 
     def alternatives_at(self, position: int) -> int | None:
-        """Return how many alternatives the reply's token there needs. None needs no score."""
+        """Return how many top log-probabilities a reply's position needs, or None for no score."""
         if self.scores_opening and position < _OPENING_TOKENS:
             return max(self.sampling.logprobs or 0, _OPENING_ALTERNATIVES)
         return self.sampling.logprobs
 
     def copies(self, count: int) -> list[Request]:
-        """Requests that sample differently, also under one seed."""
+        """Return `count` copies of this request, each with its own seed if it has one."""
         seeds = seeds_from(self.sampling.seed, count)
         return [replace(self, sampling=replace(self.sampling, seed=own)) for own in seeds]
 
 
 def seeds_from(seed: int | None, count: int) -> list[int | None]:
-    """The seed itself and then others, which are scattered so that no other seed shares them."""
+    """Return `seed` and further seeds drawn from it, so that nearby seeds share none."""
     scatter = random.Random(seed)
     return [seed, *(None if seed is None else scatter.getrandbits(62) for _ in range(count - 1))]
 
@@ -172,7 +172,7 @@ class SampledToken:
 
 @dataclass(frozen=True)
 class Delta:
-    """What a request gained in one step. Its last delta, and no other, has `finish` or `error`."""
+    """A request's output in one step. Its last delta, and no other, has `finish` or `error`."""
 
     text: str = ""
     choices: tuple[SampledToken, ...] = ()
@@ -187,7 +187,7 @@ class Delta:
     missed_openings: bool = False
     """Whether the reply was ended because it began with none of `StopConditions.openings`."""
     reasoning_closed_at: int | None = None
-    """After how many tokens reasoning was closed for the model, if it was. Set with `finish`."""
+    """The token position at which reasoning was forced closed, if it was. Set with `finish`."""
     made_at: float = field(default_factory=time.perf_counter, compare=False)
 
     @property
@@ -211,13 +211,13 @@ class Engine(Protocol):
     def add(self, request: Request) -> None: ...
 
     def step(self) -> list[Event]:
-        """Do a short piece of work. A request is forgotten with its final delta."""
+        """Run one batch and return its deltas. A request is dropped after its final delta."""
 
     def abort(self, request: Request) -> None:
-        """Forget an unfinished request, without a further delta."""
+        """Drop an unfinished request, without a further delta."""
 
     def run_idle_task(self) -> bool:
-        """Use a moment in which nobody waits. Return whether there is more to do."""
+        """Do one piece of background work while no request waits. Return whether more remains."""
         return False
 
     def close(self) -> None: ...

@@ -26,6 +26,7 @@ _OPINION = GenerationOptions(temperature=0, max_tokens=64, logprobs=True)
 
 
 def plan_reply(options: ChatCall) -> ReplyPlan:
+    """Return the plan of the reply that a call's options ask for."""
     answer: Answer | None = constrained_answer(options)
     if options.response_format is not None:
         if answer:
@@ -59,7 +60,7 @@ class ChatRun(Run[ChatGenerationChunk]):
         lora: Lora | None,
         names: dict[str, str],
     ) -> None:
-        """`names` holds the `model_name` and `model_provider` that each reply reports."""
+        """Prepare the requests. Each reply reports `names`: its model's name and provider."""
         model, plan = lease.info, plan_reply(options)
         chat = formatter.prepare(messages, plan, model)
 

@@ -14,7 +14,7 @@ from .requests import build_request, constrained_answer
 from .runs import RequestOutput, Run
 from .streams import LeasedModel
 
-_MARKERS = (
+_INFILL_MARKERS = (
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
     ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
     ("<\uff5cfim\u2581begin\uff5c>", "<\uff5cfim\u2581hole\uff5c>", "<\uff5cfim\u2581end\uff5c>"),
@@ -22,7 +22,8 @@ _MARKERS = (
 
 
 def infill_prompt(vocabulary: Vocabulary, prefix: str, suffix: str) -> str | None:
-    for opening, gap, closing in _MARKERS:
+    """Return a fill-in-the-middle prompt, or None if the model has no tokens for one."""
+    for opening, gap, closing in _INFILL_MARKERS:
         if vocabulary.added.keys() >= {opening, gap, closing}:
             return f"{opening}{prefix}{gap}{suffix}{closing}"
     return None
@@ -40,17 +41,17 @@ class _Completion(RequestOutput[GenerationChunk]):
         request: Request,
         vocabulary: Vocabulary,
         model_name: str,
-        around: tuple[str, str],
+        echo_and_suffix: tuple[str, str],
         history: list[int] | None,
     ) -> None:
         super().__init__(request, vocabulary)
         self._model_name, self._history = model_name, history
-        self._unsent, self._after = around
+        self._unsent, self._suffix = echo_and_suffix
         self._texts: list[str] = []
         self._generated = 0
 
     def chunks_of(self, delta: Delta) -> list[GenerationChunk]:
-        texts = [text for text in (self._unsent, delta.text, delta.finish and self._after) if text]
+        texts = [text for text in (self._unsent, delta.text, delta.finish and self._suffix) if text]
         self._unsent = ""
         self._texts += texts
         self._generated += len(delta.text)
@@ -88,7 +89,7 @@ class TextRun(Run[GenerationChunk]):
         model_name: str,
         history: list[int] | None,
     ) -> None:
-        """With a `history`, each prompt goes on from it, and each finished reply is added to it."""
+        """Prepare requests. Each prompt continues `history`, if given, which its reply extends."""
         vocabulary, answer = lease.info.vocabulary, constrained_answer(options)
         grammar, suffix = answer.source if answer else None, options.suffix or ""
         self._model_name = model_name
@@ -102,10 +103,10 @@ class TextRun(Run[GenerationChunk]):
                 ids = history + vocabulary.encode_inside(text)
             else:
                 ids = vocabulary.encode_prompt(text)
-            around = prompt if options.echo else "", "" if infill else suffix
+            echo_and_suffix = prompt if options.echo else "", "" if infill else suffix
             request = build_request(Prompt(ids), options, lease.info, lora, grammar)
             self._completions += [
-                _Completion(copy, vocabulary, model_name, around, history)
+                _Completion(copy, vocabulary, model_name, echo_and_suffix, history)
                 for copy in request.copies(options.n or 1)
             ]
         super().__init__(lease, self._completions, options)

@@ -17,8 +17,8 @@ def runtime_interventions(
         if choice.forbidden is None:
             continue
         ahead = b"".join(vocabulary.pieces[c.token] for c in choices[at : at + _TOKENS_AHEAD])
-        # The same text in other tokens, or with other white space, is no change of course.
-        if not _squeezed(ahead).startswith(_squeezed(vocabulary.pieces[choice.forbidden])):
+        # The same text in other tokens, or with other white space, does not count as steering.
+        if not _unspaced(ahead).startswith(_unspaced(vocabulary.pieces[choice.forbidden])):
             preferred, written = map(vocabulary.spell, (choice.forbidden, choice.token))
             yield {"kind": "steered", "position": at, "preferred": preferred, "written": written}
     if last.reasoning_closed_at is not None:
@@ -27,5 +27,5 @@ def runtime_interventions(
         yield {"kind": "stopped_loop", "position": len(choices), "repeated": last.loop}
 
 
-def _squeezed(data: bytes) -> bytes:
+def _unspaced(data: bytes) -> bytes:
     return b"".join(data.split())

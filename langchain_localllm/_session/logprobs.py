@@ -1,4 +1,4 @@
-"""Log-probabilities in OpenAI's shape."""
+"""Formats log-probabilities in OpenAI's shape."""
 
 import codecs
 from collections.abc import Container, Iterator, Sequence

@@ -31,7 +31,7 @@ Hooks = Annotated[
 
 
 class GenerationOptions(BaseModel):
-    """An unset option takes the model's own default, or else the one named here."""
+    """Generation options. An unset one takes the model's default, or else the one named here."""
 
     model_config = ConfigDict(
         allow_inf_nan=False,
@@ -191,7 +191,7 @@ class ChatOptions(GenerationOptions):
 
 
 class ChatCall(ChatOptions):
-    """What `bind_tools` and `with_structured_output` add to a call."""
+    """The chat options, plus those that `bind_tools` and `with_structured_output` pass."""
 
     tools: list[Any] | None = None
     tool_choice: str | bool | dict[str, Any] | None = None
@@ -203,14 +203,14 @@ Options = TypeVar("Options", bound=GenerationOptions)
 
 
 def options_for_call(kind: type[Options], owner: BaseModel, given: Mapping[str, Any]) -> Options:
-    """The owner's options, overridden by those of a call."""
+    """Return the owner's options overridden by a call's, validated as `kind`."""
     known = kind.model_fields
     call = {name: value for name, value in given.items() if value is not None or name not in known}
-    standing = {name: value for name, value in vars(owner).items() if name in known}
+    defaults = {name: value for name, value in vars(owner).items() if name in known}
     if any(name in call for name in (*_CONSTRAINTS, "response_format")):
-        standing |= dict.fromkeys(_CONSTRAINTS)
+        defaults |= dict.fromkeys(_CONSTRAINTS)
     if isinstance(variables := call.get("chat_template_kwargs"), Mapping):
-        call["chat_template_kwargs"] = {**(standing.get("chat_template_kwargs") or {}), **variables}
+        call["chat_template_kwargs"] = {**(defaults.get("chat_template_kwargs") or {}), **variables}
     try:
         for name in call.keys() - known.keys():
             if name in type(owner).model_fields:
@@ -219,7 +219,7 @@ def options_for_call(kind: type[Options], owner: BaseModel, given: Mapping[str, 
                     "or to model_copy(update=...)."
                 )
         refuse_unknown(call, known, f"A call to {type(owner).__name__}")
-        return kind.model_validate({**standing, **call})
+        return kind.model_validate({**defaults, **call})
     except ValidationError as error:
         problems = (_describe(problem) for problem in error.errors())
         raise ValueError(" ".join(problems)) from None

@@ -1,4 +1,4 @@
-"""One reply of a chat model, as LangChain's chunks and message."""
+"""Builds one chat reply's chunks, message and metadata from its deltas."""
 
 import warnings
 from typing import Any
@@ -34,7 +34,7 @@ class Reply(RequestOutput[ChatGenerationChunk]):
             looped = f"ended because the model kept repeating {delta.loop!r:.200}"
             reason = looped if delta.finish == "repetition" else CUT_OFF
             chunks += self._parser.finish(cut=delta.finish != "stop", reason=reason)
-            self._warn_of_a_cut()
+            self._warn_if_cut_off()
             chunks.append(AIMessageChunk(content="", chunk_position="last", **self._metadata()))
         return [ChatGenerationChunk(message=chunk) for chunk in chunks]
 
@@ -46,7 +46,7 @@ class Reply(RequestOutput[ChatGenerationChunk]):
     def _shown(self) -> set[int]:
         return set(self._parser.text_offsets)
 
-    def _warn_of_a_cut(self) -> None:
+    def _warn_if_cut_off(self) -> None:
         if self._parser.has_cut_call and self.last.finish == "repetition":
             warnings.warn(
                 f"A call was ended because the model kept repeating {self.last.loop!r:.200}, and "
@@ -59,7 +59,7 @@ class Reply(RequestOutput[ChatGenerationChunk]):
                 "Raise `max_tokens`, or `n_ctx` if the context is full.",
                 stacklevel=2,
             )
-        elif self._parser.has_only_thought_of_tools and self.last.finish == "length":
+        elif self._parser.has_reasoned_without_acting and self.last.finish == "length":
             warnings.warn(
                 f"Reasoning took all {len(self.choices)} tokens, so there is no call or answer. "
                 "Set a `reasoning_budget`, or raise `max_tokens`, or `n_ctx` if the context is "

@@ -31,6 +31,7 @@ _BAN = -1e9
 
 
 def constrained_answer(options: GenerationOptions) -> LarkAnswer | None:
+    """Return the grammar that `regex`, `choices` or `grammar` asks for, if any."""
     if options.regex:
         return LarkAnswer.from_regex(options.regex)
     if options.choices:
@@ -52,7 +53,7 @@ def build_request(
     turn_ends: Collection[str] = (),
     markup: frozenset[int] = frozenset(),
 ) -> Request:
-    """The request of one generation.
+    """Return the runtime's request for one generation.
 
     `turn_ends` are markers or strings that end a reply as the model's end tokens do, and
     `markup` the control tokens that the parser needs to see.
@@ -83,6 +84,7 @@ def _search(options: GenerationOptions) -> Search | None:
 
 
 def _room_after(prompt: Prompt, options: GenerationOptions, info: ModelInfo) -> int:
+    """Return how many tokens of context the prompt leaves. Raise if that is too few."""
     if not prompt:
         raise ModelInvalidRequestError("The prompt is empty. This model needs some text to go on.")
     room, needed = info.context_length - len(prompt), options.min_tokens or 1
@@ -106,7 +108,7 @@ def _check_token_ids(options: GenerationOptions, vocabulary: Vocabulary) -> None
 
 def _sampling(options: GenerationOptions, info: ModelInfo) -> SamplingParams:
     given: dict[str, Any] = {f.name: getattr(options, f.name, None) for f in fields(SamplingParams)}
-    given["logprobs"] = _alternatives(options)
+    given["logprobs"] = _top_logprobs(options)
     given["logit_bias"] = {
         **(options.logit_bias or {}),
         **dict.fromkeys(options.custom_token_bans or (), _BAN),
@@ -121,7 +123,7 @@ def _sampling(options: GenerationOptions, info: ModelInfo) -> SamplingParams:
     return SamplingParams(**{**info.sampling_defaults, **chosen})
 
 
-def _alternatives(options: GenerationOptions) -> int | None:
+def _top_logprobs(options: GenerationOptions) -> int | None:
     if options.logprobs is False:
         return None
     if options.top_logprobs is not None:

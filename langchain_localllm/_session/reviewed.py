@@ -18,9 +18,9 @@ _OPENING_TOKENS = 128
 
 
 class ReviewedReply(Reply):
-    """Its first request ends at once if it opens with prose, and goes on if it opens with a call.
+    """Holds deltas back, asks for a second opinion if needed, and keeps or replaces the reply.
 
-    The choice never depends on parsed arguments, so it is the same however a reply is read.
+    The choice never depends on parsed arguments, so it is the same streamed or not.
     """
 
     def __init__(
@@ -60,28 +60,28 @@ class ReviewedReply(Reply):
             if not delta.finish:
                 return []
             answers = self._review.chooses_to_answer(self._opening, self._opinion)
-            return self._answer() if answers else self._keep()
+            return self._withdraw_reply() if answers else self._keep_reply()
         self._held.append(delta)
         self._opening += delta.choices[: _OPENING_TOKENS - len(self._opening)]
         if self._review.needs_no_opinion(self._opening):
-            return self._keep()
+            return self._keep_reply()
         if delta.finish:
             try:
                 self.next_request, self._opinion = self._opinion_request(self._opening), []
             except ContextOverflowError:  # One more tool does not fit.
-                return self._keep()
+                return self._keep_reply()
         return []
 
-    def _keep(self) -> Chunks:
-        """Release the model's own reply, or have it written in full if it was ended early."""
+    def _keep_reply(self) -> Chunks:
+        """Release the held reply, or request it again in full if it was stopped at its opening."""
         held, self._held = self._held or [], None
         if held[-1].missed_openings:
             self.next_request = self.request = self._unrestricted
             return []
         return [chunk for delta in held for chunk in self.add(delta)]
 
-    def _answer(self) -> Chunks:
-        """Record what is withdrawn, and ask for a reply to the prompt without its tools."""
+    def _withdraw_reply(self) -> Chunks:
+        """Record the withdrawn calls, and request a reply to the prompt without its tools."""
         held, self._held = self._held or [], None
         if not held[-1].missed_openings:
             parser = self._chat.new_parser()

@@ -1,7 +1,7 @@
 """Builds grammars in llguidance's dialect of Lark.
 
-Its lexer is greedy and never goes back, so two literals that begin alike can shut each other
-out. Literals are therefore written one character to a lexeme, which lets the parser choose.
+Its lexer is greedy and never goes back, so of two literals with a common prefix, one can block the
+other. Literals are therefore written one character to a lexeme, which lets the parser choose.
 Values follow the other safe rule: lexemes that can match the same text all end at the same place.
 """
 
@@ -27,6 +27,7 @@ def quoted(text: str) -> str:
 
 
 def in_class(characters: Iterable[str]) -> str:
+    """Return the characters escaped for use inside a regex character class."""
     return "".join(f"\\x{{{ord(character):x}}}" for character in sorted(characters))
 
 
@@ -40,7 +41,7 @@ def optional(expression: str) -> str:
 
 class Lark:
     def __init__(self, controls: Mapping[str, int]) -> None:
-        """Quoted text never matches a token in `controls`: those are written by id."""
+        """Start an empty grammar. Tokens in `controls` are written by id: no text matches them."""
         self._controls = controls
         self._control_pattern = re.compile(f"({any_of(controls).pattern})")
         self._rules: list[str] = []
@@ -57,6 +58,7 @@ class Lark:
         self._rules.append(f"{head}: {body or quoted('')}")
 
     def rule(self, body: str, attributes: str = "") -> str:
+        """Return the name of a rule with this body, defining it on first use."""
         if (body, attributes) not in self._names:
             self._names[body, attributes] = name = self.new_name()
             self.define(name + attributes, body)
@@ -67,21 +69,22 @@ class Lark:
         return self.rule(f"{self.rule(usual)}{IF_SURE}{self.rule(wide)}")
 
     def recursive(self, key: Hashable, build: Callable[[], str]) -> str:
-        """The one rule for `key`. It is named before it is built, so it may contain itself."""
+        """Return the rule for `key`. It is named before `build` runs, so it may contain itself."""
         if key not in self._recursive:
             self._recursive[key] = self.new_name()
             self._unbuilt.append((self._recursive[key], build))
-            if len(self._unbuilt) == 1:  # In a loop, since references can lead a long way.
+            if len(self._unbuilt) == 1:  # A loop, since recursion could overflow the stack.
                 for name, body in self._unbuilt:
                     self.define(name, body())
                 self._unbuilt.clear()
         return self._recursive[key]
 
     def lazy(self, lexeme: str) -> str:
-        """A lexeme that ends as soon as it matches, and then wins over any that could go on."""
+        """Return a rule that ends at its first match, and so wins over longer lexemes."""
         return self.rule(lexeme, "[lazy]")
 
     def literal(self, text: str, *, like_json: bool = False) -> str:
+        """Match exactly `text`, as control tokens and one-character lexemes."""
         items = []
         for part in self._control_pattern.split(text):
             if part in self._controls:
@@ -92,21 +95,21 @@ class Lark:
         return " ".join(items)
 
     def until(self, closer: str) -> str:
-        """Any text, and then `closer`, whether as control tokens or spelled in ordinary ones."""
+        """Match any text and then `closer`, written as control tokens or as ordinary ones."""
         return self._ending_in(closer, ANYTHING)
 
     def one_of_until(self, texts: Iterable[str], closer: str) -> str:
-        """One of `texts` and then `closer`, in lexemes that can compete with those of `until`."""
+        """Match one of `texts` and then `closer`, in lexemes that can compete with `until`'s."""
         return self._ending_in(closer, either(map(quoted, texts)))
 
     def leading(self, opener: str) -> str:
-        """`opener` at the very start, where it must win over free text."""
+        """Match `opener` after optional whitespace, in a lexeme that wins over free text."""
         return self._ending_in(opener, r"/\s*/")
 
     def parting_from(self, texts: Collection[str], banned: str, rest: str = "") -> str:
-        """Text that agrees with one of `texts` for a while and then differs from all of them.
+        """Match a prefix of one of `texts`, and then a character that continues none of them.
 
-        `banned` is the inside of a character class, and `rest` a pattern for what follows.
+        That character is not in the class `banned`. `rest` is a pattern for what follows it.
         """
         followers: dict[str, set[str]] = {}
         for text in texts:
@@ -120,13 +123,13 @@ class Lark:
         )
 
     def text_with(self, markers: str) -> str:
-        """Any text, in which the control tokens of `markers` may stand, up to the last of them."""
+        """Match any text that may hold the control tokens in `markers`, up to the last such."""
         ids = sorted({self._controls[found] for found in self._control_pattern.findall(markers)})
-        # One lexeme for each, as elsewhere: a token is taken for only one of those that it matches.
+        # One lexeme for each token, since the lexer assigns a token to only one that it matches.
         return f"({self.terminal(ANYTHING)} {either(f'<[{i}]>' for i in ids)})*" if ids else ""
 
     def ending_with(self, closer: str) -> str:
-        """Like `until`, but the text may also go on, so it can only be the last of a rule."""
+        """Match text that ends with `closer`. It is not lazy, so it must come last in a rule."""
         spelled = self.terminal(rf"{ANYTHING} {quoted(closer)} /\s*/")
         in_tokens = self._ending_in_tokens(closer, ANYTHING)
         return either([spelled, rf"{in_tokens} /\s+/?"]) if in_tokens else spelled

@@ -1,4 +1,4 @@
-"""Translates a schema's pattern into a regular expression over the string as it is written.
+"""Translates a schema's pattern into a regular expression over the string's escaped spelling.
 
 The characters of each class are found with the engine that validates, so `\\w` means the same in
 both. What a lexer cannot do, such as looking ahead, is left out, which only lets more through.
@@ -15,7 +15,7 @@ import regex
 from ..schema.patterns import compiled, portable
 
 Ranges = Sequence[tuple[int, int]]
-"""Code points, each range with its last one."""
+"""Inclusive ranges of code points."""
 EVERY_CHARACTER: Ranges = ((0, sys.maxunicode),)
 
 _LONGEST, _MOST_CLASSES = 4000, 32
@@ -43,9 +43,9 @@ class _UnsupportedError(Exception):
 
 
 def translate(pattern: str, spell: Callable[[Ranges], str]) -> str | None:
-    """Match at least the strings in which `pattern` is found. None if nothing is known of them.
+    """Return a regex for a superset of the strings that contain `pattern`, or None if unsupported.
 
-    `spell` gives the expression for one character out of some ranges.
+    `spell` returns the regex for one character out of the given ranges.
     """
     if len(pattern) > _LONGEST or not compiled(pattern):
         return None
@@ -65,7 +65,7 @@ def translate(pattern: str, spell: Callable[[Ranges], str]) -> str | None:
 
 
 def _branches(unread: list[tuple[str, str]], spell: Callable[[Ranges], str]) -> list[_Piece]:
-    """Read alternatives up to a closing bracket. `unread` has the next token last."""
+    """Translate alternatives up to a closing bracket. `unread` is a stack of tokens."""
     branches: list[list[_Piece]] = [[]]
     while unread and (token := unread.pop())[1] != ")":
         (kind, text), pieces = token, branches[-1]

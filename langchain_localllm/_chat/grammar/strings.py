@@ -28,13 +28,13 @@ class Quoting:
     is_python: bool = False
 
     def spellings(self, text: str) -> list[str]:
-        """The usual ways to write a known text, with its quotes."""
+        """Return the usual ways to write `text` as a string literal, with its quotes."""
         if self.quote == "'":
             return [written for written in (repr(text), ascii(text)) if written[0] == "'"]
         return [to_json(text), json.dumps(text)]
 
     def character(self, ranges: Ranges) -> str:
-        """A pattern for one character out of `ranges`, as itself or as an escape."""
+        """Return a pattern for one character out of `ranges`, written as itself or escaped."""
         mark = ord(self.quote)
         plain = ((0x20, mark - 1), (mark + 1, 0x5B), (0x5D, 0xD7FF), (0xE000, 0x10FFFF))
         spans = [(max(a, c), min(b, d)) for a, b in ranges for c, d in plain if a <= d and c <= b]
@@ -59,17 +59,17 @@ PYTHON = (Quoting('"', is_python=True), Quoting("'", is_python=True))
 
 
 def known_strings(texts: Iterable[str], quotings: Sequence[Quoting]) -> str:
-    """The body of a terminal that matches any of `texts`."""
+    """Return the body of a terminal that matches any of `texts`."""
     return either(quoted(s) for text in texts for q in quotings for s in q.spellings(text))
 
 
 def any_string(quotings: tuple[Quoting, ...], pattern: str | None = None) -> str:
-    """The body of a terminal that matches any string, or at least those that have `pattern`."""
+    """Return the body of a terminal for any string, or for at least those that have `pattern`."""
     return _lexeme(() if pattern is None else (pattern,), 0, None, quotings)
 
 
 def string_lexeme(form: Form, quotings: tuple[Quoting, ...]) -> str:
-    """The body of a terminal that matches at least the strings of a form."""
+    """Return the body of a terminal that matches at least the strings that `form` accepts."""
     if form.constants:
         return known_strings(form.constants, quotings)
     formats = [FIXED_FORMATS[name] for name in form.values_of("format") if name in FIXED_FORMATS]
@@ -83,7 +83,7 @@ def string_lexeme(form: Form, quotings: tuple[Quoting, ...]) -> str:
 def _lexeme(
     patterns: tuple[str, ...], least: int, most: int | None, quotings: tuple[Quoting, ...]
 ) -> str:
-    """With as many of the rules as llguidance can compile together."""
+    """Return a terminal's body with as many patterns and bounds as llguidance can intersect."""
     lexemes = []
     for quoting in quotings:
         mark, character = re.escape(quoting.quote), quoting.character(EVERY_CHARACTER)

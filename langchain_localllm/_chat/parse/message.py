@@ -22,7 +22,7 @@ from .partial import invalid_json_suffix
 
 
 class MessageParser:
-    """Each chunk holds one kind of content, since LangChain's v3 events lose the rest."""
+    """Parses one reply. A chunk has one kind of content, as LangChain's v3 events lose the rest."""
 
     def __init__(self, plan: ReplyPlan, syntax: ReplySyntax, start: ReplyStart) -> None:
         self.can_reason = syntax.reasoning is not None
@@ -31,10 +31,10 @@ class MessageParser:
         self._parser = ReplyParser(plan, syntax, start)
         self._plan, self._schemas = plan, plan.tools.schemas
         self._keys = KeyFilter(plan.json_answer.schema.shape) if plan.json_answer else None
-        self._offsets: list[int] = []  # Of each character of text, in all that was fed.
+        self._offsets: list[int] = []  # Of each character of the text, in the raw reply.
         self._call_records: list[dict[str, Any]] = []
-        self._why_cut = CUT_OFF
-        self._open: tuple[str, str] | None = None  # A call's id, and its arguments so far.
+        self._cut_reason = CUT_OFF
+        self._open: tuple[str, str] | None = None  # The streaming call's id and arguments so far.
         self._texts: list[str] = []
         self._thoughts: list[str] = []
         self._calls: list[tuple[str, Call | InvalidCall]] = []
@@ -45,15 +45,16 @@ class MessageParser:
 
     @property
     def has_cut_call(self) -> bool:
-        return any(isinstance(c, InvalidCall) and c.reason == self._why_cut for _, c in self._calls)
+        invalid = (call for _, call in self._calls if isinstance(call, InvalidCall))
+        return any(call.reason == self._cut_reason for call in invalid)
 
     @property
-    def has_only_thought_of_tools(self) -> bool:
+    def has_reasoned_without_acting(self) -> bool:
         return self._plan.may_call and bool(self._thoughts) and not (self._texts or self._calls)
 
     @property
     def text_offsets(self) -> list[int]:
-        """Where each character of the message's text stood in all that was fed."""
+        """The offset in the raw reply of each character of the message's text."""
         return [self._offsets[at] for at in self._keys.kept] if self._keys else self._offsets
 
     @property
@@ -62,6 +63,7 @@ class MessageParser:
         return self._call_records + (_dropped_keys(self._keys) if self._keys else [])
 
     def feed(self, text: str) -> list[AIMessageChunk]:
+        """Take the reply's next text, and return the chunks that are now certain."""
         began_reasoning = self._parser.is_reasoning
         parts = self._parser.feed(text)
         has_thought = any(isinstance(part, Reasoning) for part in parts)
@@ -70,7 +72,7 @@ class MessageParser:
 
     def finish(self, *, cut: bool = False, reason: str = CUT_OFF) -> list[AIMessageChunk]:
         """Return the last chunks. With `cut`, a half-written call is invalid for this `reason`."""
-        self._why_cut, parts = reason, self._parser.finish(cut=cut, reason=reason)
+        self._cut_reason, parts = reason, self._parser.finish(cut=cut, reason=reason)
         chunks = [chunk for part in parts for chunk in self._add(part)]
         chunks += self._add_text(self._keys.flush() if self._keys else "")
         answer, text = self._plan.json_answer, "".join(self._texts)
@@ -94,9 +96,9 @@ class MessageParser:
                 if isinstance(call, Call)
             ],
             invalid_tool_calls=[
-                invalid_tool_call(name=call.name, args=_inert(call), id=call_id, error=call.reason)
-                for call_id, call in self._calls
-                if isinstance(call, InvalidCall)
+                invalid_tool_call(name=c.name, args=_as_non_json(c), id=call_id, error=c.reason)
+                for call_id, c in self._calls
+                if isinstance(c, InvalidCall)
             ],
             **fields,
         )
@@ -109,7 +111,8 @@ class MessageParser:
             self._thoughts.append(part.text)
             yield AIMessageChunk(content="", additional_kwargs={"reasoning_content": part.text})
         elif isinstance(part, CallSoFar):
-            yield from self._grow(part.name, KeyFilter(self._shape(part.name)).feed(part.arguments))
+            arguments = KeyFilter(self._shape(part.name)).feed(part.arguments)
+            yield from self._stream_call(part.name, arguments)
         elif isinstance(part, InvalidCall):
             yield from self._end_call(part)
         else:
@@ -134,7 +137,8 @@ class MessageParser:
     def _shape(self, name: str) -> Shape:
         return self._schemas[name].shape if name in self._schemas else ANYTHING
 
-    def _grow(self, name: str | None, arguments: str) -> Iterator[AIMessageChunk]:
+    def _stream_call(self, name: str | None, arguments: str) -> Iterator[AIMessageChunk]:
+        """Yield a call's first chunk, or a chunk with the part of `arguments` not yet sent."""
         if self._open is None:
             self._open = call_id, _ = f"call_{uuid.uuid4().hex[:24]}", arguments
             yield self._call_chunk(name, arguments, call_id)
@@ -144,14 +148,14 @@ class MessageParser:
 
     def _end_call(self, call: Call | InvalidCall) -> Iterator[AIMessageChunk]:
         sent = self._open[1] if self._open else ""
-        arguments = _completed(sent, call) if isinstance(call, Call) else None
+        arguments = _json_continuing(sent, call) if isinstance(call, Call) else None
         if isinstance(call, Call) and arguments is None:
-            # What was sent cannot be taken back, so it is spoilt and the call sent anew.
+            # Streamed arguments cannot be retracted, so end them as invalid and resend the call.
             yield from self._end_call(InvalidCall(call.name, sent, "sent again as the next call"))
             arguments = to_json(call.arguments)
         elif isinstance(call, InvalidCall):
-            arguments = sent + invalid_json_suffix(sent) if sent else _inert(call)
-        yield from self._grow(call.name, arguments or "")
+            arguments = sent + invalid_json_suffix(sent) if sent else _as_non_json(call)
+        yield from self._stream_call(call.name, arguments or "")
         assert self._open
         self._calls.append((self._open[0], call))
         self._open = None
@@ -167,11 +171,11 @@ def _dropped_keys(keys: KeyFilter) -> list[dict[str, Any]]:
     return [{"kind": "dropped_key", "path": key.path, "value": key.value} for key in keys.dropped]
 
 
-def _completed(sent: str, call: Call) -> str | None:
-    """The arguments' whole JSON, if it can begin with what was sent."""
+def _json_continuing(sent: str, call: Call) -> str | None:
+    """Return a spelling of the call's arguments that begins with `sent`, or None."""
     return next((t for t in (to_json(call.arguments), call.json) if t.startswith(sent)), None)
 
 
-def _inert(call: InvalidCall) -> str:
-    """LangChain repairs arguments that begin like JSON, and an agent would then run the call."""
+def _as_non_json(call: InvalidCall) -> str:
+    """Return an invalid call as non-JSON text. LangChain would repair JSON, and run the call."""
     return f"invalid call ({call.reason}): {call.text}"

@@ -1,4 +1,4 @@
-"""A JSON answer as the arguments of a call, which is where a model has learnt to fill a schema."""
+"""Asks for a JSON answer as a call's arguments, where a model has learnt to fill in a schema."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ class AnswerAsCall:
     opening: str
     """The call up to its arguments, with which the prompt ends."""
     closing: str
-    """The rest, which the model may write, since its last token often reaches into it."""
+    """The call after its arguments. Allowed, since the JSON's last token often runs into it."""
 
     @classmethod
     def of(cls, plan: ReplyPlan, chosen: TemplateFormat) -> AnswerAsCall | None:
+        """Return the call that stands for the answer, or None if plan or syntax rules it out."""
         syntax, answer = chosen.syntax, plan.json_answer
         if not (answer and chosen.tool_display and syntax.calls) or plan.may_call:
             return None

@@ -1,4 +1,4 @@
-"""The text of a `text-plain` block, which holds a document."""
+"""Reads the document in a `text-plain` block."""
 
 from collections.abc import Mapping
 from email.message import Message

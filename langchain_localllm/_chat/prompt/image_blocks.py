@@ -1,4 +1,4 @@
-"""The bytes of an image block, in LangChain's, OpenAI's and Anthropic's shapes."""
+"""Reads image blocks, in LangChain's, OpenAI's and Anthropic's shapes."""
 
 import base64
 import binascii
@@ -17,10 +17,10 @@ def is_image(block: Mapping[str, Any]) -> bool:
 
 
 def image_in(block: Mapping[str, Any]) -> Image:
-    """A ValueError says what is wrong with it."""
+    """Return a block's image. A ValueError says why it cannot be read."""
     source = block.get("image_url") or block.get("source") or block
     fields = source if isinstance(source, Mapping) else {"url": source}
-    data = fields.get("base64") or fields.get("data") or _data_in(fields.get("url"))
+    data = fields.get("base64") or fields.get("data") or _base64_in_url(fields.get("url"))
     return Image(decode_base64(data))
 
 
@@ -34,7 +34,7 @@ def decode_base64(data: object) -> bytes:
         raise ValueError(f"its data is not base64 ({error}). Encode the file again.") from None
 
 
-def _data_in(url: object) -> str:
+def _base64_in_url(url: object) -> str:
     head, _, data = str(url).partition(",")
     if head.startswith("data:") and head.endswith(";base64"):
         return data

@@ -1,4 +1,4 @@
-"""Our own words, for telling a model what its template does not."""
+"""Instructions that we add to a prompt where the template has none for tools or JSON."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,11 +14,12 @@ from ..turns import Call, Turn, join, with_instructions
 
 
 def tool_instructions(tools: Sequence[ToolDefinition], syntax: CallSyntax) -> str:
+    """Return system text that lists the tools and shows how to call one."""
     if syntax.section_close:
         syntax = replace(syntax, section_close=f"{syntax.separator}...{syntax.section_close}")
     example = write_calls(syntax, [Call("tool_name", {"parameter": "value"}, "a1b2c3d4e")])
     several = ", with one entry for each thing asked" if syntax.parallel else ""
-    # Small models call a tool for anything, unless the last thing they read is leave not to.
+    # Small models call a tool for anything, unless the last line says that they need not.
     return (
         "You are an assistant with tools. Call a tool only if it does exactly what the user asks "
         "for. If none of the tools does, answer in plain words.\n\n"
@@ -36,10 +37,10 @@ def results_as_text(results: Sequence[Turn]) -> str:
 
 
 TOOL_REMINDER = "If none of the tools is made for this, answer without them."
-"""After each request, where a small model heeds it more than in the system message."""
+"""Follows each user message, where a small model heeds it more than in the system message."""
 
 _JSON_REMINDER = "If you have what you need, write the answer now as a JSON object."
-"""After a result. A model that means to answer in prose, and may not, would call again."""
+"""Follows a tool's result. Without it, a model that is barred from prose calls again."""
 
 
 def with_guidance(
@@ -47,7 +48,7 @@ def with_guidance(
 ) -> list[Turn]:
     """Add the family's reminder about tools, and the request for JSON if the answer is JSON."""
     if plan.may_call and family.reminder:
-        # On earlier requests too, or the cached prefix would end at the one before.
+        # Add it to earlier user turns too, so that the prompt's prefix stays cached.
         turns = [
             replace(t, text=join(t.text, family.reminder)) if t.role == "user" else t for t in turns
         ]
@@ -67,7 +68,7 @@ def _schema_instructions(schema: Any, *, has_tools: bool) -> str:
 
 
 def without_titles(node: Any, keyword: str = "") -> Any:
-    """Pydantic gives each property a title that only repeats its name."""
+    """Return a schema without its properties' titles, which in Pydantic only repeat the names."""
     result = map_subschemas(node, without_titles)
     if keyword == "properties" and isinstance(result, dict):
         result.pop("title", None)

@@ -1,4 +1,4 @@
-"""LangChain's messages, in any of their content shapes, as plain turns."""
+"""Converts LangChain's messages, in any of their content shapes, to plain turns."""
 
 import json
 import warnings
@@ -33,10 +33,10 @@ Content = list[str | Image]
 
 
 def to_turns(
-    messages: Iterable[BaseMessage], escaper: Escaper, blindness: str | None
+    messages: Iterable[BaseMessage], escaper: Escaper, advice: str | None
 ) -> tuple[list[Turn], list[Image]]:
-    """`blindness` is None for a model that can see, and otherwise any advice on how it could."""
-    reader = _ImageReader(blindness)
+    """Return escaped turns and their images. If `advice` is given, images are refused with it."""
+    reader = _ImageReader(advice)
     if not (read := _read(messages, reader)):
         raise ModelInvalidRequestError("There are no messages. Give at least one.")
     return [_escaped(*pair, escaper, reader.images) for pair in read], reader.images
@@ -68,22 +68,23 @@ def _read(messages: Iterable[BaseMessage], reader: "_ImageReader") -> list[tuple
 
 
 class _ImageReader:
-    def __init__(self, blindness: str | None) -> None:
-        self._blindness = blindness
+    def __init__(self, advice: str | None) -> None:
+        self._advice = advice  # None if the model takes images.
         self.message = 0
         self.images: list[Image] = []
 
     def read(self, block: Mapping[str, Any], *, is_result: bool) -> Image | str:
+        """Return a block's image. In a tool's result, an unreadable one becomes a note."""
         if len(self.images) == MOST_IMAGES:
             raise ModelInvalidRequestError(
                 f"Message {self.message} makes over {MOST_IMAGES} images. Drop older ones."
             )
-        if self._blindness is not None:
+        if self._advice is not None:
             if is_result:
-                return _in_place_of({"type": "image"})
+                return _as_text({"type": "image"})
             raise ModelInvalidRequestError(
                 f"Message {self.message} holds a block of type {block['type']!r}, and this model "
-                f"cannot see: it reads text only. {self._blindness or 'Choose a vision model.'}"
+                f"cannot see: it reads text only. {self._advice or 'Choose a vision model.'}"
             )
         try:
             self.images.append(image_in(block))
@@ -97,13 +98,14 @@ class _ImageReader:
 
 
 def _turns_of(message: BaseMessage, reader: _ImageReader) -> Iterator[tuple[Turn, Content]]:
+    """Yield a message's turn with its texts and images, after any tool results inside it."""
     role = _role_of(message)
     texts: Content = []
     thoughts: list[str] = []
     calls = _calls_of(message)
     unmatched = list(calls)  # A block often repeats what `tool_calls` hold.
     blocks = _blocks(message.content)
-    for block in [*blocks, *_blocks_beside(message, blocks)]:
+    for block in [*blocks, *_blocks_in_kwargs(message, blocks)]:
         kind = block.get("type")
         if kind in ("text", "input_text", "output_text") and "text" in block:
             texts.append(block["text"])
@@ -126,8 +128,8 @@ def _turns_of(message: BaseMessage, reader: _ImageReader) -> Iterator[tuple[Turn
             yield from _turns_of(result, reader)
         elif is_image(block):
             texts.append(reader.read(block, is_result=role == "tool"))
-        elif role == "tool":  # The caller did not write it, and could not mend it.
-            texts.append(_in_place_of(block))
+        elif role == "tool":  # Not an error, since the caller cannot fix a tool's result.
+            texts.append(_as_text(block))
         elif kind != "redacted_thinking":  # It is encrypted for another provider's model.
             raise ModelInvalidRequestError(
                 f"A {message.type} message holds a block of type {kind!r}, and these models read "
@@ -165,7 +167,7 @@ def _blocks(content: str | Sequence[Any]) -> list[Mapping[str, Any]]:
     return [{"type": "text", "text": item} if isinstance(item, str) else item for item in items]
 
 
-def _blocks_beside(
+def _blocks_in_kwargs(
     message: BaseMessage, content: Sequence[Mapping[str, Any]]
 ) -> Iterator[Mapping[str, Any]]:
     """Yield, as blocks, the parts of a reply that OpenAI's shapes keep in `additional_kwargs`."""
@@ -228,7 +230,8 @@ def _is_same(block: Call, listed: Call) -> bool:
     return block.id == listed.id if block.id else block.name == listed.name
 
 
-def _in_place_of(block: Mapping[str, Any]) -> str:
+def _as_text(block: Mapping[str, Any]) -> str:
+    """Return text for a tool result's block: its JSON, or a note that media was left out."""
     if not is_media(block):
         return to_json(block)
     kind = str(block.get("type")).removesuffix("_url")
@@ -238,7 +241,7 @@ def _in_place_of(block: Mapping[str, Any]) -> str:
 
 def _escaped(turn: Turn, content: Content, escaper: Escaper, images: list[Image]) -> Turn:
     def escape(value: Any) -> Any:
-        # Only the caller can mend the caller's own text, so there a broken character is refused.
+        # A broken character is refused in the caller's own text, and repaired in any other.
         return escaper.escape(value, mends=turn.role in ("tool", "assistant"))
 
     texts: list[list[str]] = [[]]  # Escaped whole, since a marker may be split over blocks.

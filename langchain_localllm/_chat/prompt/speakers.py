@@ -17,7 +17,7 @@ def names_before_text(turns: Sequence[Turn]) -> list[Turn]:
 
 
 def names_before_replies(turns: Sequence[Turn]) -> list[Turn]:
-    """Say who wrote the assistant's turns, at the end of the user's turn before them.
+    """Append the names of the assistant turns' authors to the user turn before them.
 
     A model would copy a name from inside its own turns into its reply. If all of them have one
     name, as an agent gives its own, the role already says who wrote them and nothing is added.
@@ -37,11 +37,11 @@ def names_before_replies(turns: Sequence[Turn]) -> list[Turn]:
         result.append(turn)
     for at, names in authors.items():
         if any(names):
-            result[at] = replace(result[at], text=join(result[at].text, _credit(names)))
+            result[at] = replace(result[at], text=join(result[at].text, _attribution(names)))
     return result
 
 
-def _credit(names: Sequence[str]) -> str:
+def _attribution(names: Sequence[str]) -> str:
     if len(set(names)) == 1:
         return f"(Answered by {names[0]}.)"
     return f"(Answered in turn by {', '.join(name or 'assistant' for name in names)}.)"

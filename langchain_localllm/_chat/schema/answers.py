@@ -1,4 +1,4 @@
-"""What a caller can require of the answer's text: a schema, a pattern, a choice or a grammar."""
+"""Constraints on an answer: a JSON Schema, or Lark made from a regex, choices or a grammar."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class JsonAnswer:
 
     @classmethod
     def from_response_format(cls, response_format: Any) -> JsonAnswer | None:
-        """Take OpenAI's `response_format`, or a schema by itself."""
+        """Read OpenAI's `response_format` or a bare schema. Return None for plain text."""
         kind = response_format.get("type") if isinstance(response_format, Mapping) else None
         if kind == "text":
             return None
@@ -52,6 +52,7 @@ class JsonAnswer:
         return cls(schema, bool(response_format.get(CHECKED_BY_CALLER)))
 
     def problem_with(self, text: str) -> str | None:
+        """Return why `text` is not JSON that fits the schema, or None if it is."""
         try:
             return self.schema.problem_with(json.loads(text))
         except (ValueError, RecursionError) as error:
@@ -59,7 +60,7 @@ class JsonAnswer:
 
 
 CHECKED_BY_CALLER = "_checked_by_caller"
-"""Set in a response_format whose reply goes to a parser that reports problems itself."""
+"""A `response_format` key that skips our validation, since the caller's parser validates."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,7 @@ class LarkAnswer:
 
     @classmethod
     def from_grammar(cls, grammar: str) -> LarkAnswer:
+        """Read Lark, or convert GBNF, which is recognised by its `root ::=` rule."""
         from llguidance import gbnf_to_lark
 
         check_text(grammar)

@@ -6,7 +6,7 @@ from typing import Any
 
 from .nodes import Node, map_subschemas
 
-# Before 2019, a reference replaces the rules beside it.
+# In drafts before 2019, the keywords beside a `$ref` are ignored.
 _OLD_DRAFT = re.compile(r"draft-0\d")
 _RULES = (
     *("type", "enum", "const", "required", "additionalProperties", "pattern", "format"),
@@ -14,8 +14,8 @@ _RULES = (
 )
 
 
-def modernised(node: Any, draft: str) -> Any:
-    """`draft` is the root's `$schema`."""
+def to_draft_2020(node: Any, draft: str) -> Any:
+    """Return a schema rewritten as draft 2020-12. `draft` is the root's `$schema`."""
     if not isinstance(node, Mapping):
         return node
     ignored = _RULES if "$ref" in node and _OLD_DRAFT.search(draft) else ()
@@ -29,14 +29,14 @@ def modernised(node: Any, draft: str) -> Any:
         needs = node.pop("dependencies").items()
         node["dependentRequired"] = {name: on for name, on in needs if isinstance(on, list)}
         node["dependentSchemas"] = {name: on for name, on in needs if not isinstance(on, list)}
-    _move_choices_to_items(node)
+    _move_enum_to_items(node)
     if node.pop("nullable", None) is True:
         _allow_null(node)
-    return map_subschemas(node, lambda child, _: modernised(child, draft))
+    return map_subschemas(node, lambda child, _: to_draft_2020(child, draft))
 
 
-def _move_choices_to_items(node: Node) -> None:
-    """An array's `enum` that lists no array fits nothing, and can only mean the items."""
+def _move_enum_to_items(node: Node) -> None:
+    """Move an array's `enum` of non-arrays to its items, since no array could satisfy it."""
     choices, items = node.get("enum"), node.get("items", {})
     is_misplaced = isinstance(choices, list) and not any(isinstance(c, list) for c in choices)
     if node.get("type") == "array" and is_misplaced and isinstance(items, Mapping):

@@ -24,6 +24,7 @@ _PIECE = re.compile(
 
 
 def check_grammar_depth(source: str) -> None:
+    """Raise if a Lark or GBNF grammar's rules nest too deeply, or expand to too much."""
     uses: dict[str, list[str]] = {}
     used: list[str] = []
     at = 0
@@ -46,7 +47,7 @@ def check_grammar_depth(source: str) -> None:
 
 
 def _check_terminals(uses: Mapping[str, Sequence[str]]) -> None:
-    """llguidance writes a terminal out, so one that uses the next twice doubles its size."""
+    """Raise if llguidance's inlining, which can be exponential, makes a terminal too large."""
     sizes: dict[str, int] = {}
     with suppress(CycleError):  # llguidance refuses that.
         for name in TopologicalSorter(uses).static_order():

@@ -1,4 +1,4 @@
-"""The limits on a schema, which are checked before anything walks it or writes it out."""
+"""Size limits on a schema, checked before anything recurses into it or inlines its references."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ class _Size:
     characters: int = 0
 
     def add(self, value: Any, depth: int, target: _Size) -> None:
+        """Count a value and the `target` that it refers to, and raise if a limit is passed."""
         self.values += 1 + target.values
         self.depth = max(self.depth, depth + target.depth)
         self.characters += target.characters + (len(value) if isinstance(value, str) else 0)
@@ -41,7 +42,7 @@ class _Size:
 
 def check_schema_size(schema: Mapping[str, Any]) -> None:
     as_written, nothing = _Size(), _Size()
-    for value, depth in _values(schema):
+    for value, depth in _walk(schema):
         as_written.add(value, depth, nothing)
     parts, references = _references(schema)
     try:
@@ -56,8 +57,8 @@ def check_schema_size(schema: Mapping[str, Any]) -> None:
     sizes: dict[str, _Size] = {}
     for name in order:
         sizes[name] = size = _Size()
-        for value, depth in _values(parts[name]):
-            size.add(value, depth, sizes.get(_target(value), nothing))
+        for value, depth in _walk(parts[name]):
+            size.add(value, depth, sizes.get(_reference_in(value), nothing))
 
 
 def is_recursive(schema: Mapping[str, Any]) -> bool:
@@ -68,7 +69,7 @@ def is_recursive(schema: Mapping[str, Any]) -> bool:
     return False
 
 
-def _values(root: Any) -> Iterator[tuple[Any, int]]:
+def _walk(root: Any) -> Iterator[tuple[Any, int]]:
     unseen = [(root, 0)]
     while unseen:
         value, depth = unseen.pop()
@@ -79,19 +80,19 @@ def _values(root: Any) -> Iterator[tuple[Any, int]]:
             unseen += [(item, depth + 1) for item in value]
 
 
-def _target(value: Any) -> str:
+def _reference_in(value: Any) -> str:
     reference = value.get("$ref") if isinstance(value, Mapping) else None
     return reference if isinstance(reference, str) else ""
 
 
 def _references(schema: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, set[str]]]:
-    """The root and all that it refers to, and what each of those refers to itself."""
+    """Return the root and each `$ref` target by reference, and the references inside each."""
     parts = {"#": {k: v for k, v in schema.items() if k not in ("$defs", "definitions")}}
     references: dict[str, set[str]] = {}
     unseen = ["#"]
     while unseen:
         name = unseen.pop()
-        references[name] = {_target(value) for value, _ in _values(parts[name])} - {""}
+        references[name] = {_reference_in(value) for value, _ in _walk(parts[name])} - {""}
         for target in references[name] - parts.keys():
             parts[target] = resolve(schema, target)
             unseen.append(target)

@@ -18,7 +18,7 @@ _CHILDREN = (
 
 
 def map_subschemas(node: Any, change: Callable[[Any, str], Any]) -> Any:
-    """A copy of `node` with `change(child, keyword)` for each schema directly inside it."""
+    """Return a copy of `node`, with each direct subschema replaced by `change(child, keyword)`."""
     if not isinstance(node, Mapping):
         return node
     result = dict(node)
@@ -33,6 +33,7 @@ def map_subschemas(node: Any, change: Callable[[Any, str], Any]) -> Any:
 
 
 def resolve(root: Mapping[str, Any], reference: str) -> Any:
+    """Return the node that a local `$ref` points to. Raise for any other reference."""
     node: Any = root
     try:
         anchor, *steps = unquote(reference).split("/")
@@ -50,7 +51,7 @@ def resolve(root: Mapping[str, Any], reference: str) -> Any:
 
 
 def without_nulls(node: Any, _keyword: str = "") -> Any:
-    """Many servers write `"required": null` for a keyword that they do not use."""
+    """Return a schema without null keywords, such as the `"required": null` of many servers."""
     if not isinstance(node, Mapping):
         return node
     kept = {k: v for k, v in node.items() if v is not None or k in ("const", "default")}
@@ -65,7 +66,7 @@ def without_keywords(node: Any, *keywords: str) -> Any:
 
 
 def subschemas(node: Any) -> Iterator[Node]:
-    """The schema and all that are inside it, without following references."""
+    """Yield a schema and all its subschemas, without following references."""
     unseen = [node]
     while unseen:
         if isinstance(node := unseen.pop(), dict):

@@ -1,4 +1,4 @@
-"""A schema's patterns, which are written for JavaScript and may come from anyone."""
+"""Compiles a schema's regular expressions, which are in JavaScript's dialect and untrusted."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 import warnings
 from functools import lru_cache
 
-import regex
+import regex  # Unlike `re`, it knows Unicode classes, takes a timeout and releases the GIL.
 
 _PIECE = re.compile(
     r"(?<!^)\[:\^?[a-z]{4,6}:\]|\[\^?\]|\\u\{[0-9a-fA-F]+\}|\\c[A-Za-z]|\\0(?![0-9])|\\.|\[|\]",
@@ -14,12 +14,12 @@ _PIECE = re.compile(
 )
 _EMPTY_CLASSES = {"[^]": r"[\s\S]", "[]": r"[^\s\S]"}
 _STRUCTURE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\{(\d+)[,\d]*\}|.", re.DOTALL)
-# `regex` writes counted repeats out as it compiles, holding the GIL.
+# `regex` expands counted repeats as it compiles, holding the GIL.
 _MOST_UNROLLED = 100_000
 
 
 def portable(pattern: str) -> str:
-    """The same without the forms that only JavaScript has."""
+    """Return `pattern` with the forms that only JavaScript has rewritten for Python."""
     in_class = False
 
     def rewrite(match: re.Match[str]) -> str:
@@ -43,7 +43,7 @@ def portable(pattern: str) -> str:
 
 @lru_cache(maxsize=1024)
 def compiled(pattern: str) -> regex.Pattern[str] | None:
-    """Unlike `re`, `regex` knows Unicode classes, takes a timeout and lets other threads run."""
+    """Return the compiled pattern, or warn and return None if it is invalid or too costly."""
     try:
         if _unrolled_length(source := portable(pattern)) <= _MOST_UNROLLED:
             return regex.compile(source)
@@ -65,6 +65,7 @@ def is_pattern(text: str) -> bool:
 
 
 def _unrolled_length(pattern: str) -> int:
+    """Estimate a pattern's length once its counted repeats are expanded."""
     groups, last = [0], 0
     for piece in _STRUCTURE.finditer(pattern):
         if piece[0] == "(":

@@ -9,7 +9,7 @@ from typing import Any
 
 from langchain_core.exceptions import ModelInvalidRequestError
 
-from .dialects import modernised
+from .dialects import to_draft_2020
 from .nodes import Node, resolve, subschemas, without_nulls
 from .shapes import Catalog
 
@@ -21,7 +21,7 @@ class Schema:
 
         self.source = source
         draft = str(source.get("$schema"))
-        root = _with_targets_as_definitions(modernised(source, draft), draft)
+        root = _with_targets_as_definitions(to_draft_2020(source, draft), draft)
         check_schema(root)
         self._validator = Validator(root)
         self.shape = Catalog(root).shape([root])
@@ -34,10 +34,11 @@ class Schema:
             raise ModelInvalidRequestError(f"A schema must be plain JSON: {error}") from None
 
     def problem_with(self, value: Any) -> str | None:
+        """Return why `value` does not fit the schema, or None if it does."""
         return self._validator.problem_with(value)
 
     def accepts_property(self, key: str, value: Any) -> bool:
-        """Whether the root, or one of its branches that names the key, takes this value."""
+        """Whether `value` is valid under `key`. Branches that list the key decide, if any do."""
         forms = self.shape.of_type("object")
         naming = [form for form in forms if key in form.keys]
         return any(
@@ -52,7 +53,7 @@ def _cached(source: str) -> Schema:
 
 
 def _with_targets_as_definitions(root: Node, draft: str) -> Node:
-    """What is referred to outside the schema's keywords, as OpenAPI's components are, moves in."""
+    """Return `root` with stray `$ref` targets, such as OpenAPI's components, put in `$defs`."""
     known, names = {id(node) for node in subschemas(root)}, dict[str, str]()
     unseen, moved = [root], {}
     while unseen:
@@ -61,7 +62,7 @@ def _with_targets_as_definitions(root: Node, draft: str) -> Node:
                 continue
             if reference not in names and id(target := resolve(root, reference)) not in known:
                 names[reference] = name = f"moved-{len(names)}"
-                moved[name] = modernised(without_nulls(target), draft)
+                moved[name] = to_draft_2020(without_nulls(target), draft)
                 unseen.append(moved[name])
             if reference in names:
                 node["$ref"] = f"#/$defs/{names[reference]}"

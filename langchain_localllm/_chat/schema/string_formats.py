@@ -1,4 +1,4 @@
-"""What a string's `format` demands. Each rule is as wide as the validators that tools use."""
+"""Patterns for a string's `format`. Each accepts all that the validators of tools accept."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -39,11 +39,11 @@ CHECKED_FORMATS = {
     "uri-template": r"^([^{}]|\{[^{}]+\})*+$",
     "json-pointer": "^(/|$)",
 }
-"""Patterns that validation demands."""
+"""Patterns of the formats that validation checks."""
 
 
 class ZoneAwareGenerator(GenerateJsonSchema):
-    """Pydantic's schema generator, which would leave out whether a datetime takes a zone."""
+    """Pydantic's schema generator, extended to say whether a datetime must have a time zone."""
 
     def datetime_schema(self, schema: Any) -> dict[str, Any]:
         rules = {"naive": {"format": "date-time-local"}, "aware": {"pattern": _HAS_ZONE}}

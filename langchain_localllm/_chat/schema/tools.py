@@ -1,4 +1,4 @@
-"""Tools and schemas, from every form that LangChain accepts."""
+"""Converts tools and schemas, in every form that LangChain accepts, and applies `tool_choice`."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ ToolDefinition = dict[str, Any]
 
 
 def schema_of(schema: Any) -> dict[str, Any]:
-    """The JSON Schema of a class, a tool or a schema, with its references intact."""
+    """Return the JSON Schema of a class, a tool or a dict, with its references intact."""
     check_schema_size(found := _schema_of(schema))
-    return with_optional_zones(found) if _is_python(schema, found) else found
+    return with_optional_zones(found) if _is_from_python(schema, found) else found
 
 
-def _is_python(source: Any, schema: Mapping[str, Any]) -> bool:
-    """Whether Pydantic, and not the standard, says what the schema's formats mean."""
+def _is_from_python(source: Any, schema: Mapping[str, Any]) -> bool:
+    """Whether a schema came from Python types, so that its formats mean what Pydantic accepts."""
     return not isinstance(source, Mapping) or is_from_pydantic(schema)
 
 
@@ -53,6 +53,7 @@ def _schema_of(schema: Any) -> dict[str, Any]:
 
 
 def define_tool(tool: Any) -> ToolDefinition:
+    """Return any form of tool in OpenAI's shape, or raise if it cannot be used."""
     try:
         function = _function_of(tool)
         name, description = function["name"], function.get("description") or ""
@@ -74,13 +75,17 @@ def define_tool(tool: Any) -> ToolDefinition:
 
 
 def _function_of(tool: Any) -> Mapping[str, Any]:
-    """LangChain writes references out, without a bound, and cuts a recursive schema short."""
-    if isinstance(tool, Mapping):  # This it only unwraps.
+    """Return a tool's name, description and parameters.
+
+    LangChain's conversion inlines references without a limit and truncates recursive schemas, so
+    the size is checked first, and those schemas bypass it.
+    """
+    if isinstance(tool, Mapping):  # LangChain only unwraps a dict, which is safe.
         function: dict[str, Any]
         function = convert_to_openai_tool(with_object_at_root(dict(tool)))["function"]
         if isinstance(parameters := function.get("parameters"), Mapping):
             check_schema_size(parameters)
-            if _is_python(tool, _schema_of(tool)):
+            if _is_from_python(tool, _schema_of(tool)):
                 parameters = with_optional_zones(parameters)
             return {**function, "parameters": with_object_at_root(dict(parameters))}
         return function
@@ -95,7 +100,7 @@ def _function_of(tool: Any) -> Mapping[str, Any]:
     schema = schema_of({"schema": source} if isinstance(source, Mapping) else source)
     if not (is_recursive(schema) or has_zone_rule(schema) or is_dataclass(tool)):
         function = dict(convert_to_openai_tool(tool)["function"])
-        if _is_python(source, source):
+        if _is_from_python(source, source):
             function["parameters"] = with_optional_zones(function.get("parameters"))
         return function
     schema = with_object_at_root(schema)
@@ -106,7 +111,7 @@ def _function_of(tool: Any) -> Mapping[str, Any]:
 
 
 def with_object_at_root(schema: dict[str, Any]) -> dict[str, Any]:
-    """Pydantic makes a recursive model a mere reference, and templates look for `properties`."""
+    """Inline a root `$ref`, as Pydantic gives a recursive model. Templates need `properties`."""
     target = resolve(schema, schema["$ref"]) if isinstance(schema.get("$ref"), str) else None
     if not isinstance(target, dict):
         return schema
@@ -115,7 +120,7 @@ def with_object_at_root(schema: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Toolset:
-    """The bound tools, and what the caller allows the model to do with them."""
+    """The bound tools, and which of them `tool_choice` allows or requires."""
 
     definitions: Sequence[ToolDefinition]
     schemas: Mapping[str, Schema]
@@ -139,12 +144,12 @@ class Toolset:
                 )
         schemas = {name: _parameters_of(tool) for name, tool in by_name.items()}
         every = cls(list(by_name.values()), schemas, list(by_name), parallel=parallel is not False)
-        return every._choosing(choice, parallel)
+        return every._with_choice(choice, parallel)
 
-    def _choosing(self, choice: Any, parallel: bool | None) -> Toolset:
+    def _with_choice(self, choice: Any, parallel: bool | None) -> Toolset:
         allowed = choice.get("allowed_tools") if isinstance(choice, Mapping) else None
         if isinstance(allowed, Mapping):
-            return self._allowing(allowed)._choosing(allowed.get("mode"), parallel)
+            return self._with_allowed(allowed)._with_choice(allowed.get("mode"), parallel)
         choice = _name_in(choice)
         if choice in (None, False, "auto"):
             return self
@@ -159,8 +164,8 @@ class Toolset:
             f"tool's name, and the bound tools are: {', '.join(self.schemas) or 'none':.500}."
         )
 
-    def _allowing(self, allowed: Mapping[str, Any]) -> Toolset:
-        """All are still shown, so that narrowing the choice keeps the cached prefix."""
+    def _with_allowed(self, allowed: Mapping[str, Any]) -> Toolset:
+        """Apply `allowed_tools`. All tools stay in the prompt, which keeps the cached prefix."""
         tools = allowed.get("tools")
         names: list[Any] = [*map(_name_in, tools)] if isinstance(tools, list) else [tools]
         if unknown := [n for n in names if not (isinstance(n, str) and n in self.schemas)]:
@@ -171,6 +176,7 @@ class Toolset:
 
 
 def _parameters_of(tool: ToolDefinition) -> Schema:
+    """Return the schema of a tool's arguments. A tool that lists none accepts none."""
     parameters = tool["function"]["parameters"]
     plain = {"type", "properties", "required", "title", "description"}
     takes_nothing = not parameters["properties"] and set(parameters) <= plain
@@ -192,7 +198,7 @@ def _name_in(choice: Any) -> Any:
 
 
 def _signature_of(tool: ToolDefinition) -> Any:
-    """The same for a class and for its JSON Schema, which differ in titles and references."""
+    """Return a tool's parameters without titles, descriptions and references, for comparison."""
     parameters = tool["function"]["parameters"]
     # LangChain takes any key named "$ref" for a reference, also a property of that name.
     with suppress(TypeError, KeyError, ValueError, AttributeError):

@@ -42,7 +42,7 @@ class Validator:
         self._draft = jsonschema.validators.extend(_DRAFT, keywords)  # type: ignore[no-untyped-call]
 
     def problem_with(self, value: Any, part: Any = None) -> str | None:
-        """Against the schema, or else against that `part` of it."""
+        """Return why `value` does not fit the schema, or the given `part` of it, or else None."""
         _deadline.set(time.thread_time() + _SECONDS)
         try:
             root = self._with_literal_keys(self._schema, value)
@@ -56,7 +56,7 @@ class Validator:
         return error and f"{error.json_path} breaks `{error.validator}`: {error.message}"
 
     def _with_literal_keys(self, schema: Any, value: Any) -> Any:
-        """jsonschema matches keys with `re`, which has no timeout. Give it the matches instead."""
+        """Replace each key pattern by the keys it matches, as jsonschema's `re` has no timeout."""
         if not self._has_key_patterns:
             return schema
         keys = set(_keys_in(value))
@@ -114,7 +114,7 @@ def _format(_validator: Any, name: str, value: Any, _schema: Node) -> Errors:
 
 
 def _multiple_of(validator: Any, step: float, value: Any, _schema: Node) -> Errors:
-    """As the numbers are written. In binary, 19.99 is no multiple of 0.01."""
+    """Check `multipleOf` in decimal, since in binary 19.99 is no multiple of 0.01."""
     if not validator.is_type(value, "number"):
         return
     if abs(value) == math.inf or Fraction(str(value)) % Fraction(str(step)):

@@ -18,6 +18,7 @@ class Detokenizer:
         return bool(self._incomplete)
 
     def add(self, token: int) -> str:
+        """Take the next token, and return the characters that it completes."""
         data = self._incomplete + self.advance(token)
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._incomplete = data[used:]
@@ -35,6 +36,7 @@ class Detokenizer:
         return self._incomplete.decode(errors="replace")
 
     def piece(self, token: int) -> bytes:
+        """Return a token's bytes, or none for a control token that the request does not spell."""
         is_hidden = token in self._vocabulary.control_ids
         is_hidden = is_hidden and token not in self._request.spelled_controls
         return b"" if is_hidden else self._vocabulary.pieces[token]

@@ -1,4 +1,4 @@
-"""One reply as it grows: from sampled tokens to text, and the decision to stop."""
+"""Turns a reply's sampled tokens into deltas of text, and decides when it stops."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .stop_strings import ReplyStops
 
 
 class OutputProcessor:
-    """Every engine's tokens pass through this, so stops and text mean the same on all of them."""
+    """The state of one reply. All engines use it, so stops and text mean the same on each."""
 
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         self.request = request
@@ -28,8 +28,8 @@ class OutputProcessor:
         self._detokenizer = Detokenizer(request, vocabulary)
         self._hidden = HiddenControls(request, vocabulary)
         self._stop_strings = ReplyStops(self._hidden.stopping, request.reasoning)
-        self._opening = b"" if request.stopping.openings else None  # None once one has come.
-        self._closing = range(0)  # The tokens that closed reasoning for the model.
+        self._opening = b"" if request.stopping.openings else None  # None once one has matched.
+        self._closing = range(0)  # The positions of the tokens that forced reasoning closed.
         limits, openers = request.stopping.repetition, request.stopping.value_openers
         self._loops: LoopDetector | ValueLoopDetector | None = None
         if limits:
@@ -45,14 +45,15 @@ class OutputProcessor:
 
     @property
     def may_stop(self) -> bool:
-        # A grammar that has run out leaves nothing else to choose.
+        """Whether an end token is allowed: `min_tokens` is reached, or the grammar is finished."""
         exhausted = self.matcher is not None and self.matcher.is_exhausted
         return exhausted or len(self.tokens) >= self.request.stopping.min_tokens
 
     def append(self, choice: SampledToken, *, is_last: bool = False) -> Delta:
+        """Add a token and return its delta, which has `finish` set if the reply ends there."""
         token, stopping = choice.token, self.request.stopping
         if len(self.tokens) in self._closing:
-            choice = replace(choice, forbidden=None)  # No grammar chose it.
+            choice = replace(choice, forbidden=None)  # It was forced, not steered by a grammar.
         self.tokens.append(token)
         if token in stopping.tokens:
             return self._finish("stop", "", choice)
@@ -63,8 +64,8 @@ class OutputProcessor:
             self.matcher = span.answer_grammar.start(stopping.tokens)
         text = self._detokenizer.add(token)
         if len(self.tokens) > stopping.min_tokens:
-            text = self._stop_strings.feed(text + self._hidden.signs.get(token, ""))
-            text = self._hidden.without_signs(text)
+            text = self._stop_strings.feed(text + self._hidden.placeholders.get(token, ""))
+            text = self._hidden.strip(text)
         is_complete = self.matcher and self.matcher.is_exhausted
         if is_last or is_complete or self._stop_strings.found:
             return self._finish("stop", text, choice)
@@ -77,7 +78,7 @@ class OutputProcessor:
         return Delta(text, (choice,))
 
     def overdue_closing(self) -> tuple[int, ...]:
-        """The tokens that must come next if reasoning has to end. They are given once."""
+        """Return the tokens to force if reasoning must end now. They are returned only once."""
         span, limit = self.request.reasoning, self._reasoning
         if not (span and limit):
             return ()
@@ -92,7 +93,7 @@ class OutputProcessor:
         return span.closing_tokens
 
     def fork(self) -> OutputProcessor:
-        """A copy that can go on differently. The request must have no grammar."""
+        """Return an independent copy, for beam search. The request must have no grammar."""
         other = copy(self)
         other.tokens = list(self.tokens)
         other._detokenizer = copy(self._detokenizer)
@@ -111,7 +112,7 @@ class OutputProcessor:
 
     def _finish(self, reason: FinishReason, text: str, choice: SampledToken) -> Delta:
         if not self._stop_strings.found:
-            text += self._hidden.without_signs(self._stop_strings.flush())
+            text += self._hidden.strip(self._stop_strings.flush())
             text += self._detokenizer.flush()
         return Delta(
             text,

@@ -1,4 +1,4 @@
-"""Notices that a reply has begun to loop."""
+"""Detects repetition loops in a reply's tokens."""
 
 import re
 from collections.abc import Sequence
@@ -13,9 +13,9 @@ _NEVER = 2**40  # Longer than any reply, and within the range of NumPy.
 _LETTER = re.compile(r"[^\W\d_]")
 _STRUCTURE = re.compile(r'[|{}\[\]=;<>\t]|":|\w\(|\b(null|true|false|None|True|False)\b')
 
-# Inside one line of one string, a run may come this often, and over this many tokens.
+# Within one line of a string, a loop is this many copies that cover at least this many tokens.
 _LINE_COPIES, _LINE_TOKENS = 64, 192
-# Items, rows and lines repeat by right, as a matrix of zeros does, up to this many tokens.
+# Items, rows and lines can rightly repeat, as in a matrix of zeros, for up to this many tokens.
 _DATA_TOKENS, _LONGEST_VALUE_RUN = 2048, 512
 _SEPARATOR = re.compile(rb"[,<\n]|\\n")
 _LAYOUT = re.compile(rb"\s|\\[nrt]|\\")
@@ -42,9 +42,9 @@ class RepetitionLimits(BaseModel):
 
 
 class _Periods:
-    """Tracks how far back the last tokens repeat, for each length of run.
+    """Tracks, for each period, how many of the last tokens repeat with that period.
 
-    Its arrays are replaced and never changed, so a shallow copy can go on by itself.
+    Its arrays are replaced and never changed in place, so a shallow copy is independent.
     """
 
     def __init__(self, longest_run: int, pieces: Sequence[bytes]) -> None:
@@ -58,13 +58,13 @@ class _Periods:
         """Once a loop is found, the text that it repeats."""
 
     def _spans_with(self, token: int) -> Any:
-        """For each period: how many of the last tokens are copies of one run of that length."""
+        """Add a token. Return, for each period, the length of the suffix with that period."""
         self._streaks = (self._streaks + 1) * (self._recent == token)
         self._recent = self._recent[self._periods - 2]  # Moves each back by one.
         self._recent[0] = token
         return self._streaks + self._periods
 
-    def _note_run(self, period: int) -> bytes:
+    def _record_run(self, period: int) -> bytes:
         run = b"".join(self._pieces[token] for token in self._recent[period - 1 :: -1])
         self.repeated = run.decode(errors="replace")
         return run
@@ -80,15 +80,16 @@ class LoopDetector(_Periods):
         self._needed = (self._periods * repeats).clip(min=min_tokens)
 
     def loops_with(self, token: int) -> bool:
+        """Add a token, and return whether the reply is now in a loop."""
         spans = self._spans_with(token)
         if spans[0] >= self._limits.same_token:
-            self._note_run(1)
+            self._record_run(1)
             return True
-        # One token by itself would also pass for a run of any length.
+        # A single repeated token has every period, so leave that to `same_token`.
         [found] = ((spans >= self._needed) & (spans > spans[0])).nonzero()
         if not len(found):
             return False
-        self._note_run(found[0] + 1)
+        self._record_run(found[0] + 1)
         text = self.repeated * 2  # The run may begin in mid-word.
         is_prose = _LETTER.search(text) and not _STRUCTURE.search(text)
         return bool(is_prose or spans[found[0]] >= self._limits.structured_tokens)
@@ -100,7 +101,7 @@ class ValueLoopDetector(_Periods):
     def __init__(
         self, openers: Sequence[str], prompt: Sequence[int], pieces: Sequence[bytes]
     ) -> None:
-        """Nothing counts until one of `openers` has been written."""
+        """Ignore all tokens until one of `openers` has been written."""
         super().__init__(_LONGEST_VALUE_RUN, pieces)
         self._openers = [opener.encode() for opener in openers]
         self._before: bytes | None = b""  # The text's end, while no opener has come.
@@ -118,10 +119,10 @@ class ValueLoopDetector(_Periods):
         if not len(found):
             return False
         period, span = found[0] + 1, spans[found[0]]
-        run = self._note_run(period)
+        run = self._record_run(period)
         if span < _DATA_TOKENS and (period == 1 or _SEPARATOR.search(run * 2)):
             return False
-        # A model may be copying repeats that it was given.
+        # Repeats that are also in the prompt are being copied, and are no loop.
         copies = _LAYOUT.sub(b"", run * (span // period - 1))
         return not copies or copies not in self._prompt_text
 

@@ -22,7 +22,7 @@ _SURE = 0.9
 
 
 class _Window:
-    """How often each token occurs among the last `size`, or among all if `size` is None."""
+    """Counts each token among the last `size`, or among all if `size` is None."""
 
     def __init__(self, size: int | None, tokens: Iterable[int] = ()) -> None:
         self._tokens = deque(tokens, maxlen=size)
@@ -54,7 +54,7 @@ class Sampler:
     def choose(
         self, logits: Logits, matcher: GrammarMatcher | None, banned: Collection[int]
     ) -> SampledToken:
-        """Choose the next token, changing `logits` in place."""
+        """Sample the next token among `allowed` and not `banned`. It changes `logits` in place."""
         logprobs = self._checked_logprobs(logits)
         self._process_logits(logits)
         if banned:
@@ -78,7 +78,7 @@ class Sampler:
         return self._choice(best, logprobs, forbidden)
 
     def score(self, logits: Logits, token: int) -> SampledToken:
-        """For a token that is already decided. It draws no random number."""
+        """Return a forced token with its log-probabilities, without drawing a random number."""
         logprobs, best = self._checked_logprobs(logits), int(logits.argmax())
         return self._choice(token, logprobs, None if best == token else best)
 
@@ -86,6 +86,7 @@ class Sampler:
         return False
 
     def accept(self, token: int) -> None:
+        """Record a token of the reply, for the penalties."""
         self._position += 1
         self._seen.append(token)
         self._written.append(token)
@@ -93,6 +94,7 @@ class Sampler:
             self._dry.append(token)
 
     def _checked_logprobs(self, logits: Logits) -> Logits | None:
+        """Return the log-softmax if this position needs it. Raise on NaN or infinite logits."""
         if not math.isfinite(logits.max()):
             raise nan_error()
         if self._alternatives_at(self._position) is None:
