@@ -27,8 +27,8 @@ def number_grammar(form: Form) -> str:
         # Any digits can begin a number within the bounds, as 3 begins 3e-4.
         return f"/{'-?' if low < 0 else ''}{_WHOLE}/ {optional(_TAIL)}"
     forms = [f"/{_integers(low, high)}/ {optional(_ZEROS)}"]
-    # What 2.5e6 begins with. The exponent is optional, or a model that meant 2.5 would be made to
-    # add one. Validation then refuses the fraction.
+    # An integer may also be written as 2.5e6. The exponent is optional, so that a model that meant
+    # 2.5 is not forced to add one. Validation then refuses the fraction.
     least, most = (_tenth(low) if low < 0 else min(low, 1)), _tenth(high) if high > 0 else -1
     if least <= most and (low <= -10 or high >= 10):
         forms.append(f"/{_integers(least, most)}/ {_TAIL}")
@@ -40,23 +40,19 @@ def _tenth(bound: float) -> float:
 
 
 def _constants(form: Form) -> str:
-    """In plain digits, and in scientific notation. Those with one tail share a lexeme."""
+    """Match a form's constants in plain or scientific notation. Equal tails share a lexeme."""
     wholes: dict[str, list[str]] = {}
     for value in form.constants:
         number = Decimal(str(value))
         plain, (mantissa, exponent) = f"{number:f}", f"{number:e}".split("e")
         sign = "-" if int(exponent) < 0 else r"\+?"
-        scientific = (
-            [(mantissa, f"[eE]{sign}{_PADDING}{abs(int(exponent))}")] if int(exponent) else []
-        )
+        exponent_pattern = f"[eE]{sign}{_PADDING}{abs(int(exponent))}"
+        scientific = [(mantissa, exponent_pattern)] if int(exponent) else []
         for digits, power in [(plain, ""), *scientific]:
             whole, _, fraction = digits.partition(".")
-            point = (
-                rf"\.{fraction.rstrip('0')}{_PADDING}"
-                if fraction.strip("0")
-                else rf"(\.0{_PADDING})?"
-            )
-            tail = f"/{point}{power}/" if power or fraction.strip("0") else optional(_ZEROS)
+            decimals = fraction.rstrip("0")
+            point = rf"\.{decimals}{_PADDING}" if decimals else rf"(\.0{_PADDING})?"
+            tail = f"/{point}{power}/" if power or decimals else optional(_ZEROS)
             wholes.setdefault(tail, []).append(whole)
     return either(
         f"{quoted(digits[0]) if len(digits) == 1 else '/' + '|'.join(digits) + '/'} {tail}"
@@ -65,7 +61,7 @@ def _constants(form: Form) -> str:
 
 
 def _integers(low: float, high: float) -> str:
-    """A pattern for the integers from `low` to `high`."""
+    """Return a pattern for the integers from `low` to `high`."""
     negative = [f"-({_naturals(max(1, -high), -low)})"] if low < 0 else []
     return "|".join(negative + ([_naturals(max(0, low), high)] if high >= 0 else []))
 
@@ -84,7 +80,7 @@ def _naturals(low: float, high: float) -> str:
 
 
 def _digits(first: str, last: str) -> str:
-    """A pattern for the digit strings from `first` to `last`, which have one length."""
+    """Return a pattern for the digit strings from `first` to `last`, which are equally long."""
     if first == last:
         return first
     rest = len(first) - 1

@@ -40,7 +40,7 @@ class Shape:
 
     @cached_property
     def forms(self) -> list[Form]:
-        """Empty if no value fits."""
+        """The alternatives, each of one type. Empty if no value fits."""
         conjunctions = _product(self._catalog.expand(node) for node in self.nodes)
         forms = [form for parts in conjunctions for form in _forms_of(self._catalog, parts)]
         return [form for form in forms if form.is_possible]
@@ -57,19 +57,19 @@ class Form:
     type: str
     parts: Conjunction
     constants: Sequence[Any] = ()
-    """If there are any, the only scalars that fit."""
+    """The scalars that `const` or `enum` allow. Empty if the schema lists none."""
 
     def values_of(self, keyword: str) -> list[Any]:
         return [part[keyword] for part in self.parts if keyword in part]
 
     def counts(self, noun: str) -> tuple[int, int | None]:
-        """The least and the most "Length", "Items" or "Properties"."""
+        """Return the minimum and maximum of "Length", "Items" or "Properties"."""
         most = self.values_of(f"max{noun}")
         return int(max([0, *self.values_of(f"min{noun}")])), int(min(most)) if most else None
 
     @property
     def bounds(self) -> tuple[float, float]:
-        """Inclusive. For integers they are whole, and exact."""
+        """A number's inclusive lower and upper bounds. An integer's are whole and exact."""
         low, above = (max([-math.inf, *self.values_of(k)]) for k in ("minimum", "exclusiveMinimum"))
         high, below = (min([math.inf, *self.values_of(k)]) for k in ("maximum", "exclusiveMaximum"))
         if self.type != "integer":
@@ -86,7 +86,7 @@ class Form:
 
     @property
     def is_whole(self) -> bool:
-        """Whether the form holds all that the schema says about the keys in and below a value."""
+        """Whether no rule that could concern the value's keys, at any depth, was left out."""
         return all(part is not _LEFT_OUT and _UNMODELLED.isdisjoint(part) for part in self.parts)
 
     @property
@@ -119,7 +119,7 @@ class Form:
 
     @property
     def key_patterns(self) -> list[str]:
-        """If there are any, each key outside `keys` matches one of them."""
+        """The patterns of which each key outside `keys` must match one. Empty allows any."""
         closed = (part for part in self.parts if part.get("additionalProperties") is False)
         return list(next(closed, {}).get("patternProperties", ()))
 
@@ -183,7 +183,7 @@ class Catalog:
         return self._expanded[id(node)][1]
 
     def unnamed_property(self, node: Node) -> Any:
-        """The schema of a key outside `properties`, whichever of the patterns it matches."""
+        """Return a schema for any key outside `properties`: the union of all that may apply."""
         other = node.get("additionalProperties", True)
         if not node.get("patternProperties"):
             return other

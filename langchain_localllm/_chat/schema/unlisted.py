@@ -16,7 +16,7 @@ class DroppedKey:
     path: str
     """A JSON Pointer."""
     text: str = ""
-    """From the colon to the end of the value."""
+    """The dropped text, from the colon to the end of the value."""
 
     @property
     def value(self) -> Any:
@@ -31,19 +31,19 @@ class _Container:
     """An object or array that is still open."""
 
     forms: list[Form]
-    """Empty if nothing in or below it is dropped."""
+    """The forms that it may have. Empty if nothing in or below it is dropped."""
     is_object: bool
-    place: str | int = 0
+    step: str | int = 0  # The key or index of the current member.
     has_members: bool = False
 
     def shapes(self) -> list[Shape]:
-        place = self.place
-        return [
-            f.value_at(place) if isinstance(place, str) else f.item_at(place) for f in self.forms
-        ]
+        step = self.step
+        return [f.value_at(step) if isinstance(step, str) else f.item_at(step) for f in self.forms]
 
 
 class KeyFilter:
+    """Copies JSON text piece by piece, and leaves out and records the unlisted keys."""
+
     def __init__(self, shape: Shape) -> None:
         self.dropped: list[DroppedKey] = []
         self.kept: list[int] = []
@@ -52,7 +52,7 @@ class KeyFilter:
         self._open: list[_Container] = []
         self._text: list[str] = []
         self._in_string = self._is_escaped = False
-        self._member_at: int | None = None  # From its comma, while the key is not yet known.
+        self._member_at: int | None = None  # The start of a member whose key is still incomplete.
         self._dropping_at = 0  # The depth of the object whose member is being dropped.
 
     def feed(self, text: str) -> str:
@@ -77,7 +77,7 @@ class KeyFilter:
             self._dropping_at = 0
         if self._member_at is not None and sign != "}":
             if was_in_string and not self._in_string:
-                self._decide(self._member_at)
+                self._keep_or_drop_member(self._member_at)
             return
         self._release_member(at)
         inner = self._open[-1] if self._open else None
@@ -92,26 +92,26 @@ class KeyFilter:
             self._enter(sign == "{", at)
         elif inner and sign in ("}", "]"):
             self._open.pop()
-        elif inner and sign == "," and isinstance(inner.place, int):
-            inner.place += 1
+        elif inner and sign == "," and isinstance(inner.step, int):
+            inner.step += 1
 
     def _enter(self, is_object: bool, at: int) -> None:
         shapes = self._open[-1].shapes() if self._open else [self._root]
         kind = "object" if is_object else "array"
         forms = [form for shape in dict.fromkeys(shapes) for form in shape.of_type(kind)]
-        # A form without parts takes any value, and so vouches for every key below it.
+        # A form without parts takes any value, so every key below it is kept.
         is_filtered = not self._dropping_at and all(f.parts and f.is_whole for f in forms)
         self._open.append(_Container(forms if is_filtered else [], is_object))
         if is_object and self._open[-1].forms:
             self._member_at = at + 1
 
-    def _decide(self, start: int) -> None:
+    def _keep_or_drop_member(self, start: int) -> None:
         inner, member = self._open[-1], "".join(self._text[start:])
-        inner.place = key = member[(quote := member.index('"')) :]
+        inner.step = key = member[(quote := member.index('"')) :]
         with suppress(ValueError):
-            inner.place = key = json.loads(key, strict=False)
+            inner.step = key = json.loads(key, strict=False)
         if all(form.lists_its_keys and key not in form.keys for form in inner.forms):
-            steps = (str(c.place).replace("~", "~0").replace("/", "~1") for c in self._open)
+            steps = (str(c.step).replace("~", "~0").replace("/", "~1") for c in self._open)
             self.dropped.append(DroppedKey("".join(f"/{step}" for step in steps)))
             self._member_at, self._dropping_at = None, len(self._open)
             return
