@@ -85,7 +85,7 @@ class GenerationOptions(BaseModel):
     dry_base: float | None = Field(default=None, gt=1, le=100)
     """Each further token of the run multiplies the penalty by this. Default 1.75."""
     dry_allowed_length: int | None = Field(default=None, ge=0)
-    """The length of run from which the penalty applies. Default 2."""
+    """DRY's penalty applies to runs of at least this many tokens. Default 2."""
     dry_range: int | None = Field(default=None, ge=0)
     """DRY looks back only this many tokens. Default 0, which is all of them."""
     dry_sequence_breakers: list[NonEmpty] | None = None
@@ -109,7 +109,7 @@ class GenerationOptions(BaseModel):
     use_beam_search: bool | None = None
     """Search for the likeliest replies instead of sampling."""
     length_penalty: float | None = Field(default=None, ge=-50, le=50)
-    """A beam scores its log-probability over its length, with the prompt, to this. Default 1."""
+    """A beam's score is its log-probability / (prompt + reply length) ** this. Default 1."""
     early_stopping: bool | None = None
     """End beam search once `best_of` beams have finished, not when no better one is likely."""
     stop: Stops | None = None
@@ -123,7 +123,7 @@ class GenerationOptions(BaseModel):
     skip_special_tokens: bool | None = None
     """False spells out the control tokens that the model writes, except the one that ends it."""
     spaces_between_special_tokens: bool | None = None
-    """True puts a space between two of those that follow each other."""
+    """True puts a space between adjacent control tokens that are spelled out."""
     regex: NonEmpty | None = None
     """A regular expression that the whole answer must match."""
     choices: list[NonEmpty] | None = Field(default=None, min_length=1, max_length=_MOST_CHOICES)
@@ -175,7 +175,7 @@ class ChatOptions(GenerationOptions):
     reasoning_effort: NonEmpty | None = None
     """Such as "low" or "high", for templates such as gpt-oss's. "none" is off."""
     reasoning_budget: int | None = Field(default=None, ge=0)
-    """Within this many tokens of reasoning, the model is made to answer."""
+    """The most tokens of reasoning, after which the model is made to answer."""
     chat_template_kwargs: dict[str, Any] | None = None
     """Variables for the chat template. A call's are added to the constructor's."""
     continue_final_message: bool | None = None
@@ -183,7 +183,7 @@ class ChatOptions(GenerationOptions):
     stream_tool_calls: bool | None = None
     """Stream a call's arguments as they are written. Unset, each chunk holds a whole call."""
     review_calls: bool | None = None
-    """False skips the second look at whether a message needs a call or an answer."""
+    """False skips the review of whether a message needs a call or an answer."""
     fenced_calls: bool | None = None
     """True counts a call inside a Markdown code fence as a call. Unset, it stays text."""
     return_prompt: bool | None = None

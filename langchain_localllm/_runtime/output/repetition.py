@@ -23,7 +23,7 @@ _LAYOUT = re.compile(rb"\s|\\[nrt]|\\")
 
 @public
 class RepetitionLimits(BaseModel):
-    """When `stop_on_repetition` takes a reply to be stuck. Only back-to-back copies count."""
+    """The thresholds at which `stop_on_repetition` ends a reply. Only back-to-back copies count."""
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", defer_build=True, use_attribute_docstrings=True
@@ -34,7 +34,7 @@ class RepetitionLimits(BaseModel):
     min_tokens: int = Field(default=64, ge=2)
     """The tokens that those copies must cover together."""
     structured_tokens: int = Field(default=1024, ge=2)
-    """The same for a run that looks like numbers, a table, code or JSON, which repeat by right."""
+    """Replaces `min_tokens` for numbers, tables, code and JSON, where repeats are normal."""
     longest_run: int = Field(default=256, ge=1, le=4096)
     """Longer runs are not looked for."""
     same_token: int = Field(default=100, ge=2)
