@@ -13,7 +13,7 @@ from langchain_localllm._langchain.llm import LocalLLM
 from langchain_localllm._session.completion import TokenPrompt, infill_prompt
 from langchain_localllm._session.language_models import TextSession
 from langchain_localllm._session.options import TextOptions
-from langchain_localllm._session.requests import _alternatives
+from langchain_localllm._session.requests import top_logprob_count
 
 from .shapes import Completion, Json, finish_reason, usage_of
 from .text_logprobs import text_logprobs
@@ -59,7 +59,7 @@ class TextCompletion(Completion):
             self.options["max_tokens"] = 1
         options = self._session.call_options(TextOptions, self.options)
         self._echoes = bool(options.echo)
-        if self._echoes and (count := _alternatives(options)) is not None:
+        if self._echoes and (count := top_logprob_count(options)) is not None:
             if options.suffix:
                 raise ModelInvalidRequestError(
                     "`echo` with `logprobs` scores the prompt, which a `suffix` would change. "

@@ -108,7 +108,7 @@ def _check_token_ids(options: GenerationOptions, vocabulary: Vocabulary) -> None
 
 def _sampling(options: GenerationOptions, info: ModelInfo) -> SamplingParams:
     given: dict[str, Any] = {f.name: getattr(options, f.name, None) for f in fields(SamplingParams)}
-    given["logprobs"] = _top_logprobs(options)
+    given["logprobs"] = top_logprob_count(options)
     given["logit_bias"] = {
         **(options.logit_bias or {}),
         **dict.fromkeys(options.custom_token_bans or (), _BAN),
@@ -123,7 +123,8 @@ def _sampling(options: GenerationOptions, info: ModelInfo) -> SamplingParams:
     return SamplingParams(**{**info.sampling_defaults, **chosen})
 
 
-def _top_logprobs(options: GenerationOptions) -> int | None:
+def top_logprob_count(options: GenerationOptions) -> int | None:
+    """Return how many alternatives to report with each token, or None for no log-probabilities."""
     if options.logprobs is False:
         return None
     if options.top_logprobs is not None:

@@ -81,8 +81,8 @@ def _function_of(tool: Any) -> Mapping[str, Any]:
     the size is checked first, and those schemas bypass it.
     """
     if isinstance(tool, Mapping):  # LangChain only unwraps a dict, which is safe.
-        function: dict[str, Any]
-        function = convert_to_openai_tool(with_object_at_root(dict(tool)))["function"]
+        tool_dict = with_object_at_root(dict(tool))
+        function: dict[str, Any] = convert_to_openai_tool(tool_dict)["function"]
         if isinstance(parameters := function.get("parameters"), Mapping):
             check_schema_size(parameters)
             if _is_from_python(tool, _schema_of(tool)):

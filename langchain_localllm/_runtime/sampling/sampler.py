@@ -54,7 +54,7 @@ class Sampler:
     def choose(
         self, logits: Logits, matcher: GrammarMatcher | None, banned: Collection[int]
     ) -> SampledToken:
-        """Sample the next token among `allowed` and not `banned`. It changes `logits` in place."""
+        """Sample a token that `matcher` allows and is not `banned`, changing `logits` in place."""
         logprobs = self._checked_logprobs(logits)
         self._process_logits(logits)
         if banned:
