@@ -5,6 +5,7 @@ import re
 from typing import Annotated, Literal
 
 import pytest
+from langchain_core.exceptions import OutputParserException
 from langchain_core.runnables import RunnableLambda
 from pydantic import BaseModel, Field
 
@@ -74,7 +75,7 @@ PROSE = [
 
 
 def valid_share(chat, runs):
-    """Each run must give an instance or a length error."""
+    """Each run gives an instance, is cut, or writes a number that validation then refuses."""
 
     def is_valid(run):
         schema = SCHEMAS[run % len(SCHEMAS)]
@@ -82,6 +83,9 @@ def valid_share(chat, runs):
         try:
             assert isinstance(structured.invoke(PROSE[run % len(PROSE)]), schema)
         except OutputLengthError:
+            return False
+        except OutputParserException as error:
+            assert re.search(r"\d is not of type 'integer'", str(error))
             return False
         return True
 

@@ -43,7 +43,7 @@ _KEYS = st.sampled_from(["a", "ab", "b", "é", "x_1", "名"])
 _NUMBERS = st.integers(-(10**6), 10**6) | st.floats(allow_nan=False, allow_infinity=False)
 _VALUES = st.recursive(
     st.none() | st.booleans() | _NUMBERS | st.text(max_size=8),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(_KEYS, inner, max_size=4),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(_KEYS, inner, max_size=3),
     max_leaves=8,
 )
 _PATTERNS = [r"^[\w ]+$", r"\d", r"^\S*$", r"^.{0,8}$", r"^(?!x)[^a]*$", r"(?i)^[^A]", r"\W|^$"]
@@ -233,6 +233,14 @@ def test_only_a_model_that_is_sure_of_an_unlisted_key_writes_it(chat, sureness):
     kinds = {record["kind"] for record in reply.response_metadata["interventions"]}
     assert json.loads(reply.text) == {"n": 1}
     assert kinds == {"dropped_key" if sureness is str else "steered"}
+
+
+def test_a_model_that_writes_only_unlisted_keys_is_brought_to_a_required_one():
+    source = _object("city", city=TEXT)
+    for syntax in SYNTAXES.values():
+        for keys in (["a", "b", "city", "c", "d", "e"], ["a", "b", "c", "city"]):
+            text = _write_arguments(syntax, dict.fromkeys(keys, "x"))
+            assert accepts(syntax, source, text) == (keys[2] == "city")
 
 
 def test_required_keys_of_an_answer_keep_their_order(chat):

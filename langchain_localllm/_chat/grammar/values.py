@@ -15,6 +15,8 @@ from .strings import JSON, PYTHON, any_string, known_strings, string_lexeme
 
 _MOST_TRACKED = 64  # llguidance remembers the keys seen in the bits of one word.
 _MOST_COUNTED = 1000
+# Unlisted keys are dropped. A model that opens with more has lost the schema, and may never end.
+_MOST_UNLISTED_FIRST = 2
 _ENDS_OF_BRACE_KEY = r":,{}\[\]\x22<>\n"
 
 Member = Callable[[Sequence[str], bool, Shape], str]
@@ -83,7 +85,9 @@ class ValueGrammar:
         if has_others:
             loose.append(member(list(form.keys), True, form.other_keys))
         one_loose = lark.rule(either(loose)) if loose else ""
-        before = lark.rule(f"({one_loose} {separator})*") if loose else ""
+        is_bounded = required and has_others and len(loose) == 1 and form.lists_its_keys
+        leading = f"{{0,{_MOST_UNLISTED_FIRST}}}" if is_bounded else "*"
+        before = lark.rule(f"({one_loose} {separator}){leading}") if loose else ""
         after = lark.rule(f"({separator} {one_loose})*") if loose else ""
         items = [f"{item} {after}" for item in items]
         ways = [] if required or not loose else [f"{one_loose} {after}"]
