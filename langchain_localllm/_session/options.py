@@ -138,10 +138,12 @@ class GenerationOptions(BaseModel):
     """The path or the id of a LoRA: a GGUF on llama.cpp, else PEFT. False uses none."""
     speculate: bool | None = None
     """False turns off speculative decoding, which verifies drafts from earlier text in one pass."""
+    prompt_cache_key: str | None = None
+    """Share cached prefixes only with calls that have the same key, such as one user's calls."""
     max_queue: int | None = Field(default=None, ge=0)
     """If this many requests are waiting, raise `ModelRateLimitError`. Unset, any number wait."""
     timeout: float | None = Field(default=None, gt=0)
-    """Seconds for waiting and generating, after which `ModelTimeoutError` is raised."""
+    """Seconds for the whole call, waiting included, after which `ModelTimeoutError` is raised."""
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
