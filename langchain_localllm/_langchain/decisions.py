@@ -1,12 +1,12 @@
 """Typed questions about a text, answered with probabilities."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, Self
 
 from langchain_core.decisions import BaseDecisionModel, ClassifierResponse, Question, State
 from langchain_core.exceptions import ModelInvalidRequestError
-from langchain_core.runnables import run_in_executor
 from pydantic import ConfigDict, Field, PrivateAttr
 
 from langchain_localllm._common import public
@@ -54,7 +54,7 @@ class DecisionModel(BaseDecisionModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
     chat: LocalChatModel = Field(frozen=True)
-    """The chat model. Its template, LoRA, `timeout` and `max_queue` apply, but not its sampling."""
+    """The chat model. Its template, LoRA, limits and `prompt_cache_key` apply, not its sampling."""
 
     _priors: dict[ScoringPrompt, list[float]] = PrivateAttr(default_factory=dict)
 
@@ -71,11 +71,11 @@ class DecisionModel(BaseDecisionModel):
         return self.chat.provider
 
     def _classify(self, state: State, questions: dict[str, Question]) -> ClassifierResponse:
-        run, respond = self._start(state, questions)
+        run, respond = self.chat._session.run(partial(self._start, state, questions))
         return respond(run.logprobs())
 
     async def _aclassify(self, state: State, questions: dict[str, Question]) -> ClassifierResponse:
-        run, respond = await run_in_executor(None, self._start, state, questions)
+        run, respond = await self.chat._session.arun(partial(self._start, state, questions))
         return respond(await run.alogprobs())
 
     def _start(

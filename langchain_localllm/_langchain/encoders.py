@@ -1,5 +1,6 @@
 """The base classes of embedding models and cross-encoders, on any engine."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from langchain_core.cross_encoders import BaseCrossEncoder
@@ -52,6 +53,14 @@ class LocalEmbeddings(LocalModel, _EmbeddingFields, Embeddings):
     def embed_query(self, text: str) -> list[float]:
         """Return the vector of a search query."""
         return self._session.embed([text], is_query=True)[0][0]
+
+    async def aembed_documents(self, texts: list[str]) -> list[list[float]]:
+        """The async form of `embed_documents`. Cancelling it stops it after the current batch."""
+        return await self._session.arun(partial(self.embed_documents, texts))
+
+    async def aembed_query(self, text: str) -> list[float]:
+        """The async form of `embed_query`."""
+        return await self._session.arun(partial(self.embed_query, text))
 
 
 @fields_only

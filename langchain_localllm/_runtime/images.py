@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import io
-import threading
+import os
 from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Generic, TypeVar
+
+from .limits import Turns
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -65,13 +67,16 @@ class ImageMemo(Generic[T]):
     """Memoizes a small value for each recent image, as a conversation resends them every turn."""
 
     def __init__(self) -> None:
-        self._entry = lru_cache(maxsize=1024)(lambda _digest: (threading.Lock(), list[T]()))
+        self._entry = lru_cache(maxsize=1024)(lambda _digest: (Turns(), list[T]()))
+        # A decoded image can take 200 MB, and every call has a thread of its own.
+        self._decoding = Turns(min(os.cpu_count() or 1, 8))
 
     def get(self, image: Image, compute: Callable[[Image], T]) -> T:
-        lock, known = self._entry(image.digest)
-        with lock:
+        turns, known = self._entry(image.digest)
+        with turns.take():
             if not known:
-                known.append(compute(image))
+                with self._decoding.take():
+                    known.append(compute(image))
         return known[0]
 
 

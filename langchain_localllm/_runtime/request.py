@@ -8,10 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
-from langchain_core.exceptions import ModelError, ModelInvalidRequestError, ModelTimeoutError
+from langchain_core.exceptions import (
+    ModelError,
+    ModelInvalidRequestError,
+    ModelRateLimitError,
+    ModelTimeoutError,
+)
 
 from .output.repetition import RepetitionLimits
-from .prompt import Prompt
+from .prompt import CacheKey, Prompt
 from .sampling.grammar import Grammar
 
 FinishReason = Literal["stop", "length", "repetition", "abort"]
@@ -140,6 +145,14 @@ class Request:
     """Whether the first tokens need scores and alternatives, even if none is reported."""
     given_reply: int = 0
     """How many of the prompt's last tokens belong to the reply, which an encoder must not see."""
+    cache_salt: str | None = None
+    """A digest of `prompt_cache_key`. Only requests with equal salts share cached prefixes."""
+
+    def salted(self, keys: Sequence[CacheKey]) -> list[CacheKey]:
+        """Return cache keys with the salt in the first, and so in every prefix of them."""
+        if self.cache_salt is None:
+            return list(keys)
+        return [f"{self.cache_salt}:{keys[0]}", *keys[1:]]
 
     def alternatives_at(self, position: int) -> int | None:
         """Return how many top log-probabilities a reply's position needs, or None for no score."""
@@ -225,6 +238,13 @@ class Engine(Protocol):
 
 def closed_error() -> ModelInvalidRequestError:
     return ModelInvalidRequestError("This model has been closed. Create a new one to go on.")
+
+
+def busy_error(waiting: int, max_queue: int) -> ModelRateLimitError:
+    return ModelRateLimitError(
+        f"The model is busy, and {waiting} requests are waiting. Try again later, or "
+        f"raise `max_queue` from {max_queue}."
+    )
 
 
 def timeout_error(seconds: float) -> ModelTimeoutError:

@@ -8,10 +8,13 @@ from itertools import pairwise
 
 from langchain_core.exceptions import ContextOverflowError, ModelInvalidRequestError
 
+from .limits import check_limits
+
 # A dummy prefix that absorbs SentencePiece's leading space. No vocabulary merges it with more text.
 _NEUTRAL_START = "\x02"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 MOST_CHARACTERS = 10_000_000
+_COUNTED_AT_ONCE = 16_384  # characters
 
 
 def check_size(characters: int) -> None:
@@ -65,11 +68,32 @@ class Vocabulary(ABC):
         check_text(text)
         return self._tokenize(text)
 
+    def check_may_fit(self, text: str, context_length: int, advice: str) -> None:
+        """Refuse a prompt that is far longer than the context, having tokenized only its start.
+
+        So the work that a prompt causes is bounded by the context, and not by its own length.
+        """
+        check_limits()
+        check_size(len(text))
+        if len(text) <= 4 * max(context_length, 2 * _COUNTED_AT_ONCE):
+            return
+        count = 0
+        for start in range(0, len(text), _COUNTED_AT_ONCE):
+            check_limits()
+            count += len(self.encode(text[start : start + _COUNTED_AT_ONCE]))
+            if count > 2 * context_length:  # Cutting adds tokens, but never as many again.
+                about = count * len(text) // min(start + _COUNTED_AT_ONCE, len(text))
+                raise ContextOverflowError(
+                    f"The prompt has about {about} tokens, but the context holds "
+                    f"{context_length}. Shorten the prompt, or {advice}."
+                )
+
     def encode_with_cuts(self, text: str, cuts: Sequence[int]) -> list[int]:
         """Tokenize like `encode`, but with a token boundary at each offset in `cuts`."""
         first, *rest = (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
         ids = self.encode(first)
         for part in rest:
+            check_limits()
             ids += self.encode_inside(part)
         return ids
 

@@ -8,20 +8,19 @@ from contextvars import ContextVar
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from langchain_core.exceptions import ModelError, ModelInvalidRequestError, ModelRateLimitError
+from langchain_core.exceptions import ModelError, ModelInvalidRequestError
 
 from langchain_localllm._common.heap import return_freed_heap
 
+from .limits import POLL_SECONDS as POLL_SECONDS
 from .loaded import LoadedModel, ModelInfo
-from .request import Delta, Engine, Event, Request, closed_error, timeout_error
+from .request import Delta, Engine, Event, Request, busy_error, closed_error, timeout_error
 from .sampling.searches import Searches
 
 Sink = Callable[[Event], None]
 """Receives a request's deltas on the worker thread, so it must never block."""
 
 THREAD_NAME = "langchain-localllm"
-POLL_SECONDS = 0.1
-"""On Windows, Ctrl-C cannot interrupt a wait that has no timeout."""
 
 # Detects a logits processor that calls its own model, even from another thread or task.
 _current_worker: ContextVar["Worker | None"] = ContextVar("current_worker", default=None)
@@ -59,6 +58,11 @@ class Worker:
     def size_bytes(self) -> int:
         return self.info.memory.host_bytes + self.info.memory.gpu_bytes if self.is_loaded else 0
 
+    @property
+    def unfinished(self) -> int:
+        """The number of requests that are running or waiting."""
+        return self._submitted - self._ended
+
     def load(self) -> None:
         """Start the thread and wait until it has loaded the model. Raise what the load raised."""
         self._thread.start()
@@ -71,9 +75,12 @@ class Worker:
         requests: Sequence[Request],
         sink: Sink,
         max_queue: int | None = None,
-        timeout: float | None = None,
+        deadline: tuple[float, float] | None = None,
     ) -> None:
-        """Queue requests to start in the same step. Raise if `max_queue` are already waiting."""
+        """Queue requests to start in the same step. Raise if `max_queue` are already waiting.
+
+        `deadline` is a `time.perf_counter` value, and the timeout to name once it has passed.
+        """
         if _current_worker.get() is self:
             raise ModelInvalidRequestError(
                 "A logits processor or stopping criterion has called its own model, which is "
@@ -81,16 +88,12 @@ class Worker:
             )
         if not self._can_generate:
             raise ModelInvalidRequestError("With vocab_only=True a model can only tokenize.")
-        deadline = (time.perf_counter() + timeout, timeout) if timeout else None
         with self._submitting:
             if not self.is_usable:
                 raise closed_error()
-            waiting = self._submitted - self._ended - self.info.max_running
+            waiting = self.unfinished - self.info.max_running
             if max_queue is not None and waiting >= max_queue:
-                raise ModelRateLimitError(
-                    f"The model is busy, and {waiting} requests are waiting. Try again later, or "
-                    f"raise `max_queue` from {max_queue}."
-                )
+                raise busy_error(waiting, max_queue)
             self._submitted += len(requests)
             self._commands.put(partial(self._add, requests, sink, deadline))
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from langchain_core.exceptions import ContextOverflowError, ModelInvalidRequestError
@@ -15,12 +16,18 @@ from langchain_localllm._runtime.vocabulary import check_text
 
 from .session import Session
 
+_CALLER_LEVEL = 8  # The frames from the warning up to the caller of a public method.
+
 
 class EncoderSettings(LoadOptions):
     truncate: bool = True
     """A text that is too long is cut with a warning. False raises `ContextOverflowError`."""
     batch_size: int = Field(default=32, ge=1)
     """How many texts go to the engine at once. Other threads get their turn in between."""
+    max_queue: int | None = Field(default=None, ge=0)
+    """If this many calls are waiting, raise `ModelRateLimitError`. Unset, any number wait."""
+    timeout: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    """Seconds for the whole call, waiting included, after which `ModelTimeoutError` is raised."""
 
 
 class EmbeddingSettings(EncoderSettings):
@@ -46,6 +53,9 @@ class _EncoderSession(Session[Settings]):
 
     def open(self, modules: Sequence[str] = ()) -> None:
         super().open(modules or self.engine.embedding_modules)
+
+    def _limits_of(self, given: Mapping[str, Any]) -> tuple[int | None, float | None]:
+        return self.settings.max_queue, self.settings.timeout
 
     def _encode(
         self, inputs: Sequence[Any], options: dict[str, Any], label: str
@@ -79,7 +89,9 @@ class _EncoderSession(Session[Settings]):
             )
             if not self.settings.truncate:
                 raise ContextOverflowError(f"{problem} Split them, or pass truncate=True.")
-            warnings.warn(f"{problem} Their ends are left out. Split them first.", stacklevel=5)
+            warnings.warn(
+                f"{problem} Their ends are left out. Split them first.", stacklevel=_CALLER_LEVEL
+            )
         return counts
 
 
@@ -96,7 +108,7 @@ class EmbeddingSession(_EncoderSession[EmbeddingSettings]):
 
         prefix, options = self.settings._prefix_and_engine_options(is_query=is_query)
         inputs = [prefix + checked_text(text) for text in texts]
-        rows, tokens = self._encode(inputs, options, "Embedding")
+        rows, tokens = self.run(partial(self._encode, inputs, options, "Embedding"))
         dimensions = dimensions or self.settings.dimensions
         if rows and dimensions and dimensions > len(rows[0]):
             raise ModelInvalidRequestError(
@@ -107,6 +119,11 @@ class EmbeddingSession(_EncoderSession[EmbeddingSettings]):
             rows = [row / max(float(np.linalg.norm(row)), 1e-12) for row in rows]
         return [row.tolist() for row in rows], tokens
 
+    async def aembed(
+        self, texts: Sequence[str], *, is_query: bool, dimensions: int | None = None
+    ) -> tuple[list[list[float]], int]:
+        return await self.arun(partial(self.embed, texts, is_query=is_query, dimensions=dimensions))
+
 
 class CrossEncoderSession(_EncoderSession[EncoderSettings]):
     @property
@@ -115,8 +132,12 @@ class CrossEncoderSession(_EncoderSession[EncoderSettings]):
 
     def score(self, pairs: Sequence[tuple[str, str]]) -> tuple[list[float], int]:
         """Return a score for each (query, document), and the total of their tokens."""
-        rows, tokens = self._encode([_checked_pair(pair) for pair in pairs], {}, "Scoring")
+        inputs = [_checked_pair(pair) for pair in pairs]
+        rows, tokens = self.run(partial(self._encode, inputs, {}, "Scoring"))
         return [float(row[0]) for row in rows], tokens
+
+    async def ascore(self, pairs: Sequence[tuple[str, str]]) -> tuple[list[float], int]:
+        return await self.arun(partial(self.score, pairs))
 
 
 def _finite_matrix(rows: Any) -> Any:

@@ -4,27 +4,17 @@ LangChain's own `batch` lets running calls finish, which can take minutes on a l
 """
 
 import asyncio
-import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Sequence
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from contextlib import suppress
-from contextvars import ContextVar
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 from langchain_core.runnables.config import ContextThreadPoolExecutor
 
-from langchain_localllm._runtime.worker import POLL_SECONDS
+from langchain_localllm._runtime.limits import POLL_SECONDS, CallLimits
 
 T = TypeVar("T")
-
-_cancellations: ContextVar[tuple[threading.Event, ...]] = ContextVar("cancellations", default=())
-
-
-def raise_if_cancelled() -> None:
-    """Raise `CancelledError` if a batch that this call belongs to has ended."""
-    if any(event.is_set() for event in _cancellations.get()):
-        raise CancelledError
 
 
 def as_completed(
@@ -34,13 +24,12 @@ def as_completed(
     if len(calls) == 1:
         yield 0, calls[0]()
         return
-    cancelled = threading.Event()
+    limits = CallLimits()
     finished: SimpleQueue[int] = SimpleQueue()
 
     def run(index: int) -> tuple[int, T]:
-        _cancellations.set((*_cancellations.get(), cancelled))
         try:
-            return index, calls[index]()
+            return index, limits.run(calls[index])
         finally:
             finished.put(index)
 
@@ -50,7 +39,7 @@ def as_completed(
         for _ in calls:
             yield futures[_wait_for_item(finished)].result()
     finally:
-        cancelled.set()
+        limits.is_cancelled = True
         executor.shutdown(cancel_futures=True)
         futures.clear()  # An error's traceback leads back here, and that cycle holds the model.
 

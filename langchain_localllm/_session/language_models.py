@@ -6,13 +6,12 @@ imports this module.
 
 from __future__ import annotations
 
-import asyncio
 import os
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -93,7 +92,7 @@ class LanguageSession(Session[Settings]):
 
     def generate(self, inputs: Any, given: Mapping[str, Any], managers: Sequence[Any] = ()) -> Any:
         """Return the result of a call, and report each token to its prompt's run manager."""
-        run = self.start(inputs, given)
+        run = self.run(partial(self.start, inputs, given), given)
         for _ in run.chunks(managers):
             pass
         return run.result()
@@ -101,7 +100,7 @@ class LanguageSession(Session[Settings]):
     async def agenerate(
         self, inputs: Any, given: Mapping[str, Any], managers: Sequence[Any] = ()
     ) -> Any:
-        run = await asyncio.to_thread(self.start, inputs, given)
+        run = await self.arun(partial(self.start, inputs, given), given)
         async for _ in run.achunks(managers):
             pass
         return run.result()
@@ -110,14 +109,14 @@ class LanguageSession(Session[Settings]):
         self, inputs: Any, given: Mapping[str, Any], manager: Any = None
     ) -> Generator[Any, None, None]:
         """Yield the chunks of one reply, and report each to the run `manager` if there is one."""
-        run = self.start(inputs, given)
+        run = self.run(partial(self.start, inputs, given), given)
         run.check_streamable()
         yield from run.chunks([manager])
 
     async def astream(
         self, inputs: Any, given: Mapping[str, Any], manager: Any = None
     ) -> AsyncGenerator[Any, None]:
-        run = await asyncio.to_thread(self.start, inputs, given)
+        run = await self.arun(partial(self.start, inputs, given), given)
         run.check_streamable()
         async with aclosing(run.achunks([manager])) as chunks:
             async for chunk in chunks:
@@ -141,6 +140,13 @@ class LanguageSession(Session[Settings]):
             info = replace(info, context_length=n_ctx)
         return LeasedModel(lease.model, info, lease)
 
+    def max_running(self, given: Mapping[str, Any]) -> int:
+        """Return how many requests run at once. Only a model that never was loaded is loaded."""
+        return self._queue.max_running or self.run(self.lease, given).info.max_running
+
+    async def amax_running(self, given: Mapping[str, Any]) -> int:
+        return self._queue.max_running or (await self.arun(self.lease, given)).info.max_running
+
     def call_options(self, kind: type[Options], given: Mapping[str, Any]) -> Options:
         """Return the settings overridden by a call's options, and checked against the engine."""
         try:
@@ -151,6 +157,16 @@ class LanguageSession(Session[Settings]):
         except ValueError as error:
             raise ModelInvalidRequestError(str(error)) from None
         return options
+
+    def _limits_of(self, given: Mapping[str, Any]) -> tuple[int | None, float | None]:
+        # Only these two are validated here, since this may run on an event loop.
+        values = {name: getattr(self.settings, name) for name in ("max_queue", "timeout")}
+        with suppress(ValueError):  # `call_options` explains what is wrong.
+            own = self.translate(given, GenerationOptions.model_fields)
+            if own := {name: own[name] for name in values if own.get(name) is not None}:
+                valid = GenerationOptions.model_validate(own)
+                values |= {name: getattr(valid, name) for name in own}
+        return values["max_queue"], values["timeout"]
 
     def _find_lora(self, options: GenerationOptions) -> Lora | None:
         if not options.lora:
@@ -166,7 +182,7 @@ class LanguageSession(Session[Settings]):
         if lora := self._find_lora(self.settings):
             greedy, one_token = SamplingParams(temperature=0), StopConditions(max_tokens=1)
             trial = Request(Prompt([0]), greedy, one_token, lora=lora)
-            list(DeltaStream(self.lease(), [trial]).read())
+            list(DeltaStream(self.lease(), [trial], GenerationOptions()).read())
 
     def _route(self, kind: type[Options], given: Mapping[str, Any]) -> tuple[Self, Options]:
         """Return the session that answers a call, and its options. A call may name a `model`."""

@@ -1,6 +1,5 @@
 """A call in progress: its requests, and what each has produced so far."""
 
-import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Container, Generator, Iterator, Sequence
@@ -12,12 +11,13 @@ from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.messages.ai import UsageMetadata
 from langchain_core.outputs import Generation
 
+from langchain_localllm._runtime.limits import CallLimits
 from langchain_localllm._runtime.request import Delta, Request, SampledToken
 from langchain_localllm._runtime.vocabulary import Vocabulary
 
 from .logprobs import text_logprobs, token_logprobs
 from .options import GenerationOptions
-from .streams import DeltaStream, LeasedModel
+from .streams import DeltaStream, LeasedModel, call_start
 
 Chunk = TypeVar("Chunk", bound=Generation)
 
@@ -101,6 +101,7 @@ class Run(ABC, Generic[Chunk]):
     ) -> None:
         self._outputs, self._n, self._options = outputs, options.n or 1, options
         self._lease = lease  # Keeps the model loaded, even if the calling object is gone.
+        self._started = call_start()
 
     @abstractmethod
     def result(self) -> Any:
@@ -128,7 +129,7 @@ class Run(ABC, Generic[Chunk]):
                 async for at, delta in deltas:
                     process = partial(self._process_delta, indexes[at], delta, managers)
                     is_slow = delta.finish and self._outputs[indexes[at]].may_ask_again
-                    chunks = await asyncio.to_thread(process) if is_slow else process()
+                    chunks = await CallLimits().arun(process) if is_slow else process()
                     for chunk, manager in chunks:
                         if manager:
                             await manager.on_llm_new_token(chunk.text, chunk=chunk)
@@ -136,14 +137,13 @@ class Run(ABC, Generic[Chunk]):
 
     def _rounds(self) -> Iterator[tuple[list[int], DeltaStream]]:
         """Yield each round of requests. Follow-ups keep the deadline, and skip `max_queue`."""
-        started, timeout = time.perf_counter(), self._options.timeout
-        max_queue = self._options.max_queue
+        new_stream = partial(DeltaStream, self._lease, options=self._options, since=self._started)
+        is_follow_up = False
         while pending := {i: r for i, o in enumerate(self._outputs) if (r := o.next_request)}:
             for output in self._outputs:
                 output.next_request = None
-            stream = DeltaStream(self._lease, [*pending.values()], timeout, max_queue, started)
-            yield [*pending], stream
-            max_queue = None
+            yield [*pending], new_stream([*pending.values()], is_follow_up=is_follow_up)
+            is_follow_up = True
 
     def _process_delta(
         self, index: int, delta: Delta, managers: Sequence[Any]

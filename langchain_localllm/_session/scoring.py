@@ -10,6 +10,7 @@ from langchain_core.messages.ai import UsageMetadata
 from langchain_localllm._chat.formatter import Formatter
 from langchain_localllm._chat.plan import ReplyPlan
 from langchain_localllm._chat.schema.answers import LarkAnswer
+from langchain_localllm._runtime.limits import check_limits
 from langchain_localllm._runtime.request import Delta, Lora
 
 from .options import ChatOptions, GenerationOptions
@@ -32,6 +33,7 @@ class ScoringRun:
     ) -> None:
         self._lease, self._requests = lease, []
         for messages, reply in candidates:
+            check_limits()
             answer, variables = LarkAnswer.from_choices([reply]), options.chat_template_kwargs or {}
             plan = ReplyPlan(answer=answer, variables=variables, reasoning=False)
             chat = formatter.prepare(messages, plan, lease.info)
@@ -40,7 +42,7 @@ class ScoringRun:
                     chat.prompt, _SCORING_OPTIONS, lease.info, lora, chat.grammar, chat.stops
                 )
             )
-        self._stream = DeltaStream(lease, self._requests, options.timeout, options.max_queue)
+        self._stream = DeltaStream(lease, self._requests, options)
         self._logprobs = [0.0] * len(candidates)
         self._prefilled = self._scored = 0
 

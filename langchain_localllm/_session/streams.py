@@ -4,17 +4,20 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncGenerator, Generator, Sequence
+from dataclasses import replace
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from langchain_core.exceptions import ModelError
 
+from langchain_localllm._hub.sources import digest
+from langchain_localllm._runtime.limits import POLL_SECONDS, check_limits, current_limits
 from langchain_localllm._runtime.loaded import ModelInfo
 from langchain_localllm._runtime.pool import POOL, Lease
 from langchain_localllm._runtime.request import Delta, Event, Request, timeout_error
-from langchain_localllm._runtime.worker import POLL_SECONDS, Worker
+from langchain_localllm._runtime.worker import Worker
 
-from .fan_out import raise_if_cancelled
+from .options import GenerationOptions
 
 _AN_HOUR = 3600
 
@@ -27,6 +30,11 @@ class LeasedModel(NamedTuple):
     lease: Lease
 
 
+def call_start() -> float:
+    """Return the `time.perf_counter` value at which the call that is being prepared began."""
+    return limits.started if (limits := current_limits()) else time.perf_counter()
+
+
 class DeltaStream:
     """Yields each delta with its request's index. Closing it aborts what is unfinished."""
 
@@ -34,23 +42,31 @@ class DeltaStream:
         self,
         model: LeasedModel,
         requests: Sequence[Request],
-        timeout: float | None = None,
-        max_queue: int | None = None,
+        options: GenerationOptions,
         since: float | None = None,
+        *,
+        is_follow_up: bool = False,
     ) -> None:
-        """`timeout` counts from `since`, a `time.perf_counter` value, or else from now."""
+        """Apply a call's `prompt_cache_key`, `max_queue` and `timeout` to any of its requests.
+
+        The timeout counts from `since`, or else from `call_start`. A follow-up is never refused.
+        """
+        if (key := options.prompt_cache_key) is not None:
+            salt = digest(key)
+            requests = [replace(request, cache_salt=salt) for request in requests]
         self._model, self._requests = model, requests
-        self._timeout, self._max_queue = timeout, max_queue
-        self._deadline = (since or time.perf_counter()) + (math.inf if timeout is None else timeout)
+        self._timeout = options.timeout
+        self._max_queue = None if is_follow_up else options.max_queue
+        self._deadline = (since or call_start()) + (self._timeout or math.inf)
         self._unfinished = {request: index for index, request in enumerate(requests)}
 
     def read(self) -> Generator[tuple[int, Delta], None, None]:
         """Submit the requests, and block for each delta."""
         worker, events = self._model.worker, SimpleQueue[Event]()
         try:
-            worker.submit(self._requests, events.put, self._max_queue, self._timeout)
+            worker.submit(self._requests, events.put, self._max_queue, self._worker_deadline)
             while self._unfinished:
-                raise_if_cancelled()
+                check_limits()
                 POOL.refuse_if_forked()
                 try:
                     wait = min(self._time_left(), POLL_SECONDS) if events.empty() else 0
@@ -74,7 +90,7 @@ class DeltaStream:
                 worker.abort(requests)
 
         try:
-            worker.submit(requests, sink, self._max_queue, self._timeout)
+            worker.submit(requests, sink, self._max_queue, self._worker_deadline)
             while self._unfinished:
                 POOL.refuse_if_forked()
                 wait = min(self._time_left(), _AN_HOUR) if events.empty() else _AN_HOUR
@@ -88,6 +104,10 @@ class DeltaStream:
         finally:
             if self._unfinished:
                 worker.abort(requests)
+
+    @property
+    def _worker_deadline(self) -> tuple[float, float] | None:
+        return (self._deadline, self._timeout) if self._timeout else None
 
     def _time_left(self, at: float | None = None) -> float:
         """Return the seconds from `at`, or now, to the deadline. Raise if it has passed."""

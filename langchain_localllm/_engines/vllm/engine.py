@@ -167,6 +167,8 @@ class VllmEngine(Engine):
             if original.media and self._vision:
                 given = self._vision.engine_prompt(original, written, self._vocabulary)
                 [prompt] = self._engine.renderer.render_cmpl([given])
+            if salt := sequence.reply.request.cache_salt:
+                prompt["cache_salt"] = salt
             lora = self._loras[sequence.reply.request.lora]
             sequence.core_id = self._engine.add_request(
                 name, prompt, sequence.params, lora_request=lora

@@ -17,7 +17,7 @@ class SequenceState:
     ) -> None:
         self.request = request
         self.tokens = list(request.prompt.tokens)
-        self.cache_keys = list(request.prompt.cache_keys)
+        self.cache_keys = request.salted(request.prompt.cache_keys)
         self.drafter = drafter
         self.reply = OutputProcessor(request, vocabulary)
         self.prefill_length = 0

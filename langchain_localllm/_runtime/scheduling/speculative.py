@@ -66,11 +66,14 @@ class DraftModel:
         self._vocabulary_size = vocabulary_size
         self._cache = PrefixCache(runner)
         self._slot = self._cache.acquire({}, None)
+        self._salt: str | None = None
 
     def propose(self, tokens: list[int], limit: int, request: Request) -> list[int]:
         """Decode greedily while confident. Return no tokens until a long text is prefilled."""
         slot = self._slot
-        self._cache.rewind(slot, common_length(self._cache.keys[slot], tokens[:-1]))
+        kept = common_length(self._cache.keys[slot], tokens[:-1])
+        self._cache.rewind(slot, kept if request.cache_salt == self._salt else 0)
+        self._salt = request.cache_salt
         cached = self._cache.keys[slot]
         pending = tokens[len(cached) : len(cached) + self.runner.config.prefill_tokens]
         draft: list[int] = []
@@ -90,7 +93,9 @@ class ModelDrafter:
 
     def __init__(self, model: DraftModel, request: Request) -> None:
         self._model = model
-        self._request = Request(Prompt(), request.sampling, request.stopping)  # No LoRA or image.
+        self._request = Request(  # No LoRA or image.
+            Prompt(), request.sampling, request.stopping, cache_salt=request.cache_salt
+        )
         self._lookup = PromptLookupDrafter()
         self._looked_up = False
         self._draft_length = 4
