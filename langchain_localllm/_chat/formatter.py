@@ -90,6 +90,7 @@ class Formatter:
         """Return the prompt's tokens, the grammar, the drafts and the parser for one reply."""
         prompt, syntax, start = self.render(messages, plan)
         vocabulary, literals = model.vocabulary, syntax.literals()
+        vocabulary.check_may_fit(prompt.text, model.context_length, model.context_advice)
         encoded = self.encode(prompt, vocabulary)
         preamble = _preamble_length(prompt.text, encoded.tokens, messages, vocabulary)
         has_bare_prose, follows_user = plan.has_bare_prose(syntax), messages[-1].type == "human"

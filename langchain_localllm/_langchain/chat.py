@@ -186,7 +186,7 @@ class LocalChatModel(LocalLanguageModel, _ChatFields, BaseChatModel):
             partial(generate, [one], *args, run_id=None if index else run_id, **kwargs)
             for index, one in enumerate(messages)
         ]
-        results = in_order(as_completed(calls, self._batch_concurrency()))
+        results = in_order(as_completed(calls, self._batch_concurrency(kwargs)))
         return LLMResult(
             generations=[result.generations[0] for result in results],
             llm_output=self._combine_llm_outputs([result.llm_output for result in results]),

@@ -84,6 +84,7 @@ class LocalLanguageModel(LocalModel, BaseLanguageModel):  # type: ignore[type-ar
     async def abatch_as_completed(
         self, inputs: Sequence[LanguageModelInput], config: Configs = None, **kwargs: Any
     ) -> AsyncIterator[tuple[int, Any]]:
+        await self._session.amax_running(self._without_queue_limit(kwargs))  # Any load is here.
         results = aas_completed(*self._batch_calls(Runnable.abatch, inputs, config, kwargs))
         with self._progress_bar(len(inputs)) as bar:
             async with aclosing(results):
@@ -99,9 +100,9 @@ class LocalLanguageModel(LocalModel, BaseLanguageModel):  # type: ignore[type-ar
         is_bounded = self._session.settings.max_queue is not None or "max_queue" in kwargs
         return {**kwargs, "max_queue": sys.maxsize} if is_bounded else dict(kwargs)
 
-    def _batch_concurrency(self) -> int:
+    def _batch_concurrency(self, kwargs: Mapping[str, Any]) -> int:
         """Return enough concurrent calls to fill the batch and have the next ones waiting."""
-        return 2 * self._session.lease().info.max_running
+        return 2 * self._session.max_running(self._without_queue_limit(kwargs))
 
     def _batch_calls(
         self, batch: Any, inputs: Sequence[Any], config: Configs, kwargs: Mapping[str, Any]
@@ -109,7 +110,7 @@ class LocalLanguageModel(LocalModel, BaseLanguageModel):  # type: ignore[type-ar
         """Return a call of LangChain's `batch` on each input alone, and how many to run at once."""
         configs = get_config_list(config, len(inputs)) if inputs else []
         run = partial(batch, self, **self._without_queue_limit(kwargs))
-        limit = (configs and configs[0].get("max_concurrency")) or self._batch_concurrency()
+        limit = (configs and configs[0].get("max_concurrency")) or self._batch_concurrency(kwargs)
         return [partial(run, [one], own) for one, own in zip(inputs, configs, strict=True)], limit
 
     @classmethod

@@ -97,6 +97,7 @@ class TextRun(Run[GenerationChunk]):
         for prompt in prompts:
             infill = infill_prompt(vocabulary, prompt, suffix) if suffix else None
             text = infill or prompt
+            vocabulary.check_may_fit(text, lease.info.context_length, lease.info.context_advice)
             if isinstance(text, TokenPrompt):
                 ids = [*(history or ()), *text.ids]
             elif history:

@@ -67,6 +67,7 @@ class _BeamSearch:
                 sampling,
                 StopConditions(max_tokens=1),
                 lora=request.lora,
+                cache_salt=request.cache_salt,
                 given_reply=len(beam.output.tokens),
             )
             for beam in self._running
