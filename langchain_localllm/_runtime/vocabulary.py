@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from contextvars import Context
 from functools import cached_property
 from itertools import pairwise
 
@@ -105,8 +106,10 @@ class Vocabulary(ABC):
 
     def encode_literal(self, text: str) -> list[int]:
         """Tokenize a piece from the middle of a reply, in which nothing is a control token."""
+        # llguidance calls this, and must not see the error of a call that has ended.
+        run, encode = Context().run, self.encode_inside
         spans = pairwise([0, *self.cuts_in(text), len(text)])
-        return [token for start, end in spans for token in self.encode_inside(text[start:end])]
+        return [token for start, end in spans for token in run(encode, text[start:end])]
 
     def cuts_in(self, text: str) -> list[int]:
         """Return the offsets at which to cut a text so that no control token is read in it."""
