@@ -16,7 +16,7 @@ FUNCTIONS = """
     set_adapters_lora state_get_data state_get_size state_seq_get_data_ext state_seq_get_size_ext
     state_seq_set_data_ext state_set_data supports_gpu_offload token_to_piece tokenize vocab_bos
     vocab_eos vocab_get_add_bos vocab_get_add_eos vocab_get_add_sep vocab_get_attr vocab_is_eog
-    vocab_n_tokens vocab_sep
+    vocab_n_tokens vocab_sep vocab_type
 """
 # ctypes silently accepts an assignment to a field that no longer exists.
 _FIELDS = {

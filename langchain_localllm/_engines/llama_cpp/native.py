@@ -19,6 +19,7 @@ from langchain_localllm._common import progress
 
 from . import ggml
 from .interface import check_interface
+from .long_runs import long_runs, tokenize_in_windows
 
 _logger = logging.getLogger("langchain_localllm.llama_cpp")
 RELEASE = lib.__version__
@@ -207,7 +208,24 @@ class Weights:
         between = [separator] if lib.llama_vocab_get_add_sep(vocab) else []
         return [self.bos] if self.adds_bos else [], closing + between, closing
 
-    def _tokenize(self, text: bytes, *flags: bool) -> list[int]:
+    def _tokenize(self, text: bytes, adds_ends: bool, reads_controls: bool) -> list[int]:
+        splits_by_regex = lib.llama_vocab_type(self.vocab) == lib.LLAMA_VOCAB_TYPE_BPE
+        if not (splits_by_regex and (runs := long_runs(text.decode()))):
+            return self._tokenize_whole(text, adds_ends, reads_controls)
+
+        def tokenize(part: str) -> list[int]:
+            return self._tokenize_whole(part.encode(), False, reads_controls)
+
+        ends, opening = self._tokenize_whole(b"", adds_ends, False), adds_ends and self.adds_bos
+        tokens = tokenize_in_windows(text.decode(), runs, tokenize, self._piece)
+        return ends[:opening] + tokens + ends[opening:]
+
+    def _piece(self, token: int) -> bytes:
+        buffer = ctypes.create_string_buffer(1 << 14)
+        size = lib.llama_token_to_piece(self.vocab, token, buffer, len(buffer), 0, True)
+        return ctypes.string_at(buffer, size)
+
+    def _tokenize_whole(self, text: bytes, *flags: bool) -> list[int]:
         # Room for the worst case: a token for each byte, and an added space before each part.
         ids = (lib.llama_token * (2 * len(text) + 8))()
         count = lib.llama_tokenize(self.vocab, text, len(text), ids, len(ids), *flags)
