@@ -26,7 +26,7 @@ def download(source: Source, repo: str, choose: Callable[[Sizes], list[str]]) ->
     """
     import huggingface_hub as hub
 
-    folder = _cached_snapshot(source, repo)
+    folder = None if source.refresh else _cached_snapshot(source, repo)
     if folder and (path := _find_cached(folder, known_files(folder), choose)):
         return path
     where = source.hub_kwargs
@@ -35,8 +35,9 @@ def download(source: Source, repo: str, choose: Callable[[Sizes], list[str]]) ->
             files = hub.list_repo_tree(repo, recursive=True, **where)
             sizes = {file.path: getattr(file, "size", 0) for file in files}
     except ModelError:  # The hub is down or busy, or the model is gated and there is no token.
-        if folder and (path := _find_cached(folder, sizes_in(folder), choose)):
-            return path
+        for snapshot in _stand_ins(folder, source):
+            if path := _find_cached(snapshot, sizes_in(snapshot), choose):
+                return path
         raise
     if not (path := folder and _find_cached(folder, sizes, choose)):
         with explain_hub_errors(repo):
@@ -74,6 +75,13 @@ def _cached_snapshot(source: Source, repo: str) -> Path | None:
     except LocalEntryNotFoundError as error:
         partial = getattr(error, "snapshot_path", None)  # Only some files were fetched.
         return Path(partial) if partial else None
+
+
+def _stand_ins(folder: Path | None, source: Source) -> list[Path]:
+    """Return the snapshots to use without the hub. A newer one has only the files fetched since."""
+    if folder is None or source.revision:
+        return [folder] if folder else []
+    return [folder, *sorted(folder.parent.iterdir(), key=lambda one: -one.stat().st_mtime_ns)]
 
 
 def _find_cached(folder: Path, sizes: Sizes, choose: Callable[[Sizes], list[str]]) -> Path | None:

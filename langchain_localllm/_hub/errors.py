@@ -28,6 +28,11 @@ def explain_hub_errors(repo: str) -> Iterator[None]:
             ) from error
         # A failed download reports a missing file, and has the HTTP error as its cause.
         status = _status_of(cause) or _status_of(cause.__cause__)
+        if status in (401, 403):
+            raise exceptions.ModelPermissionDeniedError(
+                f"The hub refuses access to {repo!r} (status {status}). Check that HF_TOKEN or the "
+                "stored login may read it, and that no proxy blocks the hub."
+            ) from error
         if status == 429:
             raise exceptions.ModelRateLimitError(
                 f"The hub is limiting requests for {repo!r} (status 429). Try again in a few "
@@ -36,6 +41,11 @@ def explain_hub_errors(repo: str) -> Iterator[None]:
         if status >= 500:
             raise exceptions.ModelConnectionError(
                 f"The hub cannot serve {repo!r} now (status {status}). Try again later."
+            ) from error
+        if status >= 400 and status != 404:
+            raise exceptions.ModelConnectionError(
+                f"The hub answers a request for {repo!r} with status {status}. Check the name, "
+                "and any mirror or proxy that HF_ENDPOINT or HTTPS_PROXY names."
             ) from error
         if isinstance(cause, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled):
             raise exceptions.ModelConnectionError(

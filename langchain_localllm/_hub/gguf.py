@@ -52,7 +52,7 @@ def choose_file(names: Iterable[str], variant: str | None, where: str) -> str:
     if variant is None and len(choices) == 1:
         return choices[0]
     for wanted in [variant] if variant else _PREFERRED:
-        if matches := _matching(choices, wanted):
+        if matches := matching(choices, wanted):
             return min(matches, key=len)
     raise ModelNotFoundError(
         f"{where} has no file for {variant or 'a usual quantisation'}. "
@@ -60,7 +60,8 @@ def choose_file(names: Iterable[str], variant: str | None, where: str) -> str:
     )
 
 
-def _matching(names: Iterable[str], variant: str) -> list[str]:
+def matching(names: Iterable[str], variant: str) -> list[str]:
+    """Return the file names that have a quantisation, in either case."""
     pattern = re.compile(rf"(^|[-./_]){re.escape(variant)}($|[-./])", re.IGNORECASE)
     return [name for name in names if pattern.search(name)]
 

@@ -8,9 +8,10 @@ from langchain_core.exceptions import ModelInvalidRequestError
 
 from langchain_localllm._runtime.request import Lora
 
+from .content import content_digest
 from .errors import explain_hub_errors
 from .gguf import find_gguf
-from .sources import HubId, Source, locate, read_json, version_of
+from .sources import HubId, Source, locate, read_json
 
 _CONFIG = "adapter_config.json"
 _READS_HIDDEN_STATE = re.compile(r"\.(q|k|v|qkv|gate|up|gate_up)_proj\.lora_A")
@@ -18,7 +19,7 @@ _READS_HIDDEN_STATE = re.compile(r"\.(q|k|v|qkv|gate|up|gate_up)_proj\.lora_A")
 
 def gguf_lora(name: str, token: str | None) -> Lora:
     path = find_gguf(Source(locate(name), token=token))
-    return Lora(str(path), version_of(path))
+    return Lora(str(path), content_digest(path))
 
 
 def peft_lora(name: str, token: str | None) -> Lora:
@@ -28,7 +29,7 @@ def peft_lora(name: str, token: str | None) -> Lora:
         raise ModelInvalidRequestError(
             f"lora={name!r} has no {_CONFIG}. Give the folder or the id of a PEFT adapter."
         )
-    return Lora(str(folder), version_of(folder))
+    return Lora(str(folder), content_digest(folder))
 
 
 def rank_of(lora: Lora) -> int:

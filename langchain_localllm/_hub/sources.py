@@ -15,7 +15,9 @@ from langchain_core.exceptions import ModelInvalidRequestError, ModelNotFoundErr
 
 from .errors import explain_hub_errors, naming_advice
 
-_HUB_ID = re.compile(r"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]+)(?::(?P<variant>[\w.-]+))?", re.ASCII)
+_HUB_ID = re.compile(
+    r"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]+)(?::(?P<variant>[\w.-]+(?:/\w[\w.-]*)*))?", re.ASCII
+)
 _HUB_URL = re.compile(
     r"(?:https?://)?(?:hf|huggingface)\.co/(?P<repo>[\w.-]+/[\w.-]+)"
     r"(?::(?P<tag>[\w.-]+)|/(?:tree|blob|resolve)/(?P<revision>[^/?#]+)(?:/(?P<file>[^?#]+))?)?"
@@ -51,6 +53,8 @@ class Source:
     location: Location
     revision: str | None = None
     token: str | None = field(default=None, repr=False)
+    refresh: bool = False
+    """Whether to ask the hub for newer files, even if the cache has some."""
 
     @property
     def hub_kwargs(self) -> dict[str, Any]:
@@ -72,7 +76,8 @@ def version_of(source: Location) -> str:
         return str(source)
     files = sorted(path.iterdir()) if path.is_dir() else [path]
     stats = [file.stat() for file in files if file.is_file()]
-    return digest(repr([str(path), *((stat.st_size, stat.st_mtime_ns) for stat in stats)]))
+    # Unlike the modification time, which images fix, the time of the last change cannot be set.
+    return digest(repr([str(path), *((s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats)]))
 
 
 def locate(model: str) -> Location:
@@ -82,6 +87,11 @@ def locate(model: str) -> Location:
         # A link to part of a split file is not followed, since its name leads to the other parts.
         is_part = path.is_file() and re.search(r"-\d{5}-of-\d{5}\.", path.name)
         return path.parent.resolve() / path.name if is_part else path.resolve()
+    return parse_hub_id(model)
+
+
+def parse_hub_id(model: str) -> HubId:
+    """Parse a hub id or URL, even if a path of that name exists."""
     if url := _HUB_URL.fullmatch(model):
         return _parse_hub_url(url)
     match = _HUB_ID.fullmatch(model)
@@ -89,8 +99,9 @@ def locate(model: str) -> Location:
         if match["variant"] and "/" not in match["repo"]:
             raise ModelNotFoundError(f"{model!r} is a name of Ollama's. {naming_advice(model)}")
         return HubId(match["repo"], match["variant"])
+    path = Path(model).expanduser().absolute()
     raise ModelNotFoundError(
-        f"No model at {model!r} (looked for {path.absolute()}). Give the path of a model "
+        f"No model at {model!r} (looked for {path}). Give the path of a model "
         'that exists, or a Hugging Face id such as "owner/repo".'
     )
 

@@ -104,7 +104,7 @@ class VllmEngine(Engine):
         """Load an adapter before its first step, where a failure would end every request."""
         number = int(next(self._ids)) + 1
         kind = import_module(f"{self._package}.lora.request").LoRARequest
-        request = kind(lora.version, number, lora.path)
+        request = kind(f"{lora.path}@{lora.version}", number, lora.path)
         try:
             check_width(lora, self._engine.model_config.get_hidden_size())
             self._engine.add_lora(request)
