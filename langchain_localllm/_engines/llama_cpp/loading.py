@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from langchain_core.exceptions import ModelInvalidRequestError
 
 from langchain_localllm._common.checks import refuse_unknown
+from langchain_localllm._hub.content import content_digest
 from langchain_localllm._hub.gguf import find_gguf, parts_of
 from langchain_localllm._hub.projector import ProjectorFile, find_projector
 from langchain_localllm._hub.sources import Source, locate, version_of
@@ -152,7 +153,8 @@ def _disk_cache_identity(
     path: Path, projector: ProjectorFile | None, options: LlamaCppOptions, rope_context: int
 ) -> str:
     """Return all that a saved KV cache depends on. llama.cpp itself checks only the shape."""
-    files = [version_of(path.with_name(name)) for name in parts_of(path.name)]
+    parts = parts_of(path.name) if options.prefix_cache_dir else []
+    files = [content_digest(path.with_name(name)) for name in parts]
     kv = options.type_k, options.type_v, options.flash_attn, sorted(options.model_kwargs.items())
     return repr([files, projector and projector.version, kv, rope_context, native.RELEASE])
 
@@ -301,7 +303,7 @@ def _load_weights(
 ) -> tuple[native.Weights, Plan]:
     """Plan the memory, and load the weights unless another context already has them."""
     overrides, own = _overrides(options), repr(sorted(parameters.from_user(options).items()))
-    key = (path, path.stat().st_mtime_ns, options.n_gpu_layers, options.n_cpu_moe, own)
+    key = (path, version_of(path), options.n_gpu_layers, options.n_cpu_moe, own)
     if weights := POOL.resources.get(key):
         first = weights.plan
         overrides = replace(overrides, n_gpu_layers=first.n_gpu_layers, n_cpu_moe=first.n_cpu_moe)

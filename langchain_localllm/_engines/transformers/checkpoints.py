@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from pickle import UnpicklingError
@@ -17,10 +17,11 @@ from langchain_core.exceptions import ModelInvalidRequestError, ModelNotFoundErr
 from safetensors import SafetensorError
 from transformers.quantizers import AutoHfQuantizer
 
-from langchain_localllm._hub.sources import read_json, version_of
+from langchain_localllm._hub.sources import read_json
 
 from .. import hardware
 from ..spec import require_engine
+from . import generation_config
 from .attention import use_grouped_attention
 from .linear import use_blocked_linear
 from .placement import choose_device_map, choose_dtype
@@ -43,8 +44,10 @@ class Checkpoint:
     tokenizer: Any = None
 
 
-def load_checkpoint(checkpoint: Checkpoint) -> tuple[Any, Any, Callable[[], Any] | None, str]:
-    """Return the model, its tokenizer, a loader of its image processor, and its files' version."""
+def load_checkpoint(
+    checkpoint: Checkpoint,
+) -> tuple[Any, Any, Callable[[], Any] | None, list[Path]]:
+    """Return the model, its tokenizer, a loader of its image processor, and its files' folders."""
     name, hub_kwargs = checkpoint.name, checkpoint.hub_kwargs
     base = _base_of_adapter(name, hub_kwargs)
     # An adapter's revision says nothing about its base.
@@ -52,23 +55,23 @@ def load_checkpoint(checkpoint: Checkpoint) -> tuple[Any, Any, Callable[[], Any]
     config = _load_config(base or name, base_kwargs)
     files = [_find_file(base or name, "config.json", base_kwargs)]
     files += [_find_file(name, "adapter_config.json", hub_kwargs)] if base else []
-    version = repr([version_of(file.parent) for file in files if isinstance(file, Path)])
+    folders = [file.parent for file in files if isinstance(file, Path)]
     has_vision = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and any(
         isinstance(_find_file(base or name, file, base_kwargs), Path) for file in _PROCESSOR_FILES
     )
     processor = partial(load_processor, base or name, config, base_kwargs) if has_vision else None
+    if isinstance(file := _find_file(name, GENERATION_CONFIG, hub_kwargs), Path):
+        given = {"generation_config": generation_config.read(file), **checkpoint.model_kwargs}
+        checkpoint = replace(checkpoint, model_kwargs=given)
     # An adapter's layer names are those of the text-only class, so load that where there is one.
     model = _load_model(checkpoint, config, has_vision=has_vision and not base)
-    if isinstance(file := _find_file(name, GENERATION_CONFIG, hub_kwargs), Path):
-        # transformers silently drops a config that it cannot read, such as one with a BOM.
-        model.generation_config = transformers.GenerationConfig.from_dict(read_json(file))
     if base and not isinstance(_find_file(name, "tokenizer_config.json", hub_kwargs), Path):
         name, hub_kwargs = base, base_kwargs
     if checkpoint.tokenizer is not None:
-        return model, checkpoint.tokenizer, processor, version
+        return model, checkpoint.tokenizer, processor, folders
     # With mistral-common installed, a Mistral would get a tokenizer that has no token table.
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, mistral_format=False, **hub_kwargs)
-    return model, tokenizer, processor, version
+    return model, tokenizer, processor, folders
 
 
 def _find_file(name: str, file: str, hub_kwargs: Mapping[str, Any]) -> Path | Exception:

@@ -12,6 +12,7 @@ from typing import Any
 import transformers
 
 from langchain_localllm._common import progress
+from langchain_localllm._hub.content import content_digest
 from langchain_localllm._hub.errors import explain_hub_errors
 from langchain_localllm._hub.sources import checkpoint_name, identity, version_of
 from langchain_localllm._runtime.loaded import LoadedModel, MemoryPlan, ModelInfo
@@ -122,7 +123,8 @@ def _load(
         vision=weights.vision,
         vision_advice=weights.vision_advice,
     )
-    cache_inputs = weights.version, weights.model.dtype, sorted(options.model_kwargs.items())
+    files = [content_digest(folder) for folder in weights.folders if options.prefix_cache_dir]
+    cache_inputs = files, weights.model.dtype, sorted(options.model_kwargs.items())
     disk = open_disk(repr([cache_inputs, transformers.__version__]))
     engine = Scheduler(runner, weights.vocabulary, disk=disk)
     return LoadedModel(engine, info)

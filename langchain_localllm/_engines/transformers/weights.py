@@ -4,10 +4,11 @@ import inspect
 import re
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,9 +30,9 @@ class Weights:
         model: Any,
         tokenizer: Any,
         processor: Callable[[], Any] | None = None,
-        version: str = "",
+        folders: Sequence[Path] = (),
     ) -> None:
-        self.model, self.tokenizer, self.version = model, tokenizer, version
+        self.model, self.tokenizer, self.folders = model, tokenizer, folders
         self.text_config = model.config.get_text_config(decoder=True)
         self.has_encoder = bool(model.config.is_encoder_decoder)
         ends = model.generation_config.eos_token_id
