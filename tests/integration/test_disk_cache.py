@@ -4,12 +4,16 @@ import errno
 import os
 import shutil
 import stat
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from pydantic import ValidationError
 
 from langchain_localllm import ChatHuggingFace, ChatLlamaCpp
+from langchain_localllm._hub import content
+from langchain_localllm._hub.sources import version_of
 from langchain_localllm._runtime.scheduling import disk_cache
 from tests.integration.test_architectures import CACHES, load_options
 from tests.integration.test_speedups import SENTENCE
@@ -175,3 +179,75 @@ def test_lora_has_files_of_its_own(runs_on, tmp_path):
     options = {"model": runs_on.model(), "system": ("system", SENTENCE * 4), "question": "?"}
     cached = [start(runs_on, folder, **options, lora=own)[0] for own in (lora, False, lora)]
     assert cached[:2] == [0, 0] and cached[2] > 64
+
+
+@ON_BOTH
+def test_weights_are_known_by_their_content_alone(runs_on, tmp_path):
+    model, folder = load_options(runs_on, "llama")["model"], tmp_path / "cache"
+    copy = (shutil.copytree if model.is_dir() else shutil.copy)(model, tmp_path / "copy")
+    start(runs_on, folder)
+    assert start(runs_on, folder, model=copy)[0] > 200
+    change_in_place(copy / "model.safetensors" if model.is_dir() else copy)
+    assert start(runs_on, folder, model=copy)[0] == 0
+
+
+def change_in_place(file):
+    """Change one bit, and keep the size and the modification time."""
+    before = file.stat()
+    file.write_bytes(flipped(file.read_bytes(), before.st_size - 100))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_large_file_is_hashed_once_for_all_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path))
+    monkeypatch.setattr(content, "_SEGMENT_BYTES", 1 << 20)
+    hashed, segment = [], content._segment_digest
+    monkeypatch.setattr(content, "_segment_digest", lambda *a: hashed.append(a) or segment(*a))
+    (file := tmp_path / "weights").write_bytes(bytes(5 << 19))
+    first = content.content_digest(file)
+    content._file_digest.cache_clear()
+    assert content.content_digest(file) == first and len(hashed) == 3
+    version = version_of(file)
+    time.sleep(0.02)  # A file system's clock is coarse.
+    change_in_place(file)
+    assert content.content_digest(file) != first and version_of(file) != version
+
+
+def test_only_the_same_key_reads_a_file(tmp_path):
+    keys = ("ann", "bob", None, "ann")
+    found = [bool(start(LLAMA_CPP, tmp_path, prompt_cache_key=key)[0]) for key in keys]
+    assert found == [False, False, False, True]
+
+
+def cached_tokens(chat, system):
+    return chat.invoke([system, "Why?"]).usage_metadata["input_token_details"]["cache_read"]
+
+
+def test_restore_evicts_idle_prefixes(tmp_path, monkeypatch):
+    monkeypatch.setattr("langchain_localllm._engines.llama_cpp.planning._PREFIX_CACHE_BYTES", 0)
+    small = {"n_ctx": 512, "max_batch_size": 1, "prefix_cache_dir": tmp_path}
+    start(LLAMA_CPP, tmp_path)
+    with ChatLlamaCpp(**{**load_options(LLAMA_CPP, "llama"), **OPTIONS, **small}) as chat:
+        for mark in "abc":
+            assert cached_tokens(chat, ("system", mark + SENTENCE * 18)) < 64
+        assert cached_tokens(chat, SYSTEM) > 200
+
+
+def test_requests_list_the_folder_only_after_another_model_has_written(tmp_path, monkeypatch):
+    listers, listdir = [], os.listdir
+
+    def recording(path):
+        if path == tmp_path:
+            listers.append(threading.current_thread())
+        return listdir(path)
+
+    options = {**load_options(LLAMA_CPP, "llama"), **OPTIONS, "max_batch_size": 3}
+    with ChatLlamaCpp(**options, prefix_cache_dir=tmp_path) as chat:
+        monkeypatch.setattr(os, "listdir", recording)
+        worker = chat._session.lease().worker._thread
+        for count, mark in enumerate("abc", 1):
+            cached_tokens(chat, ("system", mark + SYSTEM[1]))
+            until(lambda count=count: len(listers) == 2 * count)  # To evict, and to index.
+        assert worker not in listers
+        start(LLAMA_CPP, tmp_path)
+        assert cached_tokens(chat, SYSTEM) > 200 and worker in listers
