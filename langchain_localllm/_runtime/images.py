@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 import os
+import struct
 from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Generic, TypeVar
@@ -18,6 +19,16 @@ T = TypeVar("T")
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 MAX_PIXELS = 50_000_000
 _MAX_ASPECT = 200
+_EXIF_ORIENTATION = 0x0112
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 
 class Image:
@@ -30,28 +41,36 @@ class Image:
     def pixels(self, *, keeps_alpha: bool = False) -> PIL.Image.Image:
         """Decode to upright RGB. Transparency becomes white, or stays as RGBA if `keeps_alpha`."""
         import PIL.Image
-        import PIL.ImageOps
 
         try:
             image: PIL.Image.Image = PIL.Image.open(io.BytesIO(self._data), formats=FORMATS)
             _check_size(*image.size)
             image.load()
-            PIL.ImageOps.exif_transpose(image, in_place=True)
         except PIL.UnidentifiedImageError:
             raise ValueError("it is not a PNG, JPEG, WebP or GIF file. Convert it.") from None
         except PIL.Image.DecompressionBombError:
             raise ValueError(f"it has over {MAX_PIXELS:,} pixels. Scale it down.") from None
-        except (OSError, SyntaxError) as error:
+        except (OSError, SyntaxError, EOFError, struct.error) as error:
             raise ValueError(f"it is cut short or damaged ({error}). Save it again.") from None
+        turn = _turn_to_upright(image)
         if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip.
             image = image.convert("I").point(lambda value: value * (1 / 257))
-        if not image.has_transparency_data:
-            return image.convert("RGB")
-        image = image.convert("RGBA")
-        if keeps_alpha:
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+        image.info.clear()  # Else a processor would read the orientation, and turn it again.
+        if turn:
+            image = image.transpose(PIL.Image.Transpose[turn])
+        if keeps_alpha or image.mode == "RGB":
             return image
         white = PIL.Image.new("RGBA", image.size, "white")
         return PIL.Image.alpha_composite(white, image).convert("RGB")
+
+
+def _turn_to_upright(image: PIL.Image.Image) -> str | None:
+    """Read only the orientation. Pillow's `exif_transpose` rewrites all tags, and can fail."""
+    try:
+        return _TURNS.get(image.getexif().get(_EXIF_ORIENTATION, 1))
+    except Exception:  # The pixels are sound, and a viewer would show them as they are stored.
+        return None
 
 
 def _check_size(width: int, height: int) -> None:

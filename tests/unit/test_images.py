@@ -1,14 +1,17 @@
 """Image blocks on their way into a prompt, and what is refused."""
 
 import base64
+import io
 import socket
 import struct
+import time
 import zlib
 
 import pytest
-from langchain_core.exceptions import ModelInvalidRequestError
+from langchain_core.exceptions import ModelInvalidRequestError, ModelTimeoutError
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from PIL import Image as Pillow
+from PIL import ImageOps
 
 from langchain_localllm._hub.projector import find_projector
 from langchain_localllm._hub.sources import Source
@@ -181,3 +184,45 @@ def test_projector_beside_a_file_must_be_its_own(tmp_path, others, found):
         (tmp_path / name).touch()
     projector = find_projector(Source(model := tmp_path / "eye-4b-UD-Q4_K_XL.gguf"), model)
     assert (projector and projector.fetch().name) == found
+
+
+def photo(exif):
+    """A JPEG that is stored 40 wide and 20 high, with a white left half."""
+    image = Pillow.new("RGB", (40, 20))
+    image.paste("white", (0, 0, 20, 20))
+    image.save(file := io.BytesIO(), "JPEG", exif=exif)
+    return file.getvalue()
+
+
+def exif_with(orientation):
+    """EXIF data whose XResolution is text, where a fraction belongs."""
+    tags = struct.pack("<HHIHH", 0x112, 3, 1, orientation, 0) + struct.pack("<HHI", 0x11A, 2, 3)
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + b"72\0\0" + bytes(4)
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_photo_with_odd_exif_is_turned_upright_once(orientation):
+    (sound := Pillow.Exif())[0x112] = orientation
+    expected = ImageOps.exif_transpose(Pillow.open(io.BytesIO(photo(sound))))
+    found = ImageOps.exif_transpose(Image(photo(exif_with(orientation))).pixels())
+    assert (found.size, found.tobytes()) == (expected.size, expected.tobytes())
+
+
+@pytest.mark.filterwarnings("ignore:.*EXIF")
+@pytest.mark.parametrize(
+    ("exif", "width"), [(exif_with(6), 20), (b"Exif\0\0nonsense", 40), (exif_with(6)[:18], 40)]
+)
+def test_odd_exif_does_not_fail_a_tools_result(exif, width):
+    (chat := seeing()).invoke(
+        ["a", CALLED, ToolMessage([encoded(photo(exif))], tool_call_id="one")]
+    )
+    assert f"({width})" in chat.script.last_prompt
+
+
+def test_timeout_ends_the_reading_of_images(monkeypatch):
+    decoded, pixels = [], Image.pixels
+    monkeypatch.setattr(Image, "pixels", lambda i: decoded.append(time.sleep(0.1)) or pixels(i))
+    photos = [block(plain("teal", (width, 9))) for width in range(9, 29)]
+    with pytest.raises(ModelTimeoutError):
+        seeing().invoke([HumanMessage(photos)], timeout=0.1)
+    assert len(decoded) <= 1
