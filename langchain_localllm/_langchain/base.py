@@ -1,7 +1,7 @@
 """The base of every model class: it owns a session, and copies, pickles and closes it."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from langchain_core.language_models import BaseLanguageModel
@@ -15,6 +15,7 @@ from langchain_localllm._migration.servers import with_servers_arguments
 from langchain_localllm._session.session import Session
 
 from .fields import settings_of
+from .other_engines import refuse_other_engines_option
 
 _PRIVATE = "__pydantic_private__"
 Class = TypeVar("Class", bound="type[LocalModel]")
@@ -57,16 +58,25 @@ class LocalModel(BaseModel):
     @classmethod
     def _translate_arguments(cls, values: Any) -> Any:
         if isinstance(values, Mapping):
-            values = cls._aliases.translate(values, cls.model_fields)
+            values = cls._translate(values, cls.model_fields)
             refuse_unknown(values, cls.model_fields, cls.__name__)
         return values
+
+    @classmethod
+    def _translate(cls, values: Mapping[str, Any], fields: Collection[str]) -> dict[str, Any]:
+        """Rename other libraries' arguments to ours, and refuse the options of other engines."""
+        options = cls._aliases.translate(values, fields)
+        for name in options:
+            if name not in fields and name not in cls.model_fields:
+                refuse_other_engines_option(cls, name)
+        return options
 
     def model_post_init(self, context: Any, /) -> None:
         super().model_post_init(context)
         self._new_session().open()
 
     def _new_session(self) -> Session[Any]:
-        session = self._session_class(self._engine, settings_of(self), self._aliases.translate)
+        session = self._session_class(self._engine, settings_of(self), self._translate)
         object.__setattr__(self, "_session", session)
         return session
 
@@ -95,6 +105,8 @@ class LocalModel(BaseModel):
     def __getstate__(self) -> dict[str, Any]:
         """Return only public names and plain values, which every later release can read."""
         state = super().__getstate__()
+        if "token" not in self.model_fields_set:  # It is the environment's, and is read again.
+            state["__dict__"] = {n: v for n, v in state["__dict__"].items() if n != "token"}
         return {**state, _PRIVATE: {**(state[_PRIVATE] or {}), **self._session.save()}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -28,6 +28,9 @@ _CUTOFF_UNIT = 1e-4
 _DRY_BREAKERS = ("\n", ":", '"', "*")
 # Finite, so that it stays a number in an engine's arithmetic.
 _BAN = -1e9
+# Any larger value of these means the same, and would overflow an engine's integers.
+_TOKEN_COUNTS = ("top_k", "last_n_tokens", "dry_range", "dry_allowed_length")
+_MORE_THAN_ANY_COUNT = 2**30
 
 
 def constrained_answer(options: GenerationOptions) -> LarkAnswer | None:
@@ -119,6 +122,8 @@ def _sampling(options: GenerationOptions, info: ModelInfo) -> SamplingParams:
         texts = options.dry_sequence_breakers
         pieces = map(info.vocabulary.encode_inside, _DRY_BREAKERS if texts is None else texts)
         given["dry_breakers"] = frozenset(tokens[-1] for tokens in pieces)
+    for name in _TOKEN_COUNTS:
+        given[name] = given[name] and min(given[name], _MORE_THAN_ANY_COUNT)
     chosen = {name: value for name, value in given.items() if value is not None}
     return SamplingParams(**{**info.sampling_defaults, **chosen})
 

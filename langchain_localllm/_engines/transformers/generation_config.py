@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import transformers as hf
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
+from langchain_localllm._hub.sources import read_json
 from langchain_localllm._runtime.request import Hooks
 
 SAMPLING = (
@@ -46,20 +48,48 @@ REFUSED: dict[str, tuple[object, str]] = {
 }
 # Fields that apply only to models run by `generate`, each with the value at which it is off.
 OF_GENERATE = {"encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0}
+# The types of the fields that we or transformers compute with. Publishers quote some numbers.
+_TYPES: dict[str, Any] = {
+    **dict.fromkeys((*SAMPLING, "length_penalty", "encoder_repetition_penalty"), FiniteFloat),
+    **dict.fromkeys(("pad_token_id", "bos_token_id", "forced_bos_token_id"), int),
+    **dict.fromkeys(("top_k", "num_beams", "num_return_sequences"), int),
+    **dict.fromkeys(("min_length", "max_length", "min_new_tokens", "max_new_tokens"), int),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), int),
+    **dict.fromkeys(
+        ("eos_token_id", "forced_eos_token_id", "decoder_start_token_id"), int | list[int]
+    ),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens"), list[int]),
+    "bad_words_ids": list[list[int]],
+    "exponential_decay_length_penalty": tuple[int, FiniteFloat],
+    "do_sample": bool,
+}
+
+
+def read(file: Path) -> Any:
+    """Return a file's `GenerationConfig`. transformers drops one that has a BOM, without a word."""
+    fields = read_json(file)
+    try:
+        typed = {name: _typed(name, value) for name, value in dict(fields).items()}
+        return hf.GenerationConfig.from_dict(typed)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{file} cannot be used: {error}") from None
 
 
 def sampling_defaults(config: Any) -> dict[str, Any]:
     found = {name: getattr(config, name, None) for name in SAMPLING}
     if config.do_sample is False:
         found["temperature"] = 0.0
-    return {name: _number(name, value) for name, value in found.items() if value is not None}
+    return {name: _typed(name, value) for name, value in found.items() if value is not None}
 
 
-def _number(name: str, value: Any) -> Any:
+def _typed(name: str, value: Any) -> Any:
+    if name not in _TYPES or value is None:
+        return value
     try:
-        return TypeAdapter(int if name == "top_k" else FiniteFloat).validate_python(value)
-    except ValidationError:
-        raise ValueError(f"generation_config.json has {name}={value!r}. Give a number.") from None
+        return TypeAdapter(_TYPES[name]).validate_python(value)
+    except ValidationError as error:
+        problem = error.errors()[0]["msg"]
+        raise ValueError(f"generation_config.json has {name}={value!r}. {problem}.") from None
 
 
 def processors(config: Any, prompt_length: int, ends: list[int]) -> Hooks:
