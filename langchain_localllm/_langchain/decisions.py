@@ -88,7 +88,7 @@ class DecisionModel(BaseDecisionModel):
         asked = list(dict.fromkeys(prompts.values()))
         new = [prompt for prompt in asked if prompt.needs_prior and prompt not in priors]
         pairs = [*((one, text) for one in asked), *((one, NO_STATE) for one in new)]
-        candidates = [(one.messages(about), reply) for one, about in pairs for reply in one.replies]
+        candidates = [(one.messages(about), one.replies) for one, about in pairs]
         run = self.chat._session.start_scoring(candidates)
 
         def respond(logprobs: Sequence[float]) -> ClassifierResponse:

@@ -54,6 +54,12 @@ class _EncoderSession(Session[Settings]):
     def open(self, modules: Sequence[str] = ()) -> None:
         super().open(modules or self.engine.embedding_modules)
 
+    def limit_and_size(self) -> tuple[int, int]:
+        """Return the most tokens that the model reads at once, and the bytes of its weights."""
+        lease = self._acquire()
+        with lease.model.locked() as embedder:
+            return embedder.limit, embedder.size_bytes
+
     def _limits_of(self, given: Mapping[str, Any]) -> tuple[int | None, float | None]:
         return self.settings.max_queue, self.settings.timeout
 

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from langchain_localllm._chat.formatter import Formatter
 
     from .chat import ChatRun
-    from .scoring import ScoringRun
+    from .scoring import Question, ScoringRun
 
 
 class LanguageSettings(GenerationOptions, ContextOptions):
@@ -151,7 +151,7 @@ class LanguageSession(Session[Settings]):
         """Return the settings overridden by a call's options, and checked against the engine."""
         try:
             options = options_for_call(
-                kind, self.settings, self.translate(given, kind.model_fields)
+                kind, self.anchored_settings, self.translate(given, kind.model_fields)
             )
             check_engine_has(options, self.engine)
         except ValueError as error:
@@ -162,7 +162,8 @@ class LanguageSession(Session[Settings]):
         # Only these two are validated here, since this may run on an event loop.
         values = {name: getattr(self.settings, name) for name in ("max_queue", "timeout")}
         with suppress(ValueError):  # `call_options` explains what is wrong.
-            own = self.translate(given, GenerationOptions.model_fields)
+            named = {n: v for n, v in given.items() if n.endswith(("max_queue", "timeout"))}
+            own = self.translate(named, values)
             if own := {name: own[name] for name in values if own.get(name) is not None}:
                 valid = GenerationOptions.model_validate(own)
                 values |= {name: getattr(valid, name) for name in own}
@@ -179,7 +180,7 @@ class LanguageSession(Session[Settings]):
         return self.engine.find_lora(os.fspath(options.lora), self.settings._secret_token)
 
     def _check_loaded_model(self) -> None:
-        if lora := self._find_lora(self.settings):
+        if lora := self._find_lora(self.anchored_settings):
             greedy, one_token = SamplingParams(temperature=0), StopConditions(max_tokens=1)
             trial = Request(Prompt([0]), greedy, one_token, lora=lora)
             list(DeltaStream(self.lease(), [trial], GenerationOptions()).read())
@@ -198,7 +199,7 @@ class LanguageSession(Session[Settings]):
                 f"This object was given a loaded model. For {model!r}, create another."
             )
         if (other := self._substitute) is None or other.name != model:
-            settings = self.settings.model_copy(update={"model": model, "revision": None})
+            settings = self.anchored_settings.model_copy(update={"model": model, "revision": None})
             other = type(self)(self.engine, settings, self.translate)
             other.open()
             self._substitute = other
@@ -248,12 +249,12 @@ class ChatSession(LanguageSession[ChatSettings]):
         lora = self._find_lora(options)
         return ChatRun(session.lease(), session.formatter(), inputs, options, lora, names)
 
-    def start_scoring(self, candidates: Sequence[tuple[Sequence[BaseMessage], str]]) -> ScoringRun:
-        """Prepare to find the log-probability of each (messages, reply)."""
+    def start_scoring(self, questions: Sequence[Question]) -> ScoringRun:
+        """Prepare to find the log-probability of each reply to each (messages, replies)."""
         from .scoring import ScoringRun
 
-        lora = self._find_lora(self.settings)
-        return ScoringRun(self.lease(), self.formatter(), candidates, self.settings, lora)
+        lora = self._find_lora(self.anchored_settings)
+        return ScoringRun(self.lease(), self.formatter(), questions, self.settings, lora)
 
     def count_tokens(self, messages: Sequence[BaseMessage], given: Mapping[str, Any]) -> int:
         """Return the length of the prompt that `start` would make."""

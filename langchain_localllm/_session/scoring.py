@@ -1,23 +1,49 @@
 """Finds the log-probability of each of several given replies."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import aclosing, closing
+from dataclasses import replace
+from typing import Any
 
 from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import BaseMessage
 from langchain_core.messages.ai import UsageMetadata
 
 from langchain_localllm._chat.formatter import Formatter
+from langchain_localllm._chat.grammar.reply import reply_grammar
 from langchain_localllm._chat.plan import ReplyPlan
 from langchain_localllm._chat.schema.answers import LarkAnswer
 from langchain_localllm._runtime.limits import check_limits
-from langchain_localllm._runtime.request import Delta, Lora
+from langchain_localllm._runtime.loaded import ModelInfo
+from langchain_localllm._runtime.request import Delta, Lora, Request
 
 from .options import ChatOptions, GenerationOptions
 from .requests import build_request
 from .streams import DeltaStream, LeasedModel
 
 _SCORING_OPTIONS = GenerationOptions(temperature=0, logprobs=True)
+Question = tuple[Sequence[BaseMessage], Sequence[str]]
+
+
+def _requests(
+    model: ModelInfo,
+    formatter: Formatter,
+    messages: Sequence[BaseMessage],
+    replies: Sequence[str],
+    variables: Mapping[str, Any],
+    lora: Lora | None,
+) -> Iterator[Request]:
+    """Yield a request for each reply. Their prompt, which lists them all, is made only once."""
+    answers = [LarkAnswer.from_choices([reply]) for reply in replies]
+    plan = ReplyPlan(answer=answers[0], variables=variables, reasoning=False)
+    chat = formatter.prepare(messages, plan, model)
+    _, syntax, start = formatter.render(messages, plan)
+    for answer in answers:
+        check_limits()
+        grammar = reply_grammar(
+            replace(plan, answer=answer), syntax, start, model.grammars.controls
+        )
+        yield build_request(chat.prompt, _SCORING_OPTIONS, model, lora, grammar, chat.stops)
 
 
 class ScoringRun:
@@ -27,23 +53,20 @@ class ScoringRun:
         self,
         lease: LeasedModel,
         formatter: Formatter,
-        candidates: Sequence[tuple[Sequence[BaseMessage], str]],
+        questions: Sequence[Question],
         options: ChatOptions,
         lora: Lora | None,
     ) -> None:
-        self._lease, self._requests = lease, []
-        for messages, reply in candidates:
-            check_limits()
-            answer, variables = LarkAnswer.from_choices([reply]), options.chat_template_kwargs or {}
-            plan = ReplyPlan(answer=answer, variables=variables, reasoning=False)
-            chat = formatter.prepare(messages, plan, lease.info)
-            self._requests.append(
-                build_request(
-                    chat.prompt, _SCORING_OPTIONS, lease.info, lora, chat.grammar, chat.stops
-                )
-            )
+        """Each of `questions` is a conversation, and the replies to it that are to be scored."""
+        self._lease = lease
+        variables = options.chat_template_kwargs or {}
+        self._requests = [
+            request
+            for messages, replies in questions
+            for request in _requests(lease.info, formatter, messages, replies, variables, lora)
+        ]
         self._stream = DeltaStream(lease, self._requests, options)
-        self._logprobs = [0.0] * len(candidates)
+        self._logprobs = [0.0] * len(self._requests)
         self._prefilled = self._scored = 0
 
     def logprobs(self) -> list[float]:

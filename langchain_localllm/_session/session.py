@@ -24,6 +24,7 @@ from langchain_localllm._runtime.pool import POOL, Lease, Model
 from langchain_localllm._runtime.request import closed_error
 
 from .call_queue import CallQueue
+from .paths import absolute_paths, with_absolute_paths
 
 T = TypeVar("T")
 Settings = TypeVar("Settings", bound=LoadOptions)
@@ -42,6 +43,7 @@ class Session(ABC, Generic[Settings]):
         self.engine, self.settings, self.translate = engine, settings, translate
         self.location: Location | None = None
         """Where `open` found the model, so that a change of directory does not lose it."""
+        self._paths = absolute_paths(settings)
         self._is_closed = False
         self._lock = threading.Lock()
         self._queue = CallQueue()
@@ -52,6 +54,11 @@ class Session(ABC, Generic[Settings]):
     def name(self) -> str:
         """The model's path or id, as the user gave it."""
         return str(self.settings.model)
+
+    @property
+    def anchored_settings(self) -> Settings:
+        """The settings, with each relative path as it was meant when the session was made."""
+        return with_absolute_paths(self.settings, self._paths)
 
     @property
     @abstractmethod
@@ -92,7 +99,7 @@ class Session(ABC, Generic[Settings]):
 
     def share_model_of(self, other: Self) -> None:
         """Take a hold of our own on another session's model, if that is loaded."""
-        self.location, self._queue = other.location, other._queue
+        self.location, self._paths, self._queue = other.location, other._paths, other._queue
         if _lease := POOL.lease(other):
             self._acquire()
 
@@ -104,12 +111,14 @@ class Session(ABC, Generic[Settings]):
 
     def save(self) -> dict[str, Any]:
         """Return the plain values that a pickle needs beside the settings."""
-        return {"_location": str(self.location) if isinstance(self.location, Path) else None}
+        location = str(self.location) if isinstance(self.location, Path) else None
+        return {"_location": location, "_paths": self._paths}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         """Take over what `save` returned. A path that this machine lacks is looked for anew."""
         if isinstance(path := saved["_location"], str | Path) and Path(path).exists():
             self.location = Path(path)
+        self._paths |= {n: p for n, p in saved.get("_paths", {}).items() if Path(p).exists()}
 
     def _check_loaded_model(self) -> None:
         """Raise if the settings do not suit the model, so that the constructor fails."""
@@ -146,7 +155,8 @@ class Session(ABC, Generic[Settings]):
         if current_limits() is None:
             return self._load()
         with self._starting_load:
-            if (loading := self._loading and self._loading()) is None or loading.done():
+            loading = self._loading() if self._loading else None
+            if loading is None or loading.done():
                 self._loading = weakref.ref(loading := start_thread(self._load))
         try:
             return wait_within_limits(loading)
@@ -159,7 +169,7 @@ class Session(ABC, Generic[Settings]):
                 raise closed_error()
             if lease := POOL.lease(self):
                 return lease
-            settings = self.settings
+            settings = self.anchored_settings
             settings._location = self.location
             with download_bars(settings.progress):
                 loader = resolve_name(self._loader_name)(settings)

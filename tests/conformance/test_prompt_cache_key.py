@@ -8,7 +8,7 @@ from tests.support.engines import info
 @pytest.mark.short
 def test_only_the_same_key_finds_a_prefix(llm):
     def cached(key):
-        report = info(llm, "My PIN is 4821. " * 20, max_tokens=1, prompt_cache_key=key)
+        report = info(llm, "My PIN is 4821. " * 30, max_tokens=1, prompt_cache_key=key)
         return report["usage_metadata"]["input_token_details"]["cache_read"]
 
     for key in ("ann", "bob", ""):

@@ -1,10 +1,12 @@
 """An idle model leaves memory, and comes back with the next call."""
 
+import pickle
 import random
 import shutil
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -16,6 +18,7 @@ from langchain_localllm._runtime.worker import Worker
 from tests.support.models import EMBEDDER, SMALL, checkpoint, gguf
 from tests.support.processes import until
 from tests.support.scripted import scripted_chat
+from tests.support.tiny import tiny_gguf
 
 
 @pytest.mark.parametrize("cls", [ChatLlamaCpp, ChatHuggingFace])
@@ -81,3 +84,20 @@ def test_stream_keeps_its_model_past_keep_alive():
     first = next(stream).text
     POOL.unload_idle(time.monotonic() + 60)
     assert first + "".join(chunk.text for chunk in stream) == "Hello"
+
+
+def test_relative_paths_outlast_a_change_of_directory(tmp_path, monkeypatch):
+    (home := tmp_path / "home").mkdir(), (away := tmp_path / "away").mkdir()
+    (home / "main.gguf").symlink_to(tiny_gguf("llama"))
+    (home / "draft.gguf").symlink_to(tiny_gguf("llama"))
+    (home / "rules.lark").write_text('start: "yes"')
+    monkeypatch.chdir(home)
+    paths = {"draft_model": "draft.gguf", "prefix_cache_dir": "kv", "grammar": Path("rules.lark")}
+    with ChatLlamaCpp(model="main.gguf", keep_alive=60, n_ctx=256, **paths) as chat:
+        monkeypatch.chdir(away)
+        POOL.unload_idle(time.monotonic() + 120)
+        assert not POOL.lease(chat._session)
+        assert chat.invoke("word " * 100).text == "yes"
+        with pickle.loads(pickle.dumps(chat)) as copy:
+            assert copy.draft_model == "draft.gguf" and copy.invoke("Hi").text == "yes"
+    assert list((home / "kv").iterdir()) and not list(away.iterdir())
