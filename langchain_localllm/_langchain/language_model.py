@@ -129,7 +129,7 @@ class LocalLanguageModel(LocalModel, BaseLanguageModel):  # type: ignore[type-ar
     def lc_attributes(self) -> dict[str, Any]:
         """JSON forms of the values that `dumps` would otherwise leave out."""
         rich = {name for name, value in self if isinstance(value, Path | RepetitionLimits)}
-        grammar = self._session.settings.grammar
+        grammar = self._session.anchored_settings.grammar
         text = {"grammar": read_text(grammar)} if isinstance(grammar, Path) else {}
         return self.model_dump(mode="json", include=rich) | text
 

@@ -1,6 +1,7 @@
 """Puts retrieved documents in order with a cross-encoder."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from langchain_core.documents import BaseDocumentCompressor, Document
 from pydantic import ConfigDict, Field, PrivateAttr
 
 from langchain_localllm._common import public
+from langchain_localllm._runtime.limits import CallLimits
 
 from .encoders import LocalCrossEncoder
 from .loader import load_cross_encoder
@@ -58,6 +60,12 @@ class Reranker(BaseDocumentCompressor):
         if self._loaded is None:
             self._loaded = load_cross_encoder(self.model)
         return self._loaded
+
+    async def acompress_documents(
+        self, documents: Sequence[Document], query: str, callbacks: Callbacks | None = None
+    ) -> list[Document]:
+        """The async form of `compress_documents`. Cancelling stops it after the current batch."""
+        return await CallLimits().arun(partial(self.compress_documents, documents, query))
 
     def compress_documents(
         self, documents: Sequence[Document], query: str, callbacks: Callbacks | None = None
