@@ -1,6 +1,8 @@
 """The commands. Each imports what it needs, so that --help is quick."""
 
+import io
 import json
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,9 +19,13 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         from langchain_core.exceptions import ModelError
 
+        if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a reply's characters.
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return super().invoke(ctx)
-        except (ModelError, ValueError, ImportError) as error:
+        except BrokenPipeError:  # Click ends quietly, as after `| head`.
+            raise
+        except (ModelError, ValueError, ImportError, OSError) as error:
             raise click.ClickException(str(error)) from error
 
 
@@ -67,17 +73,20 @@ def main() -> None:
 def info(model: str | None, options: dict[str, Any]) -> None:
     """Show the engines, the hardware and what fits.
 
-    With a MODEL, load it, and show its memory plan and call syntax too.
+    With a MODEL, load it, and show its kind, context, memory and call syntax too.
 
     \b
       localllm info model.gguf n_ctx=4096
     """
     from langchain_localllm._langchain.loader import load_chat_model
 
-    from . import report
+    from . import encoder_report, report
 
     report.show(report.machine())
-    if model:
+    if model and (encoder := encoder_report.load_if_encoder(model, options)):
+        with encoder:
+            report.show(encoder_report.describe(encoder))
+    elif model:
         with load_chat_model(model, **options) as chat:
             report.show(report.model(chat))
 
@@ -88,7 +97,8 @@ def info(model: str | None, options: dict[str, Any]) -> None:
 def pull(model: str, revision: str | None) -> None:
     """Download a MODEL into the Hugging Face cache.
 
-    It then loads without a connection. A gated one needs HF_TOKEN.
+    It then loads without a connection. Pull it again to get a newer upload. A gated one needs
+    HF_TOKEN.
 
     \b
       localllm pull owner/repo:Q4_K_M
@@ -97,12 +107,15 @@ def pull(model: str, revision: str | None) -> None:
 
     from langchain_localllm._engines.registry import engine_for
     from langchain_localllm._hub.cache import download_checkpoint
+    from langchain_localllm._hub.projector import find_projector
     from langchain_localllm._hub.sources import Source, locate
 
     if isinstance(location := locate(model), Path):
         raise click.ClickException(f"{location} is on this machine already.")
-    own = engine_for(location).download
-    found = (resolve_name(own) if own else download_checkpoint)(Source(location, revision))
+    own, source = engine_for(location).download, Source(location, revision, refresh=True)
+    found = (resolve_name(own) if own else download_checkpoint)(source)
+    if isinstance(found, Path) and found.is_file() and (projector := find_projector(source, found)):
+        projector.fetch()
     click.echo(getattr(found, "path", found))
 
 
@@ -120,22 +133,46 @@ def list_cached() -> None:
 
 @main.command()
 @click.argument("model")
+def rm(model: str) -> None:
+    """Delete a MODEL from the Hugging Face cache.
+
+    Name it as `localllm list` does, or by its quantisation. Other programs share this cache.
+
+    \b
+      localllm rm owner/repo:Q4_K_M
+    """
+    from langchain_localllm._hub.removal import remove_cached
+    from langchain_localllm._hub.sources import parse_hub_id
+
+    if Path(model).expanduser().is_file():
+        raise click.ClickException(f"{model} is your own file. This deletes only cached models.")
+    click.echo(f"Deleted {model}: {remove_cached(parse_hub_id(model)) / 1e9:.2f} GB")
+
+
+@main.command()
+@click.argument("model")
 @_model_options
 @click.option("--system", help="The system message.")
 def chat(model: str, options: dict[str, Any], system: str | None) -> None:
     """Talk to a MODEL in the terminal.
 
-    Any option of the chat classes can follow it.
+    Any option of the chat classes can follow it. Piped text is one message, and only its reply
+    goes to stdout.
 
     \b
       localllm chat model.gguf temperature=0 --system "Be brief."
+      localllm chat model.gguf --system "Summarise this." < notes.txt
     """
     from langchain_localllm._langchain.loader import load_chat_model
 
-    from .conversation import converse
+    from .conversation import answer_once, converse, piped_message
 
+    message = piped_message()
     with load_chat_model(model, **options) as loaded:
-        converse(loaded, system)
+        if message is None:
+            converse(loaded, system)
+        else:
+            answer_once(loaded, system, message)
 
 
 @main.command(context_settings={"show_default": True})

@@ -1,5 +1,6 @@
 """The `localllm` command on real models, and OpenAI's clients against `localllm serve`."""
 
+import os
 import re
 import signal
 import subprocess
@@ -20,10 +21,12 @@ from langchain_localllm import LlamaCppEmbeddings
 from langchain_localllm._cli.commands import main
 from langchain_localllm._hub.cache import _files_to_load
 from tests.support.calls import WEATHER
-from tests.support.models import EMBEDDER, NATIVE_TOOLS, RERANKER, SMALL, gguf
+from tests.support.models import EMBEDDER, NATIVE_TOOLS, RERANKER, SMALL, checkpoint, gguf
+from tests.support.scripted import scripted_chat
+from tests.support.templates import THINKER
 
 LOCALLLM = Path(sys.executable).with_name("localllm")
-PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 
 
 def run(*arguments, **options):
@@ -39,6 +42,12 @@ def test_info():
     assert "Q4_K_M" in run("info").output
     shown = run("info", gguf(SMALL), "n_ctx=512").output
     assert all(fact in shown for fact in ("512 tokens", "GB of host memory", "<tool_call>"))
+
+
+@pytest.mark.parametrize("files", [checkpoint, partial(gguf, kind="f32")], ids=["folder", "gguf"])
+def test_info_on_an_embedder_and_a_reranker(files):
+    assert "embeddings, of 384 dimensions" in run("info", files(EMBEDDER)).stdout
+    assert re.search(r"Kind +reranker\nContext +512 tokens", run("info", files(RERANKER)).stdout)
 
 
 def test_mistakes_get_a_message():
@@ -64,19 +73,55 @@ def test_ctrl_c_ends_the_reply_and_the_conversation_goes_on():
     command = [LOCALLLM, "chat", gguf(SMALL), *options]
     # A shell's background job ignores Ctrl-C, and so would its children.
     as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen(command, preexec_fn=as_in_a_terminal, **PIPES) as child:
+    keyboard, terminal = os.openpty()
+    with subprocess.Popen(command, preexec_fn=as_in_a_terminal, stdin=terminal, **PIPES) as child:
         try:
             for _ in range(2):
-                child.stdin.write(b"Name a river.\n"), child.stdin.flush()
+                os.write(keyboard, b"Name a river.\n")
                 seen = b""
                 while len(seen.partition(b">>> ")[2]) < 10:
                     seen += (letter := child.stdout.read(1))
                     assert letter
                 child.send_signal(signal.SIGINT)
+            os.write(keyboard, b"/bye\n")
             assert b"Traceback" not in child.communicate(timeout=60)[1]
         finally:
-            child.kill()
+            child.kill(), os.close(keyboard), os.close(terminal)
     assert child.returncode == 0
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """What `localllm chat` runs: a model that reasons, and then answers with an emoji."""
+    chat = scripted_chat(THINKER, "<ponder>Hm.</ponder>Fine 😀")
+    monkeypatch.setattr("langchain_localllm._langchain.loader.load_chat_model", lambda _: chat)
+    return chat.script
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_piped_text_is_one_message_and_only_the_reply_goes_to_stdout(script, encoding):
+    result = run("chat", "m", input="Héllo\r\n\r\n/bye\r\n".encode(encoding))
+    assert (result.stdout, result.stderr, result.exit_code) == ("Fine 😀\n", "Hm.", 0)
+    assert len(script.prompts) == 1 and "Héllo\n\n/bye" in script.last_prompt
+    assert "\ufeff" not in script.last_prompt
+
+
+def test_reply_that_stdout_cannot_encode_is_escaped(script):
+    result = CliRunner("cp1252").invoke(main, ["chat", "m"], "Hi", catch_exceptions=False)
+    assert result.stdout == "Fine \\U0001f600\n"
+
+
+@pytest.mark.parametrize(("text", "cause"), [(" \n", "empty"), ("x" * 40_000, "context holds")])
+def test_piped_text_that_cannot_be_answered_fails(script, text, cause):
+    result = run("chat", "m", input=text)
+    assert result.exit_code and not result.stdout and cause in result.stderr
+
+
+def test_commands_of_a_conversation_never_reach_the_model(script, monkeypatch):
+    monkeypatch.setattr("langchain_localllm._cli.conversation.piped_message", lambda: None)
+    run("chat", "m", input="One\n/help\n/clear\nTwo\n/bye\nThree\n")
+    assert len(script.prompts) == 2 and "Two" in script.last_prompt
+    assert "One" not in script.last_prompt
 
 
 @pytest.fixture(scope="module")

@@ -5,9 +5,11 @@ import json
 import threading
 import traceback
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import huggingface_hub
 import pytest
+from click.testing import CliRunner
 from gguf import GGUFReader, GGUFValueType, GGUFWriter
 from langchain_core.exceptions import (
     ModelConnectionError,
@@ -17,6 +19,9 @@ from langchain_core.exceptions import (
 )
 
 from langchain_localllm import ChatLlamaCpp, LlamaCpp
+from langchain_localllm._cli.commands import main
+from langchain_localllm._hub.gguf import find_gguf
+from langchain_localllm._hub.sources import HubId, Source
 from tests.support.pictures import about, noise, tiny_seeing, with_projector
 from tests.support.tiny import tiny_gguf
 
@@ -34,7 +39,8 @@ class Hub(BaseHTTPRequestHandler):
         self.wfile.write(b"" if is_cut else body)
 
     def answer(self):
-        files, status, headers = self.server.files, 200, {"X-Repo-Commit": COMMIT}
+        files, commit = self.server.files, self.server.commit
+        status, headers = 200, {"X-Repo-Commit": commit}
         self.server.asked.append(self.path)
         if "gated" in self.path:
             status, headers, body = 403, {"X-Error-Code": "GatedRepo"}, b""
@@ -42,9 +48,9 @@ class Hub(BaseHTTPRequestHandler):
             status, headers, body = busy, {}, b""
         elif self.path.endswith("/revision/main"):
             siblings = [{"rfilename": name} for name in files]
-            body = json.dumps({"id": "owner/m", "sha": COMMIT, "siblings": siblings}).encode()
+            body = json.dumps({"id": "owner/m", "sha": commit, "siblings": siblings}).encode()
         elif "/tree/" in self.path:
-            listing = [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in files]
+            listing = [{"type": "file", "path": name, "size": 1, "oid": commit} for name in files]
             body = json.dumps(listing).encode()
         else:
             body = files[self.path.split("/")[-1]]
@@ -82,7 +88,7 @@ def parts(tmp_path_factory):
 def hub(parts, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.files = {**parts, "mmproj-Q4_K_M.gguf": b"", "m-Q8_0.gguf": b""}
-    server.cuts, server.asked, server.busy = False, [], {}
+    server.cuts, server.asked, server.busy, server.commit = False, [], {}, COMMIT
     address, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
     url = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
@@ -92,7 +98,7 @@ def hub(parts, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr("huggingface_hub.file_download.time.sleep", lambda _: None)
-    threading.Thread(target=server.serve_forever).start()
+    threading.Thread(target=server.serve_forever, args=[0.01]).start()
     yield server
     server.shutdown()
     server.server_close()
@@ -174,3 +180,60 @@ def test_projector_is_fetched_with_the_first_image(hub):
     with ChatLlamaCpp(model="owner/m-GGUF", max_tokens=1) as chat:
         assert chat.profile["image_inputs"] and not any("mmproj" in path for path in hub.asked)
         assert chat.invoke([about("?", noise(0))]).usage_metadata["input_tokens"] > 16
+
+
+def run(*arguments):
+    return CliRunner().invoke(main, arguments, catch_exceptions=False)
+
+
+def listed():
+    return [line.split("GB  ")[1] for line in run("list").stdout.splitlines()]
+
+
+def test_pull_gets_a_newer_upload_and_the_projector(hub, monkeypatch):
+    hub.files = {"m-Q8_0.gguf": b"GGUF old", "m-F16.gguf": b"GGUF f", "mmproj-m.gguf": b"GGUF eye"}
+    old = Path(run("pull", "owner/m-GGUF:Q8_0").stdout.strip())
+    assert old.with_name("mmproj-m.gguf").read_bytes() == b"GGUF eye"
+    run("pull", "owner/m-GGUF:F16")
+    hub.commit, hub.files["m-Q8_0.gguf"] = "1" * 40, b"GGUF mended"
+    run("pull", "owner/m-GGUF:Q8_0")
+    hub.busy = {"tree": 429, "file": 429}
+    for variant, content in (("Q8_0", b"GGUF mended"), ("F16", b"GGUF f")):
+        assert find_gguf(Source(HubId("owner/m-GGUF", variant))).read_bytes() == content
+    assert run("pull", "owner/m-GGUF:Q8_0").exit_code == 1
+
+
+@pytest.mark.parametrize("request_for", ["tree", "file"])
+@pytest.mark.parametrize("status", [400, 403, 451])
+def test_refused_pull_gets_a_message(hub, request_for, status):
+    hub.busy = {request_for: status}
+    result = run("pull", "owner/m-GGUF")
+    assert result.exit_code == 1 and f"status {status}" in result.stderr
+
+
+def test_rm_deletes_one_model_and_the_projector_goes_with_the_last(hub, tmp_path):
+    def contents():
+        return {file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+
+    parts = {f"m-Q4_0-0000{n}-of-00002.gguf": b"GGUF %d" % n for n in (1, 2)}
+    hub.files = {**parts, "m-Q8_0.gguf": b"GGUF 8", "mmproj-m.gguf": b"GGUF eye"}
+    assert "not in the cache" in run("rm", "owner/m-GGUF").stderr
+    for hub.commit in ("0" * 40, "1" * 40):
+        run("pull", "owner/m-GGUF:Q4_0"), run("pull", "owner/m-GGUF:Q8_0")
+    for unclear in ("owner/m-GGUF", "owner/m-GGUF:Q2_K"):
+        assert "owner/m-GGUF:m-Q8_0.gguf" in run("rm", unclear).stderr and len(listed()) == 3
+    assert run("rm", listed()[0]).exit_code == 0
+    assert listed() == ["owner/m-GGUF:m-Q8_0.gguf", "owner/m-GGUF:mmproj-m.gguf"]
+    assert b"GGUF 8" in contents() and not contents() & {*parts.values()}
+    assert run("rm", "owner/m-GGUF:q8_0").exit_code == 0
+    assert not listed() and not contents() & {*hub.files.values()}
+
+
+def test_rm_of_a_checkpoint_leaves_its_gguf_and_never_takes_a_path(hub, tmp_path):
+    hub.files = {"model.safetensors": b"w", "config.json": b"{}", "m-Q8_0.gguf": b"GGUF"}
+    for name in hub.files:
+        huggingface_hub.hf_hub_download("owner/mm", name)
+    assert run("rm", "owner/mm").exit_code == 0 and listed() == ["owner/mm:m-Q8_0.gguf"]
+    (own := tmp_path / "own.gguf").touch()
+    assert run("rm", str(own)).exit_code == run("rm", str(tmp_path)).exit_code == 1
+    assert own.exists()

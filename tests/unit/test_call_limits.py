@@ -8,9 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 import pytest
+from langchain_core.documents import Document
 from langchain_core.exceptions import ContextOverflowError, ModelRateLimitError, ModelTimeoutError
 from pydantic import Field
 
+from langchain_localllm import Reranker
 from langchain_localllm._engines.spec import Loader, LoadOptions
 from langchain_localllm._langchain.base import runs_on
 from langchain_localllm._langchain.encoders import LocalCrossEncoder, LocalEmbeddings
@@ -113,6 +115,17 @@ async def test_cancelling_stops_an_encoder_after_its_current_batch(gated_encoder
     await asyncio.wait([task])
     assert gate.drain() == 1
     assert len(await model.acall(2)) == 2
+
+
+async def test_cancelling_stops_a_reranker():
+    encoder = FakeEncoder()
+    gate = encoder.embed = Gate(encoder.embed)
+    reranker = Reranker(model=FakeCrossEncoder(model=".", encoder=encoder, batch_size=1))
+    task = asyncio.ensure_future(reranker.acompress_documents([Document("a")] * 50, "b"))
+    await until(lambda: gate.threads)
+    task.cancel()
+    await asyncio.wait([task])
+    assert gate.drain() == 1
 
 
 async def test_encoder_has_a_queue_limit_and_a_timeout_that_covers_waiting(gated_encoder):
