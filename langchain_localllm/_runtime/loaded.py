@@ -17,6 +17,8 @@ class MemoryPlan:
     host_bytes: int = 0
     gpu_bytes: int = 0
     details: str = "left to the engine"
+    devices: tuple[str, ...] = ()
+    """What the layers run on: "CPU", or an engine's name for a device, as in "CUDA0" or "mps"."""
 
 
 @dataclass(frozen=True)
