@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
+from langchain_core.exceptions import ModelError
+
 from ..prompt import Media, position_of
 from ..request import Request
 from ..sampling.sampler import Sampler
@@ -70,6 +72,10 @@ class CacheFullError(Exception):
     def __init__(self, logits: Sequence[Rows] = ()) -> None:
         self.logits = logits
         """The logits of the batch's first entries, which ran before the cache filled."""
+
+
+class DeviceFailedError(ModelError):
+    """A device has failed for good. The worker stops, and the next call loads the model again."""
 
 
 class Runner(Protocol):

@@ -14,7 +14,15 @@ from .outline_drafter import OutlineDrafter
 from .pace import PrefillPace
 from .persistence import Persistence
 from .prefix_cache import MIN_SAVED_TOKENS, PrefixCache, common_length
-from .runner import MAX_DRAFT_TOKENS, BatchEntry, CacheFullError, Rows, Runner, SavesCache
+from .runner import (
+    MAX_DRAFT_TOKENS,
+    BatchEntry,
+    CacheFullError,
+    DeviceFailedError,
+    Rows,
+    Runner,
+    SavesCache,
+)
 from .sequence import SequenceState
 from .speculative import Drafter, DraftModel, ModelDrafter, PromptLookupDrafter
 
@@ -65,6 +73,8 @@ class Scheduler:
             done = self._record_all(batch, full.logits)
             freed_a_slot = any(delta.is_final for _, delta in done)
             return events + done + ([] if freed_a_slot else self._preempt())
+        except DeviceFailedError:
+            raise
         except Exception as cause:
             failed = [entry.slot for entry in batch] or list(self._running)
             return events + [self._fail(slot, _engine_failure(cause)) for slot in failed]
