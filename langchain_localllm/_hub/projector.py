@@ -23,10 +23,12 @@ class ProjectorFile:
     size: int
     version: str
     fetch: Callable[[], Path]
+    path: Path
+    """Where the file is, or will be once it has been fetched."""
 
     @classmethod
     def at(cls, path: Path) -> ProjectorFile:
-        return cls(path.stat().st_size, version_of(path), lambda: path)
+        return cls(path.stat().st_size, version_of(path), lambda: path, path)
 
 
 def find_projector(source: Source, model: Path) -> ProjectorFile | None:
@@ -37,9 +39,8 @@ def find_projector(source: Source, model: Path) -> ProjectorFile | None:
     sizes = known_files(snapshot := snapshot_of(model)) or sizes_in(snapshot)
     if not (name := _best_projector(sizes)):
         return None
-    return ProjectorFile(
-        sizes[name], str(snapshot / name), partial(download, source, hub_id.repo, lambda _: [name])
-    )
+    fetch = partial(download, source, hub_id.repo, lambda _: [name])
+    return ProjectorFile(sizes[name], str(snapshot / name), fetch, snapshot / name)
 
 
 def _projector_for(model: str, names: list[str]) -> str | None:
