@@ -1,7 +1,9 @@
 """Detects this machine's cores, memory and GPU."""
 
 import math
+import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -14,12 +16,15 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def performance_cores() -> int:
-    """Count the usable performance cores. A step waits for its slowest thread, so others hurt."""
+    """Count the usable cores to compute on, as llama.cpp's own programs do.
+
+    A step waits for its slowest thread, so efficiency cores are left out, except on Windows.
+    """
     logical = psutil.cpu_count() or 1
     physical = psutil.cpu_count(logical=False) or logical
     apple = _run_command("sysctl", "-n", "hw.perflevel0.physicalcpu") if is_apple_silicon() else ""
     # On a hybrid Intel chip, only the performance cores have two threads.
-    is_hybrid = physical < logical < 2 * physical
+    is_hybrid = physical < logical < 2 * physical and not is_windows()
     cores = int(apple) if apple else logical - physical if is_hybrid else physical
     return max(1, min(cores, _allowed_cpus() or cores))
 
@@ -38,6 +43,14 @@ def is_amd_cpu() -> bool:
     return "AuthenticAMD" in described
 
 
+def has_amx() -> bool:
+    return _CPU_INFO.exists() and "amx_int8" in _CPU_INFO.read_text()
+
+
+def is_windows() -> bool:
+    return sys.platform == "win32"
+
+
 def is_apple_silicon() -> bool:
     return sys.platform == "darwin" and platform.machine() == "arm64"
 
@@ -51,6 +64,32 @@ def find_gpu() -> str | None:
     if "gfx" in _run_command("rocminfo"):
         return "AMD"
     return None
+
+
+def is_gpu_hidden() -> bool:
+    """Whether the user has hidden every GPU from this process."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+
+
+def cuda_driver() -> tuple[int, ...]:
+    """Return the newest CUDA version that NVIDIA's driver runs, or () without one."""
+    return _version(r"CUDA (?:UMD )?Version: (\d+)\.(\d+)", _run_command("nvidia-smi"))
+
+
+def cuda_toolkit() -> tuple[int, ...]:
+    """Return the version of the installed CUDA toolkit, or () without one."""
+    return _version(r"release (\d+)\.(\d+)", _run_command("nvcc", "--version"))
+
+
+def compute_capability() -> float:
+    """Return the lowest compute capability among NVIDIA's GPUs, or 0 if none is reported."""
+    listed = _run_command("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    return min(map(float, re.findall(r"\d+\.\d+", listed)), default=0)
+
+
+def _version(pattern: str, text: str) -> tuple[int, ...]:
+    found = re.search(pattern, text)
+    return tuple(map(int, found.groups())) if found else ()
 
 
 def _allowed_cpus() -> int | None:

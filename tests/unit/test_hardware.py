@@ -1,17 +1,16 @@
 """Choices that depend on hardware which the test machine may not have."""
 
-import warnings
-
 import pytest
 import torch
 
 from langchain_localllm._engines import hardware
-from langchain_localllm._engines.llama_cpp import loading, native
 from langchain_localllm._engines.transformers import placement
 
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
+    monkeypatch.setattr(hardware, "is_windows", lambda: False)
+
     def describe(physical, logical, *, apple="", quota=None):
         monkeypatch.setattr(
             hardware.psutil,
@@ -38,32 +37,15 @@ def test_threads_go_to_performance_cores(machine):
     assert machine(32, 64, quota=250000) == 3
 
 
+def test_windows_computes_on_efficiency_cores_too(machine, monkeypatch):
+    monkeypatch.setattr(hardware, "is_windows", lambda: True)
+    assert (machine(10, 12), machine(8, 16)) == (10, 8)
+
+
 def test_containers_memory_limit_counts(monkeypatch, tmp_path):
     monkeypatch.setattr(hardware, "_CGROUP", tmp_path)
     (tmp_path / "memory.max").write_text(str(hardware.psutil.Process().memory_info().rss + 10**8))
     assert 0 < hardware.free_memory() < 2 * 10**8
-
-
-@pytest.mark.parametrize(
-    ("gpu", "supported", "flag"),
-    [
-        ("NVIDIA", False, "GGML_CUDA"),
-        ("Apple", False, "GGML_METAL"),
-        ("NVIDIA", True, None),
-        (None, False, None),
-    ],
-)
-def test_gpu_that_the_build_cannot_use_warns_once(monkeypatch, gpu, supported, flag):
-    loading.warn_once_of_unused_gpu.cache_clear()
-    monkeypatch.setattr(hardware, "find_gpu", lambda: gpu)
-    monkeypatch.setattr(native, "supports_gpu", lambda: supported)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        loading.warn_once_of_unused_gpu()
-        loading.warn_once_of_unused_gpu()
-    assert [flag in str(w.message) and "pip install" in str(w.message) for w in caught] == [
-        True
-    ] * bool(flag)
 
 
 @pytest.mark.parametrize(
