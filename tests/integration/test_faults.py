@@ -7,7 +7,7 @@ import sys
 import pytest
 from langchain_core.exceptions import ModelError, ModelInvalidRequestError
 
-from langchain_localllm import HuggingFacePipeline, LlamaCpp
+from langchain_localllm import HuggingFacePipeline, LlamaCpp, LlamaCppEmbeddings
 from langchain_localllm._engines import hardware
 from langchain_localllm._engines.ctransformers.runner import CTransformersRunner
 from langchain_localllm._engines.llama_cpp import native
@@ -53,6 +53,42 @@ def test_failed_decode_in_mid_batch_on_llama_cpp(monkeypatch):
         with pytest.raises(ModelError, match="code -2"):
             llm.generate(PROMPTS[:2])
         assert llm.batch(PROMPTS[:2]) == OWN[:2]
+
+
+@pytest.fixture
+def metal(monkeypatch):
+    """Makes the next pass fail as on Metal: only the log says so, and its context stays failed."""
+    lib, failed, armed = native.lib, set(), []
+    process, synchronize, free = lib.llama_process, lib.llama_synchronize, lib.llama_free
+
+    def failing(context):
+        synchronize(context)
+        if armed and armed.pop():
+            failed.add(context)
+            native.log_callback(4, b"command buffer 0 failed with status 5", None)
+
+    monkeypatch.setattr(lib, "llama_synchronize", failing)
+    monkeypatch.setattr(lib, "llama_process", lambda c, *a: -3 if c in failed else process(c, *a))
+    monkeypatch.setattr(lib, "llama_free", lambda context: (failed.discard(context), free(context)))
+    return lambda: armed.append(True)
+
+
+def test_failed_device_gives_no_stale_token_and_the_next_call_works(metal):
+    with LlamaCpp(model=tiny_gguf("llama"), n_ctx=96, max_tokens=1, temperature=0) as llm:
+        text = llm.invoke("Hi")
+        metal()
+        with pytest.raises(ModelError, match="command buffer 0 failed"):
+            llm.invoke("Ho")
+        assert llm.invoke("Hi") == text
+
+
+def test_failed_device_gives_no_stale_vector_and_the_next_call_works(metal):
+    with LlamaCppEmbeddings(model=tiny_gguf("llama"), n_ctx=96) as embeddings:
+        vector = embeddings.embed_query("Hi")
+        metal()
+        with pytest.raises(ModelError, match="command buffer 0 failed"):
+            embeddings.embed_query("Ho")
+        assert embeddings.embed_query("Hi") == vector
 
 
 def test_out_of_memory_in_mid_pass_on_transformers(monkeypatch):

@@ -1,5 +1,6 @@
 """llama.cpp's caches: sliding windows, rollback, growth, and the interface that they need."""
 
+import ctypes
 import re
 from pathlib import Path
 
@@ -7,7 +8,8 @@ import llama_cpp
 import pytest
 
 from langchain_localllm import ChatLlamaCpp, LlamaCpp
-from langchain_localllm._engines.llama_cpp import interface
+from langchain_localllm._engines.llama_cpp import interface, native
+from langchain_localllm._engines.llama_cpp.context import Context
 from tests.integration.test_architectures import load_options
 from tests.integration.test_speedups import SENTENCE, tokens_run
 from tests.support.engines import LLAMA_CPP, assert_same_but_for_a_tie, info
@@ -76,6 +78,27 @@ def test_cache_grows_and_keeps_what_it_holds(name):
         assert_same_but_for_a_tie(info(cold, prompts[0]), again, 0.01)
 
 
+@pytest.mark.parametrize("name", ["llama", "exaone4"])
+def test_plan_is_the_peak_of_a_growing_cache(name, monkeypatch):
+    def allocated(context):
+        pattern = r"(?:KV|RS|compute) buffer size = +([\d.]+)"
+        return sum(map(float, re.findall(pattern, " ".join(context.log)))) * 2**20
+
+    def copying(larger, old):
+        copy = llama_cpp.llama_state_get_size(old.handle)
+        peaks.append(allocated(larger) + allocated(old) + copy)
+        return copy_from(larger, old)
+
+    peaks, copy_from = [], Context.copy_from
+    monkeypatch.setattr(Context, "copy_from", copying)
+    path = tiny_gguf(name)
+    with LlamaCpp(model=path, n_ctx=4100, prefix_cache_bytes=1 << 20, **SHORT) as llm:
+        llm.batch([f"{number} " + SENTENCE * 25 for number in range(16)])
+        planned = llm._session.lease().info.memory.host_bytes
+    buffers = planned - sum(native.read_metadata(path)["tensors"].values())
+    assert 0.7 * buffers < max(peaks) < 1.01 * buffers
+
+
 def memory_after_a_call(options, more=""):
     script = f"""
         import psutil, langchain_localllm as local
@@ -134,6 +157,29 @@ def test_interface_lists_every_function_that_we_call():
 def test_release_that_lacks_a_function_is_named(monkeypatch):
     monkeypatch.delattr(llama_cpp, "llama_process")
     with pytest.raises(ImportError, match=r"lacks llama_process\. .*upgrade"):
+        interface.check_interface()
+
+
+@pytest.fixture
+def other_library(monkeypatch):
+    monkeypatch.setenv("LLAMA_CPP_LIB_PATH", str(interface.ggml.FOLDER))
+
+
+def test_library_of_the_same_series_is_taken_and_another_is_named(other_library, monkeypatch):
+    interface.check_interface()
+    own = interface._library_version()
+    monkeypatch.setattr(interface, "_library_version", lambda: "99.1.0")
+    with pytest.raises(ImportError, match=rf"llama.cpp 99.1.0 .* written for llama.cpp {own}"):
+        interface.check_interface()
+
+
+@pytest.mark.parametrize(("kind", "field"), [("model", "kv_overrides"), ("context", "type_v")])
+def test_library_whose_struct_has_moved_is_named(other_library, monkeypatch, kind, field):
+    fields = [*getattr(llama_cpp, name := f"llama_{kind}_params")._fields_]
+    fields.insert([name for name, _ in fields].index(field) + 1, ("added", ctypes.c_void_p))
+    monkeypatch.setattr(llama_cpp, name, type(name, (ctypes.Structure,), {"_fields_": fields}))
+    monkeypatch.setattr(interface, "_bundled_version", interface._library_version)
+    with pytest.raises(ImportError, match=f"lays out {name} differently"):
         interface.check_interface()
 
 

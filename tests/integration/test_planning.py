@@ -1,22 +1,26 @@
 """Fitting large GGUF models to machines other than this one, from llama.cpp's own figures."""
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 
 import llama_cpp
 import pytest
+from langchain_core.exceptions import ModelInvalidRequestError
 from pydantic import ValidationError
 
 from langchain_localllm import LlamaCpp
-from langchain_localllm._engines.llama_cpp import footprint, ggml, loading, native, parameters
+from langchain_localllm._engines.llama_cpp import footprint, loading, native, parameters, placement
 from langchain_localllm._engines.llama_cpp.context import Context
 from langchain_localllm._engines.llama_cpp.planning import (
     GIB,
+    GPU_MARGIN,
     MIB,
     Layout,
     Memory,
     Overrides,
+    missing_host_bytes,
     plan_for,
 )
 from langchain_localllm._engines.llama_cpp.spec import LlamaCppOptions
@@ -45,6 +49,18 @@ def measured(hollow):
     return measure
 
 
+@dataclass(eq=False)
+class Card:
+    """Stands for a `Device` in what only plans."""
+
+    free: int
+    connection: object = None
+    is_integrated: bool = False
+
+    def free_bytes(self):
+        return self.free
+
+
 def on_gpus(*gigabytes):
     return Memory(32 * GIB, [int(size * GIB) for size in gigabytes])
 
@@ -62,8 +78,9 @@ def context_log(weights, layout, *, on_gpu):
 def engines_own(path, plan):
     """The total, and the experts that it moves, of a load with the planned parameters."""
     trial = {"no_alloc": True, **native.load_mode(use_mmap=False, use_mlock=False)}
+    planned = parameters.for_model(DEFAULTS, plan, [Card(0)])
     with native.recorded_log() as lines:
-        weights = native.Weights(path, {**parameters.for_model(DEFAULTS, plan), **trial})
+        weights = native.Weights(path, {**planned, **trial, "devices": ()})
     lines += context_log(weights, plan.layout, on_gpu=True)
     buffers = logged(r"(?:llama_kv_cache:|compute buffer) size = +([\d.]+)", lines)
     moved = logged(r"_exps\.weight \((\d+) MiB.*overridden", lines)
@@ -80,7 +97,7 @@ def test_plan_fits_and_agrees_with_the_engine(hollow, measured, name, gigabytes)
     inputs = sum(size for n, size in measured(name).tensors.items() if "token_embd" in n)
     on_gpu = total - moved - inputs
     assert on_gpu < gigabytes * GIB and plan.gpu_bytes < gigabytes * GIB
-    assert bool(moved) == bool(plan.n_cpu_moe) == (total - inputs > gigabytes * GIB)
+    assert bool(moved) == bool(plan.n_cpu_moe) == (total - inputs > gigabytes * GIB - GPU_MARGIN)
     assert not moved or on_gpu > 0.75 * gigabytes * GIB
 
 
@@ -110,15 +127,15 @@ def test_layers_leave_only_after_all_experts(measured):
 
 def test_full_offload_shrinks_the_context(measured):
     free, forced = (
-        plan_for(measured("llama-8b"), on_gpus(6), Overrides(n_gpu_layers=n)) for n in (None, -1)
+        plan_for(measured("llama-8b"), on_gpus(6.5), Overrides(n_gpu_layers=n)) for n in (None, -1)
     )
     assert free.layout.n_ctx == 16384 and 0 < free.n_gpu_layers < 33
-    assert forced.layout.n_ctx == 8192 and forced.gpu_bytes < 6 * GIB
+    assert forced.layout.n_ctx == 8192 and forced.gpu_bytes < 5.5 * GIB
 
 
 def test_each_gpu_gets_the_layers_that_it_holds(measured):
     plan = plan_for(measured("qwen3-30b-a3b"), on_gpus(8, 8), Overrides())
-    first, second = parameters.for_model(DEFAULTS, plan)["tensor_split"]
+    first, second = parameters.for_model(DEFAULTS, plan, [Card(0), Card(0)])["tensor_split"]
     assert plan.n_cpu_moe and first + second == 49 and first > second
 
 
@@ -126,14 +143,109 @@ def test_each_gpu_gets_the_layers_that_it_holds(measured):
     ("given", "gpus"),
     [({}, (8, 24)), ({"split_mode": 0, "main_gpu": 1}, (24,)), ({"tensor_split": [1, 1]}, (16,))],
 )
-def test_split_mode_decides_which_gpus_count(monkeypatch, given, gpus):
-    monkeypatch.setattr(ggml, "free_gpu_memory", lambda: ((8, 24), False))
-    assert loading._free_memory(LlamaCppOptions(model="m", model_kwargs=given)).gpus == gpus
+def test_split_mode_decides_which_gpus_count(given, gpus):
+    options = LlamaCppOptions(model="m", model_kwargs=given)
+    assert tuple(placement.free_memory(options, [Card(8), Card(24)]).gpus) == gpus
+
+
+@pytest.mark.parametrize(("free", "counts"), [((24, 24), [33, 0]), ((1, 24), [0, 33])])
+def test_model_that_fits_takes_the_first_gpu_with_room_and_no_other(measured, free, counts):
+    plan = plan_for(measured("llama-8b"), on_gpus(*free), Overrides())
+    cards = [Card(0), Card(0)]
+    assert plan.layers_by_gpu == counts
+    assert parameters.for_model(DEFAULTS, plan, cards)["devices"] == [cards[counts.index(33)]]
+
+
+def test_projector_is_charged_to_the_first_gpu_alone(measured):
+    def counts(extra, *free):
+        model = replace(measured("llama-8b"), extra_bytes=lambda _: extra * GIB)
+        return plan_for(model, on_gpus(*free), Overrides(n_ctx=16384)).layers_by_gpu
+
+    assert counts(2, 6, 8) == counts(0, 4, 8) != counts(0, 6, 8)
+
+
+def test_rpc_devices_take_only_what_the_local_gpu_cannot(measured):
+    def plan(local):
+        memory = replace(on_gpus(24, local), remote=1)
+        return plan_for(measured("llama-8b"), memory, Overrides(n_ctx=16384))
+
+    assert plan(24).layers_by_gpu == [0, 33] and not plan(24).remote_bytes
+    spilled = plan(6)
+    assert spilled.n_gpu_layers == -1 and 0 < spilled.layers_by_gpu[0] < 16
+    assert 4.5 * GIB < spilled.gpu_bytes - spilled.remote_bytes < 5 * GIB
+
+
+@pytest.mark.parametrize("gigabytes", [3, 5, 7])
+def test_each_gpu_keeps_a_gibibyte_free(measured, gigabytes):
+    plan = plan_for(measured("llama-8b"), on_gpus(gigabytes), Overrides())
+    assert (gigabytes - 1.3) * GIB < plan.gpu_bytes <= (gigabytes - 1) * GIB
+
+
+def test_without_gpu_layers_no_gpu_is_asked_or_named(measured, monkeypatch):
+    monkeypatch.setattr(placement.devices, "local_gpus", lambda: [Card(0)])
+    assert not placement.find_gpus(LlamaCppOptions(model="m", n_gpu_layers=0))
+    prefills_on_gpu = {"n_gpu_layers": 0, "model_kwargs": {"op_offload": True}}
+    assert placement.find_gpus(LlamaCppOptions(model="m", **prefills_on_gpu))
+    no_room = plan_for(measured("llama-8b"), on_gpus(1), Overrides())
+    assert parameters.for_model(DEFAULTS, no_room, [Card(0)])["devices"] == []
+
+
+@pytest.fixture
+def mac(monkeypatch):
+    """The memory of a 16 GiB Mac, where Metal reports its limit whatever other programs take."""
+
+    def memory(available):
+        monkeypatch.setattr(placement.hardware, "is_apple_silicon", lambda: True)
+        monkeypatch.setattr(placement.hardware, "free_memory", lambda: available * GIB)
+        return placement.free_memory(DEFAULTS, [Card(int(10.7 * GIB))])
+
+    return memory
+
+
+def test_plan_on_a_mac_follows_what_other_programs_leave(measured, mac):
+    plans = {free: plan_for(measured("llama-8b"), mac(free), Overrides()) for free in (3, 6, 12)}
+    assert [plan.layout.n_ctx for plan in plans.values()] == [2048, 8192, 32768]
+    assert all(plan.n_gpu_layers == -1 for plan in plans.values())
+    assert not missing_host_bytes(plans[6], mac(6))
+    with pytest.warns(UserWarning, match="more memory than is free.*swapping"):
+        placement._check_host_memory(Path("m"), plans[3], mac(3), is_mapped=False)
+    too_large = plan_for(measured("qwen3-30b-a3b"), mac(6), Overrides())
+    with pytest.raises(ModelInvalidRequestError, match="use_mmap=True"):
+        placement._check_host_memory(Path("m"), too_large, mac(6), is_mapped=False)
+
+
+@pytest.mark.parametrize("name", ["qwen3-30b-a3b", "gpt-oss-20b", "llama-8b"])
+def test_mapped_model_larger_than_memory_gets_a_context_for_an_agent(measured, mac, name):
+    free = 5 if name != "llama-8b" else 4.6
+    for memory in (Memory(int(free * GIB)), mac(free)):
+        plan = plan_for(measured(name), memory, Overrides(is_mapped=True))
+        assert plan.layout.n_ctx >= (8192 if name == "llama-8b" else 16384)
+        assert missing_host_bytes(plan, memory)
+        assert not missing_host_bytes(plan, memory, is_mapped=True)
+
+
+def test_mapped_dense_model_that_fits_stays_in_memory(measured):
+    plan = plan_for(measured("llama-8b"), Memory(6 * GIB), Overrides(is_mapped=True))
+    assert plan == plan_for(measured("llama-8b"), Memory(6 * GIB), Overrides())
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({"rpc_servers": ["127.0.0.1"]}, "host:port"),
+        ({"rpc_servers": ["127.0.0.1:70000"]}, "host:port"),
+        ({"rpc_servers": ["a:1", "a:1"]}, "twice"),
+        ({"rpc_servers": ["a:1"], "n_gpu_layers": 0}, "no server gets a layer"),
+    ],
+)
+def test_wrong_rpc_servers_are_named(options, advice):
+    with pytest.raises(ValidationError, match=advice):
+        LlamaCppOptions(model="m", **options)
 
 
 def test_what_else_takes_the_gpus_memory_is_counted(measured, hollow, monkeypatch):
     def layers(model):
-        return plan_for(model, on_gpus(6), Overrides()).n_gpu_layers
+        return plan_for(model, on_gpus(6.5), Overrides()).n_gpu_layers
 
     plain = measured("llama-8b")
     draft = loading._size_of_draft(gguf(SMALL), DEFAULTS)
@@ -143,7 +255,7 @@ def test_what_else_takes_the_gpus_memory_is_counted(measured, hollow, monkeypatc
 
 
 def test_unified_memory_is_not_counted_twice(measured):
-    memory = Memory(6 * GIB, [6 * GIB], unified=True)
+    memory = Memory(6 * GIB, [int(6.5 * GIB)], unified=True)
     plan = plan_for(measured("llama-8b"), memory, Overrides())
     assert plan.n_gpu_layers == -1 and plan.gpu_bytes + plan.host_weights < 6 * GIB
 

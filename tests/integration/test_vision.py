@@ -1,7 +1,10 @@
 """Images against `generate()`, on random weights with M-RoPE and with non-causal attention."""
 
 import shutil
+from ctypes import c_size_t, c_void_p
+from types import SimpleNamespace
 
+import llama_cpp
 import pytest
 import torch
 import transformers as hf
@@ -9,9 +12,10 @@ from langchain_core.exceptions import ModelInvalidRequestError
 from PIL import ImageOps
 
 from langchain_localllm import ChatHuggingFace, ChatLlamaCpp, create_chat_completion
-from langchain_localllm._engines.llama_cpp import vision
+from langchain_localllm._engines.llama_cpp import footprint, ggml, native, vision
 from langchain_localllm._engines.transformers.vision import load_processor
-from tests.support import pictures
+from langchain_localllm._hub.projector import ProjectorFile
+from tests.support import pictures, projectors
 from tests.support.engines import assert_same_but_for_a_tie
 from tests.support.pictures import about, block, noise, tiny_seeing, with_projector
 
@@ -177,6 +181,43 @@ def test_image_too_large_for_one_pass_is_refused_and_not_aborted_on():
         pytest.raises(ModelInvalidRequestError, match='"n_ubatch": 16'),
     ):
         chat.invoke([about("?", noise(0))])
+
+
+def test_screenshot_is_scaled_to_what_a_non_causal_model_reads_in_one_pass(tmp_path, requests):
+    def tokens(size, **options):
+        with opened(ChatLlamaCpp, "gemma3", mmproj=projector, n_ctx=2048, **options) as chat:
+            assert logprobs(chat.invoke([about("?", noise(0, size))]))
+        prompt = requests[-1].prompt
+        return sum(bool(prompt.media_at(at)) for at in range(len(prompt)))
+
+    projector = projectors.gemma4(tmp_path / "mmproj.gguf")
+    assert 450 < tokens((1920, 1080)) <= 512 and tokens((960, 480)) == 200
+    assert tokens((1920, 1080), n_batch=1120, model_kwargs={"n_ubatch": 1120}) > 850
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("windowed", [False, True], ids=["Qwen2-VL", "Qwen2.5-VL"])
+def test_reserve_for_a_projector_holds_a_12_megapixel_photo(tmp_path, windowed):
+    file = ProjectorFile.at(projectors.qwen_vl(tmp_path / "mmproj.gguf", windowed=windowed))
+    size_of = ggml.function("ggml-base", "ggml_backend_buffer_get_size", c_size_t, c_void_p)
+    sizes = []
+
+    @llama_cpp.ggml_backend_sched_eval_callback
+    def stop_at_first_node(tensor, is_question, _):
+        sizes.append(size_of(c_void_p.from_address(tensor + 8)))  # Its buffer follows its type.
+        return is_question
+
+    native.initialize()
+    vision.mtmd.mtmd_helper_log_set(native.log_callback, None)
+    parameters = vision.mtmd.mtmd_context_params_default()
+    parameters.cb_eval, parameters.warmup, parameters.use_gpu = stop_at_first_node, False, False
+    weights = native.Weights(with_projector(tiny_seeing("qwen3_5")), {})
+    handle = vision.mtmd.mtmd_init_from_file(bytes(file.path), weights.handle, parameters)
+    chunks = vision._Chunks(SimpleNamespace(handle=handle), "", pictures.plain("red", (4000, 3000)))
+    assert vision.mtmd.mtmd_input_chunk_get_n_tokens(chunks[1]) > 3900
+    vision.mtmd.mtmd_encode_chunk(handle, chunks[1])
+    vision.mtmd.mtmd_free(handle)
+    assert max(sizes) < footprint.projector_compute(file) < 1.5 * max(sizes)
 
 
 @pytest.mark.parametrize("auto", [hf.AutoModelForCausalLM, hf.AutoModelForImageTextToText])

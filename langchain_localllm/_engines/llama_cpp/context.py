@@ -12,19 +12,28 @@ import numpy as np
 from langchain_core.exceptions import ModelInvalidRequestError
 from numpy.typing import NDArray
 
-from langchain_localllm._runtime.scheduling.runner import BatchEntry, CacheFullError
+from langchain_localllm._runtime.scheduling.runner import (
+    BatchEntry,
+    CacheFullError,
+    DeviceFailedError,
+)
 
-from .native import Weights, pooling_type, recorded_log, take_errors, with_fields
+from .native import Weights, logs_error, pooling_type, recorded_log, take_errors, with_fields
 
 Row = NDArray[np.float32]
 State = NDArray[np.uint8]
-_NO_FREE_CELLS = 1
+_NO_FREE_CELLS, _DEVICE_FAILED = 1, -3
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
 
 
 class Context:
     def __init__(self, weights: Weights, parameters: Mapping[str, Any]) -> None:
-        fields = with_fields(lib.llama_context_default_params(), parameters)
+        self._weights = weights
+        self._fields = with_fields(lib.llama_context_default_params(), parameters)
+        self._open()
+
+    def _open(self) -> None:
+        weights, fields = self._weights, self._fields
         take_errors()
         with recorded_log() as self.log:
             self.handle = lib.llama_init_from_model(weights.handle, fields)
@@ -33,7 +42,6 @@ class Context:
                 f"llama.cpp cannot create a cache of {fields.n_ctx} tokens ({take_errors()}). "
                 "Lower `n_ctx` or `max_batch_size`, or check `type_k`, `type_v` and `flash_attn`."
             )
-        self._weights: Weights | None = weights
         self._n_vocab = weights.n_vocab
         ranks = fields.pooling_type == pooling_type("rank")
         width_of = lib.llama_model_n_cls_out if ranks else lib.llama_model_n_embd_out
@@ -66,12 +74,18 @@ class Context:
 
     def embed(self, documents: Sequence[Sequence[int]]) -> list[Row]:
         """Clear the cache, run the documents in one pass, and return a pooled vector for each."""
+        if not self.handle:
+            self._open()
         lib.llama_memory_clear(self._memory, False)
         lib.llama_batch_ext_clear(self._batch)
         for slot, tokens in enumerate(documents):
             for row in self._append(slot, 0, tokens):
                 lib.llama_batch_ext_set_output_embd(self._batch, self._request_logits(row), True)
-        self._process()
+        try:
+            self._process()
+        except DeviceFailedError:
+            self._free()  # The next call gets new back ends.
+            raise
         pooled = (lib.llama_get_embeddings_seq(self.handle, s) for s in range(len(documents)))
         return [_view(vector, self._width).copy() for vector in pooled]
 
@@ -94,6 +108,12 @@ class Context:
 
     def _process(self) -> None:
         check_decode(lib.llama_process(self.handle, lib.LLAMA_PROCESS_TYPE_DECODE, self._batch))
+        self.synchronize()
+
+    def synchronize(self) -> None:
+        """Wait for the last pass. If Metal failed, its logits are stale and only the log tells."""
+        if logs_error(lambda: lib.llama_synchronize(self.handle)):
+            check_decode(_DEVICE_FAILED)
 
     def share(self, source: int, target: int, end: int = -1) -> None:
         """Let slot `target` use the cells of `source` before position `end`, or all of them."""
@@ -130,9 +150,14 @@ class Context:
         return int(lib.llama_memory_seq_pos_min(self._memory, slot))
 
     def close(self) -> None:
-        lib.llama_batch_ext_free(self._batch)
-        lib.llama_free(self.handle)
-        self._weights = None
+        self._free()
+        del self._weights
+
+    def _free(self) -> None:
+        if self.handle:
+            lib.llama_batch_ext_free(self._batch)
+            lib.llama_free(self.handle)
+            self.handle = None
 
 
 def _view(pointer: Any, length: int) -> Row:
@@ -143,5 +168,10 @@ def _view(pointer: Any, length: int) -> Row:
 def check_decode(status: int) -> None:
     if status == _NO_FREE_CELLS:
         raise CacheFullError
+    if status == _DEVICE_FAILED:
+        raise DeviceFailedError(
+            f"llama.cpp's device failed ({take_errors()}). If it ran out of memory, lower "
+            "`n_ctx` or `n_gpu_layers`, or close other programs."
+        )
     if status:
         raise RuntimeError(f"llama.cpp's decode failed with code {status}: {take_errors()}")

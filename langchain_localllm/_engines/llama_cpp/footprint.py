@@ -1,7 +1,7 @@
 """Measures a model's memory needs with a trial load in llama.cpp that allocates nothing."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,16 +9,22 @@ from typing import Any
 from langchain_core.exceptions import ModelInvalidRequestError
 
 from langchain_localllm._hub.gguf import parts_of
+from langchain_localllm._hub.projector import ProjectorFile
 
 from . import ggml, native, parameters
 from .context import Context
-from .planning import LONGEST_CONTEXT, MIB, Buffers, Footprint, Layout
+from .devices import Device
+from .planning import GIB, LONGEST_CONTEXT, MIB, Buffers, Footprint, Layout
 from .spec import LlamaCppOptions
 
 # Sizes are parsed from the log, as llama.cpp's own breakdown is a C++ map that ctypes cannot read.
 _LAYER = re.compile(r"layer +(\d+): dev = ")
 _CACHE = re.compile(r"(?:^llama_(?:kv|memory)\w*:|layers = \d+,) size = +([\d.]+) MiB")
 _COMPUTE = re.compile(r"(\S+) compute buffer size = +([\d.]+) MiB")
+# Projectors that cut every picture into tiles of one size.
+_FIXED_TILES = ("gemma3", "idefics3", "internvl", "llama4", "mlp")
+# The others read a photo whole, in up to 4,096 tokens of four patches each.
+_MOST_PATCHES = 16384
 
 
 def trained_context(metadata: Mapping[str, Any]) -> int:
@@ -26,11 +32,15 @@ def trained_context(metadata: Mapping[str, Any]) -> int:
 
 
 def measure(
-    path: Path, metadata: Mapping[str, Any], options: LlamaCppOptions, *, on_gpu: bool
+    path: Path,
+    metadata: Mapping[str, Any],
+    options: LlamaCppOptions,
+    gpus: Sequence[Device] = (),
+    *,
+    on_gpu: bool,
 ) -> Footprint:
     """Return a model's tensor sizes, and a function that sizes its buffers for any layout."""
-    trial = {"no_alloc": True, **native.load_mode(use_mmap=False, use_mlock=False)}
-    given = {**parameters.from_user(options), **trial, "n_gpu_layers": -1 if on_gpu else 0}
+    given = {**parameters.from_user(options), **_trial(gpus, on_gpu=on_gpu)}
     weights, architecture = native.Weights(path, given), metadata["general.architecture"]
     if not (weights.predicts_next_token and metadata.get(f"{architecture}.attention.causal", True)):
         raise ModelInvalidRequestError(
@@ -45,14 +55,55 @@ def measure(
         context.close()
         return _parse_buffers(context.log, layers)
 
+    tensors = _tensor_sizes(path, metadata, on_gpu=on_gpu)
+    return Footprint(
+        layers, trained_context(metadata), tensors, buffers, is_recurrent=weights.is_recurrent
+    )
+
+
+def measure_encoder(
+    path: Path, metadata: Mapping[str, Any], fields: Mapping[str, Any], gpus: Sequence[Device]
+) -> Footprint:
+    """Return the sizes of an embedder or a cross-encoder, whose one context has these `fields`."""
+    layers = metadata.get(f"{metadata['general.architecture']}.block_count", 1)
+    context = Context(native.Weights(path, _trial(gpus, on_gpu=True)), fields)
+    context.close()
+    buffers = _parse_buffers(context.log, layers)
+    tensors = _tensor_sizes(path, metadata, on_gpu=True)
+    return Footprint(layers, fields["n_ctx"], tensors, lambda _: buffers)
+
+
+def projector_compute(projector: ProjectorFile) -> int:
+    """Estimate the buffer in which a projector encodes the largest picture that it takes.
+
+    The engine tells a size only through C++, and only for a smaller picture.
+    """
+    metadata = (projector.path.exists() and ggml.read_metadata(projector.path)) or {}
+    vision = {key.removeprefix("clip.").removeprefix("vision."): v for key, v in metadata.items()}
+    if not vision.get("patch_size"):  # It has not been downloaded.
+        return GIB
+    patches = _MOST_PATCHES
+    if vision.get("projector_type") in _FIXED_TILES:
+        patches = (vision.get("image_size", 0) // vision["patch_size"]) ** 2
+    # A layer holds a few float32 rows for each patch at once.
+    inner = 2 if any("ffn_gate" in name for name in vision[ggml.TENSORS]) else 1
+    row = 4 * vision.get("embedding_length", 0) + inner * vision.get("feed_forward_length", 0)
+    # Qwen2.5-VL masks its attention windows with a full float16 matrix.
+    return int(4 * patches * row + 2 * patches**2 * bool(vision.get("n_wa_pattern")))
+
+
+def _trial(gpus: Sequence[Device], *, on_gpu: bool) -> dict[str, Any]:
+    mode = native.load_mode(use_mmap=False, use_mlock=False)
+    return {"no_alloc": True, **mode, "n_gpu_layers": -1 if on_gpu else 0, "devices": gpus}
+
+
+def _tensor_sizes(path: Path, metadata: Mapping[str, Any], *, on_gpu: bool) -> dict[str, int]:
     tensors = dict(metadata[ggml.TENSORS])
     for name in parts_of(path.name)[1:]:
         tensors |= (ggml.read_metadata(path.with_name(name)) or {}).get(ggml.TENSORS, {})
     if on_gpu:  # A tied output layer is copied to the GPU, as the embeddings stay on the host.
         tensors.setdefault("output.weight", tensors.get("token_embd.weight", 0))
-    return Footprint(
-        layers, trained_context(metadata), tensors, buffers, is_recurrent=weights.is_recurrent
-    )
+    return tensors
 
 
 def _parse_buffers(lines: Iterable[str], layers: int) -> Buffers:

@@ -1,7 +1,8 @@
-"""Calls ggml's C interface directly, to read a GGUF file's metadata and to list the devices."""
+"""Calls ggml's C interface directly, to read a GGUF file's metadata and to load its plug-ins."""
 
 import ctypes
 import os
+import sys
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int8, c_int64, c_size_t, c_uint8, c_void_p
 from functools import cache
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Any
 import llama_cpp
 from llama_cpp._ctypes_extensions import load_shared_library
 
+FOLDER = Path(llama_cpp.llama_cpp._base_path)
+"""Where the libraries are: in the package, or at LLAMA_CPP_LIB_PATH."""
 TENSORS = "tensors"
 """A key that we add to the metadata: the bytes of each tensor, by name."""
 
@@ -20,7 +23,6 @@ _NUMBERS: dict[int, Any] = {
     **dict(enumerate((ctypes.c_uint64, c_int64, ctypes.c_double), start=10)),
 }
 _MAX_PER_LAYER_ARRAY = 1024
-_DEDICATED_GPU, _INTEGRATED_GPU = 1, 2
 
 
 class _InitParameters(ctypes.Structure):
@@ -28,10 +30,13 @@ class _InitParameters(ctypes.Structure):
 
 
 @cache
-def _function(library: str, name: str, result: Any, *arguments: Any) -> Any:
-    function = getattr(load_shared_library(library, Path(llama_cpp.llama_cpp._base_path)), name)
-    function.restype, function.argtypes = result, arguments
-    return function
+def function(library: str, name: str, result: Any, *arguments: Any) -> Any:
+    """Return a C function of one of the engine's libraries, with its types declared."""
+    # A wheel has a copy of each library under each of its names, and each copy has its own state.
+    # A search from libllama finds the one that it uses. Windows has no copies, and no such search.
+    found = load_shared_library(library if sys.platform == "win32" else "llama", FOLDER)[name]
+    found.restype, found.argtypes = result, arguments
+    return found
 
 
 def cache_type(name: str) -> int:
@@ -40,16 +45,16 @@ def cache_type(name: str) -> int:
 
 def read_metadata(path: Path) -> dict[str, Any] | None:
     """Return a GGUF file's metadata without its vocabulary, or None if the file is damaged."""
-    open_file = _function("ggml-base", "gguf_init_from_file", c_void_p, c_char_p, _InitParameters)
+    open_file = function("ggml-base", "gguf_init_from_file", c_void_p, c_char_p, _InitParameters)
     file = open_file(os.fsencode(path), _InitParameters(no_alloc=True))
     if not file:
         return None
 
     def get(what: str, result: Any, index: int) -> Any:
-        return _function("ggml-base", f"gguf_get_{what}", result, c_void_p, c_int64)(file, index)
+        return function("ggml-base", f"gguf_get_{what}", result, c_void_p, c_int64)(file, index)
 
     metadata: dict[str, Any] = {}
-    for index in range(_function("ggml-base", "gguf_get_n_kv", c_int64, c_void_p)(file)):
+    for index in range(function("ggml-base", "gguf_get_n_kv", c_int64, c_void_p)(file)):
         key, kind = get("key", c_char_p, index).decode(), get("kv_type", c_int, index)
         if kind == _STRING:
             metadata[key] = get("val_str", c_char_p, index).decode(errors="replace")
@@ -61,32 +66,23 @@ def read_metadata(path: Path) -> dict[str, Any] | None:
             metadata[key] = get("arr_data", POINTER(item), index)[:count]
     metadata[TENSORS] = {
         get("tensor_name", c_char_p, index).decode(): get("tensor_size", c_size_t, index)
-        for index in range(_function("ggml-base", "gguf_get_n_tensors", c_int64, c_void_p)(file))
+        for index in range(function("ggml-base", "gguf_get_n_tensors", c_int64, c_void_p)(file))
     }
-    _function("ggml-base", "gguf_free", None, c_void_p)(file)
+    function("ggml-base", "gguf_free", None, c_void_p)(file)
     return metadata
 
 
-def free_gpu_memory() -> tuple[tuple[int, ...], bool]:
-    """Return the free bytes on each GPU that llama.cpp would use, and whether it is integrated."""
-    type_of = _function("ggml-base", "ggml_backend_dev_type", c_int, c_void_p)
-    size = POINTER(c_size_t)
-    memory_of = _function("ggml-base", "ggml_backend_dev_memory", None, c_void_p, size, size)
-    by_type: dict[int, list[int]] = {_DEDICATED_GPU: [], _INTEGRATED_GPU: []}
-    for device in _devices():
-        memory_of(device, free := c_size_t(), c_size_t())
-        by_type.setdefault(type_of(device), []).append(free.value)
-    dedicated = by_type[_DEDICATED_GPU]
-    return tuple(dedicated or by_type[_INTEGRATED_GPU]), not dedicated
+def load_plugins() -> None:
+    """Load the back ends that a build keeps as plug-ins beside its library.
 
-
-def buffer_types() -> dict[str, int]:
-    """Return the buffer types that can hold a tensor, by names such as CPU and CUDA0."""
-    type_of = _function("ggml-base", "ggml_backend_dev_buffer_type", c_void_p, c_void_p)
-    name_of = _function("ggml-base", "ggml_backend_buft_name", c_char_p, c_void_p)
-    return {name_of(kind).decode(): kind for kind in map(type_of, _devices()) if kind}
-
-
-def _devices() -> list[int]:
-    device_at = _function("ggml", "ggml_backend_dev_get", c_void_p, c_size_t)
-    return [device_at(n) for n in range(_function("ggml", "ggml_backend_dev_count", c_size_t)())]
+    llama.cpp would otherwise look for them in the working directory, and run what it finds.
+    """
+    count = function("ggml", "ggml_backend_reg_count", c_size_t)
+    if not count():
+        function("ggml", "ggml_backend_load_all_from_path", None, c_char_p)(os.fsencode(FOLDER))
+    if not count():
+        raise ImportError(
+            f"The llama.cpp in {FOLDER} has no back end. Put the ggml-cpu plug-ins of its release "
+            "into that folder.",
+            name="llama_cpp",
+        )

@@ -1,21 +1,28 @@
 """Checks that the installed llama.cpp has the C functions and fields that we use."""
 
+import ctypes
+import os
+import subprocess
+import sys
+
 import llama_cpp as lib
+
+from . import ggml
 
 OLDEST = "0.3.36"
 FUNCTIONS = """
     adapter_lora_init backend_init batch_ext_add_token batch_ext_clear batch_ext_free batch_ext_init
     batch_ext_set_output_embd batch_ext_set_output_logits batch_ext_set_pos context_default_params
     free get_embeddings_seq get_logits_ith get_memory init_from_model log_set max_devices
-    memory_clear memory_seq_cp memory_seq_pos_min memory_seq_rm
-    model_default_params model_free model_get_vocab model_has_encoder model_is_diffusion
-    model_is_hybrid model_is_recurrent model_load_from_file model_n_cls_out model_n_embd_out
-    model_n_swa n_batch n_rs_seq n_ubatch process sampler_accept sampler_apply sampler_chain_add
+    memory_clear memory_seq_cp memory_seq_pos_min memory_seq_rm model_default_params model_free
+    model_get_vocab model_has_encoder model_is_diffusion model_is_hybrid model_is_recurrent
+    model_load_from_file model_n_cls_out model_n_embd_out model_n_layer model_n_swa n_batch n_rs_seq
+    n_ubatch print_system_info process sampler_accept sampler_apply sampler_chain_add
     sampler_chain_default_params sampler_chain_init sampler_free sampler_init_dist
-    sampler_init_min_p sampler_init_temp sampler_init_top_p sampler_init_typical
-    set_adapters_lora state_get_data state_get_size state_seq_get_data_ext state_seq_get_size_ext
-    state_seq_set_data_ext state_set_data supports_gpu_offload token_to_piece tokenize vocab_bos
-    vocab_eos vocab_get_add_bos vocab_get_add_eos vocab_get_add_sep vocab_get_attr vocab_is_eog
+    sampler_init_min_p sampler_init_temp sampler_init_top_p sampler_init_typical set_adapters_lora
+    state_get_data state_get_size state_seq_get_data_ext state_seq_get_size_ext
+    state_seq_set_data_ext state_set_data synchronize token_to_piece tokenize vocab_bos vocab_eos
+    vocab_get_add_bos vocab_get_add_eos vocab_get_add_sep vocab_get_attr vocab_get_text vocab_is_eog
     vocab_n_tokens vocab_sep vocab_type
 """
 # ctypes silently accepts an assignment to a field that no longer exists.
@@ -23,6 +30,19 @@ _FIELDS = {
     "llama_model_params": "load_mode no_alloc tensor_buft_overrides use_extra_bufts",
     "llama_context_params": "flash_attn_type kv_unified n_outputs_max n_rs_seq swa_full",
 }
+# Defaults on both sides of the fields that come and go. A struct that has moved reads otherwise.
+_DEFAULTS: dict[str, dict[str, object]] = {
+    "model": {"n_gpu_layers": -1, "split_mode": 1, "vocab_only": False, "use_extra_bufts": True},
+    "context": {"n_seq_max": 1, "yarn_ext_factor": -1, "type_k": 1, "type_v": 1}
+    | {"embeddings": False, "offload_kqv": True, "op_offload": True},
+}
+_OTHER_LIBRARY = "LLAMA_CPP_LIB_PATH"
+
+
+class _AnyStruct(ctypes.Structure):
+    """Room for a returned struct, which may be larger than the binding declares."""
+
+    _fields_ = (("words", ctypes.c_uint64 * 256),)
 
 
 def check_interface() -> None:
@@ -36,3 +56,50 @@ def check_interface() -> None:
             f"{OLDEST}, upgrade it. If it is newer, upgrade langchain-localllm.",
             name="llama_cpp",
         )
+    if _OTHER_LIBRARY in os.environ:
+        _check_other_library()
+
+
+def _check_other_library() -> None:
+    """Refuse a library of the user's own that the binding would misread."""
+    found, own = _library_version(), _bundled_version()
+    if own and _series(found) != _series(own):
+        fault = f"is written for llama.cpp {own}"
+    elif moved := _moved_structs():  # Builds between two releases share a version.
+        fault = f"lays out {' and '.join(moved)} differently"
+    else:
+        return
+    raise ImportError(
+        f"{_OTHER_LIBRARY} names llama.cpp {found} in {ggml.FOLDER}, but llama-cpp-python "
+        f"{lib.__version__} {fault}. Unset it, or build the llama.cpp commit that this release's "
+        "changelog names.",
+        name="llama_cpp",
+    )
+
+
+def _library_version() -> str:
+    return str(ggml.function("llama", "llama_version", ctypes.c_char_p)().decode())
+
+
+def _bundled_version() -> str:
+    """Ask a child process, as two releases cannot share one. Return "" if none is bundled."""
+    script = "import llama_cpp; print(llama_cpp.llama_version().decode())"
+    environment = {name: value for name, value in os.environ.items() if name != _OTHER_LIBRARY}
+    command = [sys.executable, "-P", "-c", script]
+    return subprocess.run(command, env=environment, capture_output=True, text=True).stdout.strip()
+
+
+def _series(version: str) -> list[str]:
+    """Return the part of a semantic version that changes when the interface breaks."""
+    numbers = version.split(".")
+    return numbers[:2] if numbers[0] == "0" else numbers[:1]
+
+
+def _moved_structs() -> list[str]:
+    moved = []
+    for kind, defaults in _DEFAULTS.items():
+        returned = ggml.function("llama", f"llama_{kind}_default_params", _AnyStruct)()
+        read = getattr(lib, f"llama_{kind}_params").from_buffer(returned)
+        if any(getattr(read, name) != value for name, value in defaults.items()):
+            moved.append(f"llama_{kind}_params")
+    return moved

@@ -16,34 +16,21 @@ from langchain_localllm._hub.gguf import find_gguf, parts_of
 from langchain_localllm._hub.projector import ProjectorFile, find_projector
 from langchain_localllm._hub.sources import Source, locate, version_of
 from langchain_localllm._runtime.loaded import LoadedModel, MemoryPlan, ModelInfo
-from langchain_localllm._runtime.pool import POOL
 from langchain_localllm._runtime.sampling.grammar import GrammarCompiler
 from langchain_localllm._runtime.scheduling.disk_cache import DiskCache
 from langchain_localllm._runtime.scheduling.runner import MAX_STALL_SECONDS, SchedulerConfig
 from langchain_localllm._runtime.scheduling.scheduler import Scheduler
 
-from .. import hardware
+from .. import hardware, install
 from ..spec import Loader, detach
-from . import footprint, ggml, native, parameters
+from . import devices, footprint, ggml, native, parameters, placement, rpc
 from .context import Context
-from .growth import GrowingContext
-from .planning import (
-    Footprint,
-    Layout,
-    Memory,
-    Overrides,
-    Plan,
-    has_room_to_grow,
-    missing_host_bytes,
-    plan_for,
-)
+from .growth import GrowingContext, growth_bytes
+from .planning import Layout, missing_host_bytes
 from .runner import LlamaRunner
 from .spec import GgufOptions, LlamaCppOptions
 from .vocabulary import LlamaVocabulary
 
-_CMAKE_FLAGS = {"NVIDIA": "-DGGML_CUDA=on", "AMD": "-DGGML_HIP=on", "Apple": "-DGGML_METAL=on"}
-# An estimate: the engine tells the true size only once the projector is loaded.
-_PROJECTOR_COMPUTE = 256 << 20
 _SAMPLING_KEYS = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -55,11 +42,6 @@ _SAMPLING_KEYS = {
 T = TypeVar("T")
 
 
-class _SharedWeights(native.Weights):
-    plan: Plan
-    """The plan of their first load, which has fixed the layers that are on the GPU."""
-
-
 def loader(options: LlamaCppOptions) -> Loader[LoadedModel]:
     native.initialize()
     refuse_unknown(options.model_kwargs, parameters.model_kwarg_names(), "llama.cpp's model_kwargs")
@@ -69,6 +51,8 @@ def loader(options: LlamaCppOptions) -> Loader[LoadedModel]:
     own, key = detach(options, LlamaCppOptions)
     projector = _projector(options, path)
     load = partial(_load, path, draft, projector, own._disk_cache(), own)
+    if options.rpc_servers:
+        load = partial(rpc.load_supervised, load, options.rpc_servers)
     versions = version_of(path), draft and version_of(draft), projector and projector.version
     return Loader((key, *versions), with_verbose_logging(options, load))
 
@@ -95,14 +79,19 @@ def with_verbose_logging(options: GgufOptions, load: Callable[[], T]) -> Callabl
 
 @cache
 def warn_once_of_unused_gpu() -> None:
-    native.initialize()
-    if not native.supports_gpu() and (gpu := hardware.find_gpu()):
+    if cure := cure_for_unused_gpu():
         warnings.warn(
-            f"This machine has an {gpu} GPU, but llama-cpp-python was built without support for "
-            f'it. Rebuild it: CMAKE_ARGS="{_CMAKE_FLAGS[gpu]}" pip install --force-reinstall '
-            "--no-cache-dir --no-deps llama-cpp-python. To stay on the CPU, pass n_gpu_layers=0.",
+            "This machine has a GPU, but this build of llama-cpp-python cannot use it. To stay on "
+            f"the CPU, pass n_gpu_layers=0. Or run: {cure}",
             stacklevel=2,
         )
+
+
+def cure_for_unused_gpu() -> str | None:
+    """Return the command that installs a build for this machine's GPU, if this one sees none."""
+    native.initialize()
+    is_unused = not (devices.has_gpu() or hardware.is_gpu_hidden()) and hardware.find_gpu()
+    return install.reinstall_llama_cpp() if is_unused else None
 
 
 def _load(
@@ -118,9 +107,10 @@ def _load(
         vocabulary = LlamaVocabulary(native.Weights(path, {"vocab_only": True}))
         layout, memory = Layout(options.n_ctx or trained, 0, 1, 0), MemoryPlan(details="no weights")
     else:
-        extra_bytes = _size_of_draft(draft, options) if draft else lambda _: 0
-        runner, vocabulary, plan = _create_runner(path, options, metadata, extra_bytes, projector)
-        layout, memory, vision = plan.layout, _memory_plan(plan), runner.vision
+        runner, vocabulary, layout, memory = _create_runner(
+            path, options, metadata, draft, projector
+        )
+        vision = runner.vision
         try:
             if draft and not runner.config.max_speculating:
                 raise ValueError("This model cannot take back a draft. Leave `draft_model` unset.")
@@ -159,49 +149,29 @@ def _disk_cache_identity(
     return repr([files, projector and projector.version, kv, rope_context, native.RELEASE])
 
 
-def _memory_plan(plan: Plan) -> MemoryPlan:
-    experts = f", less the experts of the first {plan.n_cpu_moe}" if plan.n_cpu_moe else ""
-    layers, tokens = sum(plan.layers_by_gpu), plan.layout.kv_tokens
-    details = f"{layers} layers on the GPU{experts}; a KV cache for {tokens:,} tokens"
-    return MemoryPlan(plan.host_weights + plan.host_buffers, plan.gpu_bytes, details)
-
-
-def _free_memory(options: LlamaCppOptions) -> Memory:
-    """Return the free memory of the host and of the GPUs that these options use."""
-    gpus, integrated = ggml.free_gpu_memory()
-    given = options.model_kwargs
-    if options.n_gpu_layers == 0:
-        gpus = ()
-    elif given.get("split_mode") == 0:
-        gpus = gpus[given.get("main_gpu", 0) :][:1]
-    elif gpus and (shares := given.get("tensor_split")):
-        pairs = zip(gpus, shares, strict=False)
-        gpus = (int(min(free * sum(shares) / share for free, share in pairs if share)),)
-    elif gpus and given.get("split_mode", 1) != 1:  # Rows are split, so the GPUs act as one.
-        gpus = (sum(gpus),)
-    is_unified = bool(gpus) and (integrated or hardware.is_apple_silicon())
-    return Memory(hardware.free_memory(), gpus, is_unified)
-
-
 def _create_runner(
     path: Path,
     options: LlamaCppOptions,
     metadata: Mapping[str, Any],
-    extra_bytes: Callable[[Layout], int] = lambda _: 0,
+    draft: Path | None = None,
     projector: ProjectorFile | None = None,
-) -> tuple[LlamaRunner, LlamaVocabulary, Plan]:
-    memory = _free_memory(options)
-    measured = footprint.measure(path, metadata, options, on_gpu=bool(memory.gpus))
-    projector_bytes = projector.size + _PROJECTOR_COMPUTE if projector else 0
-    measured = replace(measured, extra_bytes=lambda layout: extra_bytes(layout) + projector_bytes)
-    weights, plan = _load_weights(path, options, measured, memory)
+) -> tuple[LlamaRunner, LlamaVocabulary, Layout, MemoryPlan]:
+    gpus = placement.find_gpus(options)
+    memory = placement.free_memory(options, gpus)
+    measured = footprint.measure(path, metadata, options, gpus, on_gpu=bool(memory.gpus))
+    draft_bytes = _size_of_draft(draft, options) if draft else lambda _: 0
+    projector_bytes = projector.size + footprint.projector_compute(projector) if projector else 0
+    measured = replace(measured, extra_bytes=lambda layout: draft_bytes(layout) + projector_bytes)
+    weights, plan = placement.load_weights(path, options, measured, memory, gpus)
     on_gpu, layout = bool(plan.gpu_bytes), plan.layout
     slots_have_state = weights.is_recurrent or bool(weights.window)
+    may_grow = not on_gpu and not _has_long_rope(metadata)
+    growth = growth_bytes(measured, layout, slots_have_state=slots_have_state) if may_grow else 0
+    peak = replace(plan, host_buffers=plan.host_buffers + growth)
     context = GrowingContext(
         lambda now: Context(weights, parameters.for_context(options, now, on_gpu=on_gpu)),
         layout,
-        # Growing holds the cache twice for a moment.
-        grows=not on_gpu and has_room_to_grow(plan, memory) and not _has_long_rope(metadata),
+        grows=may_grow and not missing_host_bytes(peak, memory),
         slots_have_state=slots_have_state,
     )
     prefill_tokens, budget = (
@@ -228,11 +198,13 @@ def _create_runner(
         from .vision import MtmdVision  # A build may leave out the library that it loads.
 
         threads, n_ubatch = parameters.threads(options), context.current.n_ubatch
-        vision = MtmdVision(projector.fetch, weights, threads, n_ubatch, on_gpu=on_gpu)
+        gpu = next((gpu for gpu in gpus if on_gpu and not gpu.connection), None)
+        vision = MtmdVision(projector, weights, threads, n_ubatch, gpu)
     runner = LlamaRunner(
         weights, context, config, on_gpu=on_gpu, mixes_sequences=mixes, vision=vision
     )
-    return runner, LlamaVocabulary(weights), plan
+    described = placement.describe(peak if context.can_grow else plan, weights, options)
+    return runner, LlamaVocabulary(weights), layout, described
 
 
 def _has_long_rope(metadata: Mapping[str, Any]) -> bool:
@@ -241,7 +213,7 @@ def _has_long_rope(metadata: Mapping[str, Any]) -> bool:
 
 
 def _draft_options(options: LlamaCppOptions, n_ctx: int | None = None) -> LlamaCppOptions:
-    unset = dict.fromkeys(("draft_model", "n_cpu_moe", "override_tensor"))
+    unset = dict.fromkeys(("draft_model", "n_cpu_moe", "override_tensor", "rpc_servers"))
     alone: dict[str, Any] = {
         "n_ctx": n_ctx,
         "max_batch_size": 1,
@@ -254,14 +226,13 @@ def _draft_options(options: LlamaCppOptions, n_ctx: int | None = None) -> LlamaC
 
 def _size_of_draft(path: Path, options: LlamaCppOptions) -> Callable[[Layout], int]:
     """Return a function from the main model's layout to the draft model's bytes."""
-    on_gpu = bool(_free_memory(options).gpus)
-    draft = footprint.measure(
-        path, native.read_metadata(path), _draft_options(options), on_gpu=on_gpu
-    )
+    gpus = placement.find_gpus(own := _draft_options(options))
+    draft = footprint.measure(path, native.read_metadata(path), own, gpus, on_gpu=bool(gpus))
 
     def size(layout: Layout) -> int:
         buffers = draft.buffers(Layout(layout.n_ctx, layout.n_ctx, 1, 3))
-        return sum(draft.tensors.values()) + sum(buffers.caches) + buffers.compute
+        copies = 1 if gpus else 2  # On a CPU the cache grows, by copying.
+        return sum(draft.tensors.values()) + copies * (sum(buffers.caches) + buffers.compute)
 
     return size
 
@@ -269,7 +240,7 @@ def _size_of_draft(path: Path, options: LlamaCppOptions) -> Callable[[Layout], i
 def _draft_runner(
     path: Path, options: LlamaCppOptions, layout: Layout, vocabulary: LlamaVocabulary
 ) -> LlamaRunner:
-    runner, other, _ = _create_runner(
+    runner, other, *_ = _create_runner(
         path, _draft_options(options, layout.n_ctx), native.read_metadata(path)
     )
     # Models of one family differ in the unused ids at the end of the vocabulary.
@@ -282,47 +253,6 @@ def _draft_runner(
             "recurrent layers. Choose a smaller model of the same family."
         )
     return runner
-
-
-def _overrides(options: LlamaCppOptions) -> Overrides:
-    places = options._tensor_places
-    return Overrides(
-        options.n_ctx,
-        options.n_gpu_layers,
-        options.max_batch_size,
-        options.prefix_cache_bytes,
-        n_cpu_moe=(options.n_cpu_moe or 0) if places else options.n_cpu_moe,
-        on_host=[pattern for pattern, kind in places if kind == "CPU"],
-        cache_on_host=not options.model_kwargs.get("offload_kqv", True),
-        needs_rollback=bool(options.draft_model),
-    )
-
-
-def _load_weights(
-    path: Path, options: LlamaCppOptions, measured: Footprint, memory: Memory
-) -> tuple[native.Weights, Plan]:
-    """Plan the memory, and load the weights unless another context already has them."""
-    overrides, own = _overrides(options), repr(sorted(parameters.from_user(options).items()))
-    key = (path, version_of(path), options.n_gpu_layers, options.n_cpu_moe, own)
-    if weights := POOL.resources.get(key):
-        first = weights.plan
-        overrides = replace(overrides, n_gpu_layers=first.n_gpu_layers, n_cpu_moe=first.n_cpu_moe)
-        measured = replace(measured, tensors={})
-    plan = plan_for(measured, memory, overrides)
-    # Refuse early: the system may kill the process rather than fail the allocation.
-    if missing := missing_host_bytes(plan, memory, is_mapped=bool(options.use_mmap)):
-        raise ModelInvalidRequestError(
-            f"{path.name} with a context of {plan.layout.n_ctx} tokens needs {missing / 1e9:.1f} "
-            "GB more memory than is free. Lower `n_ctx`, choose a smaller quantisation, or pass "
-            "use_mmap=True to read the weights from disk as they are needed."
-        )
-    if weights is None:
-        fields = parameters.for_model(options, plan)
-        if missing_host_bytes(plan, memory):
-            fields["use_extra_bufts"] = False  # Repacking would copy them into memory.
-        weights = POOL.resources[key] = _SharedWeights(path, fields, options.progress)
-        weights.plan = plan
-    return weights, plan
 
 
 def _chat_templates(metadata: Mapping[str, Any]) -> dict[str, str]:

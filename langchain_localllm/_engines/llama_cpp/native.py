@@ -17,14 +17,14 @@ from langchain_core.exceptions import ModelInvalidRequestError
 
 from langchain_localllm._common import progress
 
-from . import ggml
+from . import amx, devices, ggml
 from .interface import check_interface
 from .long_runs import long_runs, tokenize_in_windows
 
 _logger = logging.getLogger("langchain_localllm.llama_cpp")
 RELEASE = lib.__version__
 _LOG_LEVEL_ERROR = 4
-_recording = threading.local()
+_this_thread = threading.local()
 _errors: deque[str] = deque(maxlen=6)
 
 
@@ -32,8 +32,9 @@ def _log(level: int, text: bytes, _user_data: Any) -> None:
     line = text.decode(errors="replace").strip()
     if level == _LOG_LEVEL_ERROR:
         _errors.append(line)
+        _this_thread.has_error = True
     _logger.debug("%s", line)
-    getattr(_recording, "lines", []).append(line)
+    getattr(_this_thread, "lines", []).append(line)
 
 
 log_callback = lib.llama_log_callback(_log)
@@ -43,6 +44,7 @@ log_callback = lib.llama_log_callback(_log)
 def initialize() -> None:
     check_interface()
     lib.llama_log_set(log_callback, None)
+    ggml.load_plugins()
     lib.llama_backend_init()
 
 
@@ -61,11 +63,18 @@ def log_on_stderr() -> Iterator[None]:
 @contextmanager
 def recorded_log() -> Iterator[list[str]]:
     """Collect the lines that llama.cpp logs on this thread into the yielded list."""
-    _recording.lines = []
+    _this_thread.lines = []
     try:
-        yield _recording.lines
+        yield _this_thread.lines
     finally:
-        del _recording.lines
+        del _this_thread.lines
+
+
+def logs_error(action: Callable[[], object]) -> bool:
+    """Run `action`, and return whether llama.cpp logged an error on this thread meanwhile."""
+    _this_thread.has_error = False
+    action()
+    return bool(_this_thread.has_error)
 
 
 def load_mode(*, use_mmap: bool | None, use_mlock: bool) -> dict[str, Any]:
@@ -78,10 +87,6 @@ def load_mode(*, use_mmap: bool | None, use_mlock: bool) -> dict[str, Any]:
 
 def pooling_type(name: str) -> int:
     return int(getattr(lib, f"LLAMA_POOLING_TYPE_{name.upper()}"))
-
-
-def supports_gpu() -> bool:
-    return bool(lib.llama_supports_gpu_offload())
 
 
 def take_errors() -> str:
@@ -133,28 +138,36 @@ class _Override(ctypes.Structure):
     _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
 
 
-def _as_overrides(placed: Sequence[tuple[str, str]]) -> Any:
+def _as_overrides(placed: Sequence[tuple[str, str]], gpus: Sequence[devices.Device]) -> Any:
     """Build a null-terminated C array of tensor overrides from (pattern, buffer type) pairs."""
-    types = ggml.buffer_types()
+    types = devices.buffer_types(gpus)
     if unknown := [name for _, name in placed if name not in types]:
         raise ValueError(
-            f"`override_tensor` names {unknown[0]!r}. This build has: {', '.join(types)}."
+            f"`override_tensor` names {unknown[0]!r}. This model can use: {', '.join(types)}."
         )
     entries = (_Override(pattern.encode(), types[name]) for pattern, name in placed)
     return (_Override * (len(placed) + 1))(*entries)
 
 
 class Weights:
-    """A model's weights and vocabulary, freed with the last reference."""
+    """A model's weights and vocabulary, freed with the last reference.
+
+    Unlike llama.cpp, it uses no GPU unless `parameters` lists it under "devices".
+    """
 
     def __init__(
         self, path: Path, parameters: Mapping[str, Any], shown: bool | None = False
     ) -> None:
         fields = dict(parameters)
+        self.gpus: Sequence[devices.Device] = fields.get("devices", ())
+        self._handles = (ctypes.c_void_p * (len(self.gpus) + 1))(*(g.handle for g in self.gpus))
+        fields["devices"] = ctypes.addressof(self._handles)
+        if not fields.get("vocab_only") and amx.is_broken():
+            fields["use_extra_bufts"] = False
         if shares := fields.get("tensor_split"):
             fields["tensor_split"] = (ctypes.c_float * lib.llama_max_devices())(*shares)
         if placed := fields.get("tensor_buft_overrides"):
-            self._placements = _as_overrides(placed)
+            self._placements = _as_overrides(placed, self.gpus)
             fields["tensor_buft_overrides"] = ctypes.addressof(self._placements)
         self._parameters = with_fields(lib.llama_model_default_params(), fields)
         take_errors()
@@ -175,6 +188,7 @@ class Weights:
         self.adds_bos = bool(lib.llama_vocab_get_add_bos(self.vocab))
         model = self.handle
         self.is_recurrent = lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(model)
+        self.n_layers = int(lib.llama_model_n_layer(model))
         self.window = int(lib.llama_model_n_swa(model))
         is_other = lib.llama_model_has_encoder(model) or lib.llama_model_is_diffusion(model)
         self.predicts_next_token = not is_other

@@ -1,11 +1,13 @@
 """Converts load options and a memory plan into llama.cpp's model and context parameters."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from langchain_localllm._runtime.scheduling.runner import MAX_DRAFT_TOKENS
 
 from .. import hardware
 from . import ggml, native
+from .devices import Device
 from .planning import Layout, Plan, expert_patterns
 from .spec import LlamaCppOptions
 
@@ -30,12 +32,27 @@ def from_user(options: LlamaCppOptions) -> dict[str, Any]:
     return {**given, "tensor_buft_overrides": options._tensor_places or None}
 
 
-def for_model(options: LlamaCppOptions, plan: Plan) -> dict[str, Any]:
-    places = [*options._tensor_places, *((p, "CPU") for p in expert_patterns(plan.n_cpu_moe))]
-    planned = {"n_gpu_layers": plan.n_gpu_layers, "tensor_buft_overrides": places or None}
+def places_layers(options: LlamaCppOptions) -> bool:
+    """Whether the user's options name GPUs by number, so that llama.cpp must know them all."""
+    given = options.model_kwargs
+    names_gpu = any(kind != "CPU" for _, kind in options._tensor_places)
+    return names_gpu or bool(given.get("tensor_split")) or given.get("split_mode", 1) != 1
+
+
+def for_placement(plan: Plan, gpus: Sequence[Device]) -> dict[str, Any]:
+    """Return the model parameters that put a plan's layers on its GPUs, and touch no others."""
+    used = {gpu: count for gpu, count in zip(gpus, plan.layers_by_gpu, strict=True) if count}
     # Without our split, llama.cpp spreads layers over GPUs as if all had the same size.
-    split = {"tensor_split": plan.layers_by_gpu} if len(plan.layers_by_gpu) > 1 else {}
-    return {**split, **from_user(options), **planned}
+    split = {"tensor_split": [*used.values()]} if len(used) > 1 else {}
+    return {"n_gpu_layers": plan.n_gpu_layers, "devices": [*used], **split}
+
+
+def for_model(options: LlamaCppOptions, plan: Plan, gpus: Sequence[Device]) -> dict[str, Any]:
+    places = [*options._tensor_places, *((p, "CPU") for p in expert_patterns(plan.n_cpu_moe))]
+    placed = {"n_gpu_layers": plan.n_gpu_layers, "devices": gpus}
+    if options.n_gpu_layers != 0 and not places_layers(options):
+        placed = for_placement(plan, gpus)
+    return {**from_user(options), **placed, "tensor_buft_overrides": places or None}
 
 
 def threads(options: LlamaCppOptions) -> int:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 MIB = 1 << 20
 GIB = 1 << 30
 LONGEST_CONTEXT = 32768
 _GOOD_CONTEXT = 16384
 _SHORTEST_CONTEXT = 2048
-# For the driver, and for scratch memory that the engine does not report.
-_GPU_MARGIN = 512 * MIB
+GPU_MARGIN = GIB
+"""As much as llama.cpp's own programs leave: CUDA aborts if its scratch memory cannot grow."""
 _PREFIX_CACHE_BYTES = 512 * MIB
 _MAX_SLOTS = 256  # llama.cpp's own limit
 # Each draft token that a recurrent state can roll back costs one more copy of that state.
@@ -52,7 +53,7 @@ class Footprint:
     tensors: Mapping[str, int]
     buffers: Callable[[Layout], Buffers]
     extra_bytes: Callable[[Layout], int] = lambda _: 0
-    """The bytes of a draft model and a projector."""
+    """The bytes of a draft model and a projector, which go to the first local GPU."""
     is_recurrent: bool = False
 
     @property
@@ -64,12 +65,14 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Memory:
-    """The free bytes on the host and on each GPU."""
+    """The free bytes on the host and on each GPU, in llama.cpp's order: RPC devices first."""
 
     host: int
     gpus: Sequence[int] = ()
     unified: bool = False
-    """Whether the GPU's memory is the host's, as on Apple silicon."""
+    """Whether the local GPU's memory is the host's, as on Apple silicon."""
+    remote: int = 0
+    """How many of the GPUs are RPC devices."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,10 @@ class Overrides:
     """Patterns of the tensors that stay in host memory."""
     cache_on_host: bool = False
     needs_rollback: bool = False
+    is_mapped: bool = False
+    """Whether weights that do not fit in host memory may stay on disk until they are needed."""
+    layers_by_gpu: Sequence[int] = ()
+    """The split of weights that are already loaded."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +101,8 @@ class Plan:
     n_cpu_moe: int
     layers_by_gpu: Sequence[int]
     gpu_bytes: int
+    remote_bytes: int
+    """The part of `gpu_bytes` that is on RPC devices."""
     host_weights: int
     host_buffers: int
     gpu_overflow: int
@@ -114,13 +123,14 @@ def missing_host_bytes(plan: Plan, memory: Memory, *, is_mapped: bool = False) -
     """Return how much host memory a plan lacks. Mapped weights can stay on disk until needed."""
     needed = plan.host_buffers + (0 if is_mapped else plan.host_weights)
     if memory.unified:
-        return max(0, needed + plan.gpu_bytes - max([memory.host, *memory.gpus]))
+        needed += plan.gpu_bytes - plan.remote_bytes
     return max(0, needed - memory.host)
 
 
-def has_room_to_grow(plan: Plan, memory: Memory) -> bool:
-    """Whether the buffers fit twice in host memory, which the program needs too."""
-    return not missing_host_bytes(replace(plan, host_buffers=2 * plan.host_buffers), memory)
+def _has_headroom(plan: Plan, memory: Memory, *, is_mapped: bool = False) -> bool:
+    """Whether the host's buffers fit twice: a cache grows by copying, and others need room."""
+    doubled = replace(plan, host_buffers=2 * plan.host_buffers)
+    return not missing_host_bytes(doubled, memory, is_mapped=is_mapped)
 
 
 class _Planner:
@@ -138,10 +148,11 @@ class _Planner:
 
     def plan(self) -> Plan:
         overrides, trained = self._overrides, self._footprint.trained_context
-        n_ctx = overrides.n_ctx or min(trained, _GOOD_CONTEXT)
-        plan = self._base_plan(n_ctx)
-        while not (self._fits(plan) or overrides.n_ctx) and n_ctx > _SHORTEST_CONTEXT:
-            plan = self._base_plan(n_ctx := max(_SHORTEST_CONTEXT, n_ctx // 2))
+        plan = self._longest_that(self._fits)
+        # A token reads few experts, so those are worth leaving on disk for a longer context.
+        if overrides.is_mapped and (any(self._experts) or not self._fits(plan)):
+            plan = self._longest_that(self._fits_mapped)
+        n_ctx = plan.layout.n_ctx
         longest = overrides.n_ctx or min(trained, LONGEST_CONTEXT)
         best = self._with_extras(self._layout(longest, 32))[-1]
         if (whole := self._upgrade(plan, best)) is not plan:
@@ -153,6 +164,15 @@ class _Planner:
         plan = self._upgrade(plan, self._layout(plan.layout.n_ctx, 32))
         for layout in self._with_extras(plan.layout):
             plan = self._upgrade(plan, layout)
+        return plan
+
+    def _longest_that(self, fits: Callable[[Plan], bool]) -> Plan:
+        """Return the base plan for 16k tokens, or for the longest halving of them that fits."""
+        fixed = self._overrides.n_ctx
+        n_ctx = fixed or min(self._footprint.trained_context, _GOOD_CONTEXT)
+        plan = self._base_plan(n_ctx)
+        while not (fits(plan) or fixed) and n_ctx > _SHORTEST_CONTEXT:
+            plan = self._base_plan(n_ctx := max(_SHORTEST_CONTEXT, n_ctx // 2))
         return plan
 
     def _layout(self, n_ctx: int, running: int) -> Layout:
@@ -180,22 +200,26 @@ class _Planner:
     def _fits(self, plan: Plan) -> bool:
         return not (plan.gpu_overflow or missing_host_bytes(plan, self._memory))
 
+    def _fits_mapped(self, plan: Plan) -> bool:
+        has_headroom = _has_headroom(plan, self._memory, is_mapped=True)
+        return self._fits(plan) or (has_headroom and not plan.gpu_overflow)
+
     def _upgrade(self, plan: Plan, layout: Layout) -> Plan:
         """Return the plan for a larger layout if it fits and moves no weights, or else `plan`."""
         larger = self._place(layout)
         stays = (larger.n_gpu_layers, larger.n_cpu_moe) == (plan.n_gpu_layers, plan.n_cpu_moe)
-        return (
-            larger
-            if stays and self._fits(larger) and has_room_to_grow(larger, self._memory)
-            else plan
-        )
+        fits = self._fits(larger) and _has_headroom(larger, self._memory)
+        return larger if stays and fits else plan
 
     def _place(self, layout: Layout) -> Plan:
         """Return the plan that puts the most on the GPUs without overflowing them."""
         buffers, extra_bytes = self._footprint.buffers(layout), self._footprint.extra_bytes(layout)
+        # In unified memory, only the weights that the GPU does not get can stay on disk.
+        may_page = self._memory.unified and self._overrides.is_mapped
         for layers, n_cpu_moe in self._placements():
             plan = self._measure(layout, buffers, extra_bytes, layers, n_cpu_moe)
-            if not plan.gpu_overflow:
+            must_page = may_page and not _has_headroom(plan, self._memory, is_mapped=True)
+            if not (plan.gpu_overflow or must_page):
                 break
         return plan
 
@@ -227,28 +251,47 @@ class _Planner:
         compute = buffers.compute
         if sizes and (first or n_cpu_moe):  # A prefill copies host weights to the GPU.
             compute += max(map(sum, zip(self._dense[:-1], self._experts, strict=False)))
-        rooms = [
-            free - _GPU_MARGIN - compute - extra_bytes // len(self._gpus) for free in self._gpus
+        remote = self._memory.remote
+        rooms = [free - GPU_MARGIN - compute for free in self._gpus]
+        extra_on_gpu = extra_bytes if sizes and remote < len(rooms) else 0
+        if extra_on_gpu:
+            rooms[remote] -= extra_on_gpu
+        counts = self._overrides.layers_by_gpu or _spread(sizes, rooms, remote)
+        loads = [
+            sum(sizes[end - n : end]) for n, end in zip(counts, accumulate(counts), strict=True)
         ]
-        counts, overflow = _spread(sizes, rooms)
-        shared = compute * max(1, sum(map(bool, counts))) + extra_bytes
+        taken = [load + compute * bool(n) for load, n in zip(loads, counts, strict=True)]
+        beside_caches = extra_bytes - extra_on_gpu + (0 if sizes else compute)
         return Plan(
             layout,
             layers,
             n_cpu_moe,
             counts,
-            gpu_bytes=sum(sizes) + shared if sizes else 0,
+            gpu_bytes=sum(taken) + extra_on_gpu,
+            remote_bytes=sum(taken[:remote]),
             host_weights=sum(self._footprint.tensors.values()) - sum(weights),
-            host_buffers=sum(buffers.caches) - sum(caches) + (0 if sizes else shared),
-            gpu_overflow=overflow,
+            host_buffers=sum(buffers.caches) - sum(caches) + beside_caches,
+            gpu_overflow=sum(
+                max(0, load - room) for load, room, n in zip(loads, rooms, counts, strict=True) if n
+            ),
         )
 
 
-def _spread(sizes: Sequence[int], rooms: Sequence[int]) -> tuple[list[int], int]:
-    """Give each GPU consecutive layers. Return their counts, and the bytes that fit nowhere."""
-    left, counts = list(sizes), [0] * len(rooms)
-    for gpu, room in reversed(list(enumerate(rooms))):
-        while left and left[-1] <= room:
-            room -= left.pop()
-            counts[gpu] += 1
-    return counts, sum(left)
+def _spread(sizes: Sequence[int], rooms: Sequence[int], remote: int) -> list[int]:
+    """Return how many consecutive layers each GPU gets. The first `remote` get as few as can be.
+
+    GPUs fill in order, since CUDA numbers the fastest first.
+    """
+    local = rooms[remote:]
+    cut = len(sizes) - sum(_fill(sizes[::-1], local[::-1])) if remote else 0
+    counts = _fill(sizes[:cut], rooms[:remote]) + _fill(sizes[cut:], local)
+    if counts:  # What fits nowhere overflows the last one to be filled.
+        counts[remote - 1] += len(sizes) - sum(counts)
+    return counts
+
+
+def _fill(sizes: Sequence[int], rooms: Sequence[int]) -> list[int]:
+    counts: list[int] = []
+    for room in rooms:
+        counts.append(sum(total <= room for total in accumulate(sizes[sum(counts) :])))
+    return counts

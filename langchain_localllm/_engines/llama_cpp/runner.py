@@ -56,13 +56,14 @@ class LlamaRunner(Runner, ForksCache, SavesCache):
         self._mixes_sequences = mixes_sequences
 
     def forward(self, batch: Sequence[BatchEntry]) -> list[Rows]:
-        self._context.close_outgrown()
         *earlier, last = self._split_into_passes(batch)
         logits: list[Rows] = []
         try:
             for part in earlier:  # Each pass overwrites the logits of the one before.
-                logits += [[copy(row) for row in rows] for rows in self._decode(part)]
-            return [*logits, *self._decode(last)]
+                logits += _copied(self._decode(part))
+            # A snapshot after this step may grow the context, which frees the old one's logits.
+            may_be_freed = self.config.needs_snapshots and self._context.can_grow
+            return [*logits, *(_copied(self._decode(last)) if may_be_freed else self._decode(last))]
         except CacheFullError:
             raise CacheFullError(logits) from None
 
@@ -156,3 +157,7 @@ class LlamaRunner(Runner, ForksCache, SavesCache):
             self.vision.close()
         self._context.close()
         del self._weights
+
+
+def _copied(logits: Sequence[Rows]) -> list[Rows]:
+    return [[copy(row) for row in rows] for rows in logits]

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from langchain_localllm._hub.lora import gguf_lora
 from langchain_localllm._hub.sources import HubId, Location
@@ -44,6 +44,23 @@ class LlamaCppOptions(DiskCacheOptions, GgufOptions):
     """Keep the experts of the first N layers in host memory. Unset, as few as make it fit."""
     override_tensor: str | None = Field(default=None, frozen=True)
     """Place tensors by name, as "regex=CPU,regex=CUDA0". No experts are then moved for you."""
+    rpc_servers: list[str] | None = Field(default=None, max_length=15, frozen=True)
+    """llama.cpp's RPC servers, as "host:port". They take the layers that no local GPU holds."""
+
+    @field_validator("rpc_servers")
+    @classmethod
+    def _check_servers(cls, servers: list[str] | None, info: ValidationInfo) -> list[str] | None:
+        for server in servers or ():
+            found = re.fullmatch(r"[A-Za-z0-9_.-]+:([0-9]{1,5})", server)
+            if not (found and 0 < int(found[1]) < 65536):
+                raise ValueError(
+                    f'{server!r} is not "host:port". Give a name or an IPv4 address, and a port.'
+                )
+        if servers and len(set(servers)) < len(servers):
+            raise ValueError("A server is listed twice. List each once.")
+        if servers and info.data.get("n_gpu_layers") == 0:
+            raise ValueError("With n_gpu_layers=0 no server gets a layer. Leave one of them unset.")
+        return servers
 
     @field_validator("override_tensor")
     @classmethod
