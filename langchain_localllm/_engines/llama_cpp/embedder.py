@@ -17,6 +17,7 @@ from ..spec import Loader, detach
 from . import ggml, native
 from .context import Context, Row
 from .loading import with_verbose_logging
+from .placement import load_encoder
 from .spec import LlamaCppEmbeddingOptions, LlamaCppEncoderOptions
 from .vocabulary import LlamaVocabulary
 from .wordpiece import WordPieceTokenizer
@@ -59,27 +60,23 @@ class _Encoder:
         trained = metadata.get(f"{metadata['general.architecture']}.context_length")
         # Past its trained positions, an encoder aborts the process.
         self.limit = min(trained or _DEFAULT_N_CTX, own.n_ctx or _DEFAULT_N_CTX)
-        layers = -1 if own.n_gpu_layers is None else own.n_gpu_layers
-        mode = native.load_mode(use_mmap=None, use_mlock=own.use_mlock)
-        self._weights = native.Weights(path, {"n_gpu_layers": layers, **mode}, own.progress)
-        is_wordpiece = metadata.get("tokenizer.ggml.model") == "bert"
-        self._wordpiece = WordPieceTokenizer(self._weights, metadata) if is_wordpiece else None
         self.size_bytes = sum(metadata[ggml.TENSORS].values())
         self._pass_tokens = own.n_batch or 512
         size = max(self.limit, self._pass_tokens, _MAX_SEQUENCES)
         threads = own.n_threads or hardware.performance_cores()
-        self._context = Context(
-            self._weights,
-            {
-                **dict.fromkeys(("n_ctx", "n_batch", "n_ubatch"), size),
-                **dict.fromkeys(("type_k", "type_v"), ggml.cache_type(own.cache_type)),
-                **dict.fromkeys(("n_threads", "n_threads_batch"), threads),
-                "n_seq_max": _MAX_SEQUENCES,
-                "kv_unified": True,
-                "embeddings": True,
-                "pooling_type": native.pooling_type(pooling),
-            },
-        )
+        fields = {
+            **dict.fromkeys(("n_ctx", "n_batch", "n_ubatch"), size),
+            **dict.fromkeys(("type_k", "type_v"), ggml.cache_type(own.cache_type)),
+            **dict.fromkeys(("n_threads", "n_threads_batch"), threads),
+            "n_seq_max": _MAX_SEQUENCES,
+            "kv_unified": True,
+            "embeddings": True,
+            "pooling_type": native.pooling_type(pooling),
+        }
+        self._weights = load_encoder(path, metadata, own, fields)
+        is_wordpiece = metadata.get("tokenizer.ggml.model") == "bert"
+        self._wordpiece = WordPieceTokenizer(self._weights, metadata) if is_wordpiece else None
+        self._context = Context(self._weights, fields)
 
     def close(self) -> None:
         self._context.close()
