@@ -4,6 +4,7 @@ Given a mask and several tokens, transformers repeats all keys and values for ea
 that shares them. Drafts, forced tokens and the ends of prompts would pay that at every pass.
 """
 
+import threading
 from typing import Any
 
 import torch
@@ -16,6 +17,34 @@ MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5_text", "gemma3_tex
 _NAME = "localllm_sdpa"
 # With more tokens, repeating the mask costs about as much as repeating the cache.
 _MAX_TOKENS = 64
+
+
+class _WithoutCudnn:
+    """Turns cuDNN's attention off while any of our passes runs, on whichever thread.
+
+    torch prefers it on an H100 and later. It builds a plan for each new length, which is every
+    step, and has given corrupt batches. torch's own context manager cannot overlap with itself,
+    since the switch is one for the whole process.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._passes, self._was_on = threading.Lock(), 0, False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._passes:
+                self._was_on = torch.backends.cuda.cudnn_sdp_enabled()
+                torch.backends.cuda.enable_cudnn_sdp(False)
+            self._passes += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._passes -= 1
+            if not self._passes:
+                torch.backends.cuda.enable_cudnn_sdp(self._was_on)
+
+
+without_cudnn = _WithoutCudnn()
 
 
 def use_grouped_attention(model: Any) -> None:

@@ -1,7 +1,7 @@
 """Loads a checkpoint onto the best device."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,12 +19,10 @@ from transformers.quantizers import AutoHfQuantizer
 
 from langchain_localllm._hub.sources import read_json
 
-from .. import hardware
 from ..spec import require_engine
-from . import generation_config
+from . import generation_config, placement
 from .attention import use_grouped_attention
 from .linear import use_blocked_linear
-from .placement import choose_device_map, choose_dtype
 from .vision import load_processor
 
 GENERATION_CONFIG = "generation_config.json"
@@ -134,13 +132,14 @@ def _model_class(name: str, config: Any, *, has_vision: bool) -> Any:
 
 def _load_model(checkpoint: Checkpoint, config: Any, *, has_vision: bool) -> Any:
     model_class = _model_class(checkpoint.name, config, has_vision=has_vision)
-    device_map = choose_device_map() if checkpoint.device_map is None else checkpoint.device_map
+    if (device_map := checkpoint.device_map) is None:
+        placement.warn_once_of_unused_gpu()
+        device_map = placement.choose_device_map()
     is_quantised = "quantization_config" in {*vars(config), *checkpoint.model_kwargs}
     is_full_size = _warn_if_dequantised(checkpoint, config) or not is_quantised
-    is_in_host_memory = str(device_map) == "cpu" and is_full_size
-    count = _parameter_count(model_class, config, checkpoint) if is_in_host_memory else 0
-    free = hardware.free_memory()
-    dtype = checkpoint.dtype or choose_dtype(
+    free = placement.room_on(device_map) if is_full_size else None
+    count = 0 if free is None else _parameter_count(model_class, config, checkpoint)
+    dtype = checkpoint.dtype or placement.choose_dtype(
         device_map,
         saved=config.dtype or config.get_text_config().dtype,
         quantised=is_quantised,
@@ -148,11 +147,12 @@ def _load_model(checkpoint: Checkpoint, config: Any, *, has_vision: bool) -> Any
         parameters=lambda: count or _parameter_count(model_class, config, checkpoint),
     )
     # Checked first, since the system would kill the process without a message.
-    if (needed := count * (4 if str(dtype).endswith("float32") else 2)) > free:
+    needed = count * (4 if str(dtype).endswith("float32") else 2)
+    if free is not None and needed > free:
         raise ModelInvalidRequestError(
-            f"{checkpoint.name} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free. "
-            'Run a quantised GGUF build with ChatLlamaCpp, or pass device_map="auto" and an '
-            "`offload_folder` in model_kwargs."
+            f"{checkpoint.name} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free "
+            f"on {device_map}. Run a quantised GGUF build with ChatLlamaCpp, or pass "
+            'device_map="auto" and an `offload_folder` in model_kwargs.'
         )
     try:
         model, report = model_class.from_pretrained(
@@ -168,7 +168,9 @@ def _load_model(checkpoint: Checkpoint, config: Any, *, has_vision: bool) -> Any
             f"The weights of {checkpoint.name} are cut short or damaged ({error}). Download them "
             "again; in a Git clone, run `git lfs pull`."
         ) from error
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not placement.is_out_of_memory(error):
+            raise
         raise ModelInvalidRequestError(
             f"{checkpoint.name} does not fit on the GPU. Choose a quantised checkpoint, or pass "
             'device_map="auto" to put the rest on the CPU.'
@@ -179,10 +181,22 @@ def _load_model(checkpoint: Checkpoint, config: Any, *, has_vision: bool) -> Any
             f"{checkpoint.name} lacks {len(missing)} of the weights of {type(model).__name__}, "
             f"such as {missing[0]}. Choose a checkpoint that was saved for text generation."
         )
+    if checkpoint.device_map is None:
+        _warn_if_offloaded(checkpoint.name, placement.devices_of(model))
     if "attn_implementation" not in checkpoint.model_kwargs:
         use_grouped_attention(model)
     use_blocked_linear(model)
     return model.eval()
+
+
+def _warn_if_offloaded(name: str, devices: Sequence[str]) -> None:
+    if len(devices) > 1 and (slow := [place for place in devices if place in ("CPU", "disk")]):
+        warnings.warn(
+            f"{name} does not fit on the GPU, so each token has to fetch weights from the "
+            f"{' and the '.join(slow)}, which is many times slower. Choose a quantised checkpoint, "
+            'or a GGUF build with ChatLlamaCpp. To keep it this way, pass device_map="auto".',
+            stacklevel=2,
+        )
 
 
 def _warn_if_dequantised(checkpoint: Checkpoint, config: Any) -> bool:

@@ -131,12 +131,13 @@ def _load(
 
 
 def _memory_plan(model: Any, *, is_preloaded: bool) -> MemoryPlan:
+    devices = placement.devices_of(model)
     if is_preloaded:  # Unloading it would free nothing.
-        return MemoryPlan(details="you have loaded the weights")
-    details = f"weights in {model.dtype} on {model.device}; the KV cache grows with use"
+        return MemoryPlan(details="you have loaded the weights", devices=devices)
+    details = f"weights in {model.dtype} on {' and '.join(devices)}; the KV cache grows with use"
     size = model.get_memory_footprint()
     on_gpu = sum(p.nbytes for p in model.parameters() if p.device.type not in ("cpu", "meta"))
-    return MemoryPlan(max(0, size - on_gpu), on_gpu, details)
+    return MemoryPlan(max(0, size - on_gpu), on_gpu, details, devices)
 
 
 def _runner(options: TransformersOptions, weights: Weights) -> Runner:

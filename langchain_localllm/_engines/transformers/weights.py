@@ -17,6 +17,7 @@ from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_localllm._runtime.request import Lora
 
 from . import caches
+from .attention import without_cudnn
 from .traits import Traits, long_rope
 from .vision import ProcessorVision, find_vision
 from .vocabulary import TokenizerVocabulary
@@ -111,7 +112,7 @@ class Weights:
     @contextmanager
     def running(self, lora: Lora | None) -> Iterator[None]:
         """Lock the model for one pass, with `lora` and the model's own adapters active."""
-        with self._running:
+        with self._running, without_cudnn:
             wanted = (
                 [*self._own_adapters, self._adapter_names[lora]] if lora else self._own_adapters
             )
