@@ -29,6 +29,8 @@ from langchain_localllm._runtime.request import Lora
 from ..spec import ContextOptions, Loader
 from .spec import AphroditeOptions, ServingOptions
 
+_logger = logging.getLogger("langchain_localllm.vllm")
+
 _ENVIRONMENT = {
     # In this process, so that a script needs no `__main__` guard.
     "ENABLE_V1_MULTIPROCESSING": "0",
@@ -129,6 +131,8 @@ def load(
     from .grammars import EngineGrammars
     from .vision import EngineVision
 
+    kind = import_module(f"{package}.platforms").current_platform.device_type
+    device = "CPU" if kind == "cpu" else kind
     owner, core = _claim_process(package, name), None
     host_before, gpu_before = _memory_in_use()
     try:
@@ -155,7 +159,10 @@ def load(
             tokenizer, config.get_vocab_size(), ends if isinstance(ends, list) else [ends]
         )
     except Exception as error:
-        _shut_down(package, [core], owner)
+        try:
+            _shut_down(package, [core], owner)
+        except Exception:  # A half-started engine may fail to stop, which must not hide the cause.
+            _logger.debug("%s failed to clean up after a failed load", package, exc_info=True)
         raise ModelInvalidRequestError(
             f"{package} cannot load {name}: {error}{_parallel_advice(arguments)}"
         ) from error
@@ -178,7 +185,7 @@ def load(
         max_running=getattr(engine, f"{package}_config").scheduler_config.max_num_seqs,
         chat_templates=tokenizer.chat_template or (vision and vision.chat_template),
         sampling_defaults={**{n: defaults[n] for n in _SAMPLING_NAMES if n in defaults}, **greedy},
-        memory=MemoryPlan(max(0, host - host_before), max(0, gpu - gpu_before)),
+        memory=MemoryPlan(max(0, host - host_before), max(0, gpu - gpu_before), devices=(device,)),
         vision=vision,
         vision_advice=advice,
     )
