@@ -20,6 +20,8 @@ from langchain_localllm._hub.lora import peft_lora
 from langchain_localllm._hub.sources import Location, Source, locate
 from langchain_localllm._runtime.request import Lora
 
+from . import install
+
 if TYPE_CHECKING:
     from langchain_localllm._runtime.scheduling.disk_cache import DiskCache
 
@@ -204,6 +206,6 @@ def require_engine(extra: str, *modules: str) -> None:
         if not is_installed(module):
             raise ImportError(
                 f"This class needs `{module}`, which is not installed. Install the extra "
-                f'"langchain-localllm[{extra}]": in a clone, run pip install ".[{extra}]"',
+                f'"langchain-localllm[{extra}]": in a clone, run {install.command_for(extra)}',
                 name=module,
             )
