@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 
-from langchain_localllm._engines import hardware
+from langchain_localllm._engines import hardware, install
+from langchain_localllm._engines.registry import ENGINES
+from langchain_localllm._engines.spec import is_installed
 from langchain_localllm._langchain.base import session_of
 from langchain_localllm._langchain.chat import LocalChatModel
 from langchain_localllm._version import __version__
@@ -34,6 +36,34 @@ def machine() -> Lines:
         f"{free / size:.0f}B at {name}" for name, size in _BYTES_PER_PARAMETER.items()
     )
     yield "Fits in free memory", f"about {sizes}; a GPU's memory comes on top"
+    yield from _install_advice()
+
+
+def _install_advice() -> Lines:
+    """Yield the command for llama.cpp or transformers, if it is missing or cannot use the GPU."""
+    for extra, module, cure in (
+        ("llamacpp", "llama_cpp", _cure_for_llama_cpp),
+        ("transformers", "torch", _cure_for_torch),
+    ):
+        if not all(map(is_installed, ENGINES[extra].modules)):
+            yield f"To add {extra}", f"in a clone, run {install.command_for(extra)}"
+        elif hardware.find_gpu() and (command := cure()):
+            yield f"GPU for {module}", f"not used by this build; run {command}"
+
+
+def _cure_for_llama_cpp() -> str | None:
+    try:
+        from langchain_localllm._engines.llama_cpp.loading import cure_for_unused_gpu
+
+        return cure_for_unused_gpu()
+    except (ImportError, RuntimeError):  # A CUDA wheel, for one, fails without CUDA's libraries.
+        return install.reinstall_llama_cpp()
+
+
+def _cure_for_torch() -> str | None:
+    from langchain_localllm._engines.transformers.placement import cure_for_unused_gpu
+
+    return cure_for_unused_gpu()
 
 
 def model(chat: LocalChatModel) -> Lines:
@@ -44,6 +74,7 @@ def model(chat: LocalChatModel) -> Lines:
     yield "Call format", f"{found.tool_format}: {found.call_example!r}"
     yield "Reasoning", " ... ".join(found.reasoning_markers or ["none"])
     plan = info.memory
+    yield "Devices", ", ".join(plan.devices) or "left to the engine"
     sizes = f"{plan.host_bytes / 1e9:.2f} GB of host memory, {plan.gpu_bytes / 1e9:.2f} GB on a GPU"
     yield "Memory plan", f"{sizes}; {plan.details}"
 
