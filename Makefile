@@ -27,7 +27,7 @@ SERVING_TESTS := tests/conformance tests/serving
 SHORT_SERVING := --quiet -p no:cacheprovider -m short $(SERVING_TESTS)
 
 .PHONY: demo test test-slow test-toy-engine test-engines test-engines-short soak fuzz lint docs
-.PHONY: bench bench-costs bench-tools
+.PHONY: test-devices bench bench-costs bench-tools
 
 demo: .venv/$(DEMO_ENGINE).installed
 	$(BIN)/python cookbook/agent.py $(if $(MODEL),"$(MODEL)")
@@ -51,6 +51,13 @@ test-engines-short: $(SERVING:%=.venv/%/installed)
 	LOCALLLM_TEST_SHARE=0/2 .venv/vllm/bin/pytest $(SHORT_SERVING) & vllm=$$!; \
 	LOCALLLM_TEST_SHARE=1/2 .venv/aphrodite/bin/pytest $(SHORT_SERVING); aphrodite=$$?; \
 	wait $$vllm && exit $$aphrodite
+
+# llama.cpp's RPC servers on loopback stand in for two GPUs.
+ON_DEVICES := $(BIN)/pytest -p tests.devices.conformance tests/conformance --placement
+test-devices: .venv/dev.installed
+	$(BIN)/pytest tests/devices
+	$(ON_DEVICES) split
+	for placement in all some experts; do $(ON_DEVICES) $$placement -m short || exit; done
 
 soak: .venv/dev.installed .venv/vllm/installed
 	$(BIN)/pytest -s -m soak tests/conformance
