@@ -20,6 +20,7 @@ from tests.support.scripts import SCRIPTS
 
 CASED = "google-bert/bert-base-multilingual-cased"
 TEXTS = ["The cat sat on the mat.", "Two\nlines, with Ünïcode 雪", "", "A longer text. " * 5, "Hi"]
+FACT = "Penguins huddle on the Antarctic ice to keep their eggs warm."
 OPTIONS = {
     LlamaCppEmbeddings: lambda: {"model": gguf(EMBEDDER, "f32")},
     HuggingFaceEmbeddings: lambda: {"model": checkpoint(EMBEDDER)},
@@ -137,13 +138,54 @@ def test_prefixes_normalisation_and_pickling(embeddings):
 
 
 def test_long_text_is_cut_with_a_warning_or_refused(embeddings):
-    long = "word " * 600
+    long, cutting = "word " * 600, embeddings.model_copy(update={"truncate": True})
     with pytest.warns(UserWarning, match=r"1 of 2 texts.*index 1"):
-        _, cut = embeddings.embed_documents(["Hi", long])
+        _, cut = cutting.embed_documents(["Hi", long])
     with pytest.warns(UserWarning):
-        assert np.allclose(cut, embeddings.embed_query(long + "and more"), atol=5e-3)
+        assert np.allclose(cut, cutting.embed_query(long + "and more"), atol=5e-3)
     with pytest.raises(ContextOverflowError, match="truncate=True"):
         embeddings.model_copy(update={"truncate": False}).embed_query(long)
+
+
+@pytest.fixture
+def counted(embeddings, monkeypatch):
+    """The length of each text that the engine is given from now on, to count or to embed."""
+    lengths = []
+    with embeddings._session._acquire().model.locked() as own:
+        count, embed = own.count, own.embed
+    monkeypatch.setattr(own, "count", lambda t, o: lengths.append(len(t)) or count(t, o))
+    monkeypatch.setattr(own, "embed", lambda t, o: lengths.extend(map(len, t)) or embed(t, o))
+    return lengths
+
+
+def test_cutting_a_huge_text_reads_only_its_start(embeddings, counted):
+    with pytest.warns(UserWarning, match="ends are left out"):
+        embeddings.model_copy(update={"truncate": True}).embed_query("word " * 1_980_000)
+    assert 0 < sum(counted) < 10_000
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_fact_after_five_windows_moves_the_vector(embeddings):
+    line = "The committee met on Thursday to go through the budget. "
+    filler = line * (5 * embeddings.max_input_tokens // embeddings.get_num_tokens(line))
+    short, plain, telling = embeddings.embed_documents(["Hi", filler, filler + FACT])
+    assert np.allclose(short, embeddings.embed_query("Hi"), atol=5e-3)
+    fact = np.array(embeddings.embed_query(FACT))
+    before, after = (fact @ vector / np.linalg.norm(vector) for vector in (plain, telling))
+    assert after > before
+    if isinstance(embeddings, HuggingFaceEmbeddings):
+        assert np.linalg.norm(telling) == pytest.approx(1)  # As this model's own vectors are.
+
+
+def test_limit_and_count_tell_what_fits(embeddings):
+    strict = embeddings.model_copy(update={"truncate": False, "document_prefix": "a passage:\n"})
+    assert strict.get_num_tokens("") == 0 and strict.max_input_tokens < embeddings.max_input_tokens
+    texts = ("." + " a" * n for n in range(strict.max_input_tokens, 0, -1))
+    longest = next(text for text in texts if strict.get_num_tokens(text) <= strict.max_input_tokens)
+    assert strict.embed_documents([longest])
+    with pytest.raises(ContextOverflowError):
+        strict.embed_documents([longest + " a a"])
 
 
 def test_bad_input(embeddings):

@@ -16,7 +16,7 @@ from .spec import PASS_TOKENS, CTransformersEmbeddingOptions
 from .vocabulary import GgmlVocabulary
 
 
-class CTransformersEmbedder:
+class CTransformersEmbedder(Embedder[str]):
     def __init__(self, file: ModelFile, options: CTransformersEmbeddingOptions) -> None:
         self._model = open_model(file, options, options.n_ctx, PASS_TOKENS)
         self._vocabulary = GgmlVocabulary(self._model)
@@ -29,7 +29,7 @@ class CTransformersEmbedder:
             )
 
     def count(self, text: str, options: Mapping[str, Any]) -> int:
-        return len(self._tokens(text))
+        return len(self._vocabulary.encode_prompt(text))
 
     def embed(self, texts: Sequence[str], options: Mapping[str, Any]) -> list[list[float]]:
         vectors = []

@@ -13,6 +13,7 @@ from langchain_localllm._hub.sources import version_of
 from langchain_localllm._runtime.loaded import Embedder, cut_before_closing
 
 from .. import hardware
+from ..relevance import relevance
 from ..spec import Loader, detach
 from . import ggml, native
 from .context import Context, Row
@@ -27,6 +28,7 @@ _MAX_SEQUENCES = 32
 _DEFAULT_N_CTX = 2048
 _POOLINGS = {1: "mean", 2: "cls", 3: "last"}
 _RANK = 4
+_ENDS_IN_SOFTMAX = ("qwen3", "qwen3vl")
 
 
 def loader(options: LlamaCppEmbeddingOptions) -> Loader[Embedder[str]]:
@@ -51,6 +53,23 @@ def _inspect(path: Path) -> tuple[dict[str, Any], int | None]:
 
 def _has_classifier(metadata: Mapping[str, Any]) -> bool:
     return bool(metadata[ggml.TENSORS].keys() & {"cls.weight", "cls.output.weight"})
+
+
+def _check_is_whole(path: Path, metadata: Mapping[str, Any]) -> None:
+    """Refuse a BERT reranker that lacks a layer, which llama.cpp would run without complaint."""
+    if metadata["general.architecture"] != "bert":
+        return
+    is_wordpiece = metadata.get("tokenizer.ggml.model") == "bert"
+    if not metadata[ggml.TENSORS].keys() >= {"cls.weight", "cls.output.weight"}:
+        cause = "its pooler layer was lost in the conversion to GGUF"
+    elif is_wordpiece and metadata.get("tokenizer.ggml.token_type_count", 1) > 1:
+        cause = "llama.cpp leaves out the token types by which it tells query from document"
+    else:
+        return
+    raise ModelInvalidRequestError(
+        f"{path} would rank badly, since {cause}. Give the original checkpoint to Reranker or "
+        "HuggingFaceCrossEncoder instead."
+    )
 
 
 class _Encoder:
@@ -97,7 +116,7 @@ class _Encoder:
         yield part
 
 
-class LlamaEmbedder(_Encoder):
+class LlamaEmbedder(_Encoder, Embedder[str]):
     def __init__(self, path: Path, own: LlamaCppEmbeddingOptions) -> None:
         metadata, pooling = _inspect(path)
         if pooling == _RANK:
@@ -114,17 +133,17 @@ class LlamaEmbedder(_Encoder):
         bare = self._weights.tokenize(b"", as_document=True)
         closing = len(bare) - 1 if bare[:1] == [self._weights.bos] else len(bare)
         documents = [cut_before_closing(self._tokens(text), self.limit, closing) for text in texts]
-        return self._pooled(documents)
+        # Pooling needs a token, which an empty text lacks if the model adds none.
+        return self._pooled([tokens or [self._weights.eos] for tokens in documents])
 
     def _tokens(self, text: str) -> list[int]:
         if self._wordpiece:
             opening, *closing = self._weights.tokenize(b"", as_document=True)
             return [opening, *self._wordpiece.encode(text), *closing]
-        # Pooling needs a token, which an empty text lacks if the model adds none.
-        return self._weights.tokenize(text.encode(), as_document=True) or [self._weights.eos]
+        return self._weights.tokenize(text.encode(), as_document=True)
 
 
-class LlamaCrossEncoder(_Encoder):
+class LlamaCrossEncoder(_Encoder, Embedder[tuple[str, str]]):
     """Scores pairs of texts, laid out as by llama-server but with no text read as control."""
 
     def __init__(self, path: Path, own: LlamaCppEncoderOptions) -> None:
@@ -134,7 +153,9 @@ class LlamaCrossEncoder(_Encoder):
                 f"{path} has no head that scores a pair of texts. Choose a reranker, or use this "
                 "model with LlamaCppEmbeddings."
             )
+        _check_is_whole(path, metadata)
         super().__init__(path, metadata, own, "rank")
+        self._gives_probabilities = metadata["general.architecture"] in _ENDS_IN_SOFTMAX
         self._template = metadata.get("tokenizer.chat_template.rerank")
         self._vocabulary = LlamaVocabulary(self._weights) if self._template else None
 
@@ -142,7 +163,10 @@ class LlamaCrossEncoder(_Encoder):
         return len(self._tokens(*text))
 
     def embed(self, texts: Sequence[tuple[str, str]], options: Mapping[str, Any]) -> list[Row]:
-        return [row[:1] for row in self._pooled([self._truncated_tokens(*pair) for pair in texts])]
+        rows = self._pooled([self._truncated_tokens(*pair) for pair in texts])
+        if options.get("as_probability") and not self._gives_probabilities:
+            return list(relevance(rows))
+        return [row[:1] for row in rows]
 
     def close(self) -> None:
         self._vocabulary = None

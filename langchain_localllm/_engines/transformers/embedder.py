@@ -14,6 +14,7 @@ from langchain_localllm._hub.errors import explain_hub_errors
 from langchain_localllm._hub.sources import checkpoint_name, read_json, version_of
 from langchain_localllm._runtime.loaded import Embedder
 
+from ..relevance import relevance
 from ..spec import Loader
 from . import placement
 from .loading import quiet
@@ -27,7 +28,7 @@ _PROMPTS: dict[Any, tuple[str, ...]] = {
 }
 
 
-class SentenceEmbedder:
+class SentenceEmbedder(Embedder[str]):
     def __init__(
         self, name: str, arguments: Mapping[str, Any], shown: bool | None, *, has_pool: bool
     ) -> None:
@@ -43,27 +44,27 @@ class SentenceEmbedder:
         self._pool = self._model.start_multi_process_pool() if has_pool else None
 
     def count(self, text: str, options: Mapping[str, Any]) -> int:
-        if self.limit == _UNLIMITED:  # Static embeddings have no transformers tokenizer.
-            return 0
-        return len(self._model.tokenizer(self._prompt(options) + text, verbose=False)["input_ids"])
+        return _count_tokens(self._model, text, self._prompt(options))
 
     def embed(self, texts: Sequence[str], options: Mapping[str, Any]) -> Any:
         fixed = {"batch_size": len(texts), "show_progress_bar": False, "pool": self._pool}
         # As a `prompt`, a prefix is left out of the pooling where the model was trained that way.
         arguments = {**options, **fixed, "prompt": self._prompt(options), "prompt_name": None}
-        arguments.pop("prefix", None)
-        encode = getattr(self._model, arguments.pop("method", "encode"))
-        if (ranges := arguments.pop("ranges", None)) is None:
-            return encode(list(texts), **arguments)
-        # `encode` takes no ranges, and would scale each batch by its own extremes.
-        precision, ranges = arguments.pop("precision"), np.asarray(ranges, np.float32)
-        vectors = encode(list(texts), **arguments)
-        if ranges.shape != (2, width := len(vectors[0])):
+        for name in ("prefix", "precision", "ranges"):  # Windows are averaged as floats.
+            arguments.pop(name, None)
+        return getattr(self._model, arguments.pop("method", "encode"))(list(texts), **arguments)
+
+    def quantize(self, rows: list[Any], options: Mapping[str, Any]) -> list[Any]:
+        if (precision := options.get("precision") or "float32") == "float32":
+            return rows
+        vectors, ranges = np.asarray(rows, np.float32), options.get("ranges")
+        ranges = None if ranges is None else np.asarray(ranges, np.float32)
+        if ranges is not None and ranges.shape != (2, width := len(vectors[0])):
             raise ModelInvalidRequestError(
                 f"`ranges` has the shape {ranges.shape}. Give two rows of {width} numbers: the "
                 "lowest and the highest value of each dimension."
             )
-        return quantize_embeddings(vectors, precision, ranges)
+        return list(quantize_embeddings(vectors, precision, ranges).astype(np.float64))
 
     def _prompt(self, options: Mapping[str, Any]) -> str:
         """Return the text put before each input. A prefix replaces the model's default prompt."""
@@ -86,7 +87,7 @@ class SentenceEmbedder:
         placement.return_cached_memory()
 
 
-class SentenceCrossEncoder:
+class SentenceCrossEncoder(Embedder[tuple[str, str]]):
     def __init__(self, name: str, arguments: Mapping[str, Any], shown: bool | None) -> None:
         with quiet(shown), explain_hub_errors(name):
             config = _read_config(name, "config.json", arguments) or {}
@@ -105,15 +106,27 @@ class SentenceCrossEncoder:
         self.size_bytes = sum(weight.nbytes for weight in self._model.parameters())
 
     def count(self, text: tuple[str, str], options: Mapping[str, Any]) -> int:
-        return len(self._model.tokenizer(*text, verbose=False)["input_ids"])
+        prompt = self._model.prompts.get(self._model.default_prompt_name)
+        return _count_tokens(self._model, text, prompt)
 
     def embed(self, texts: Sequence[tuple[str, str]], options: Mapping[str, Any]) -> Any:
-        scores = self._model.predict(list(texts), batch_size=len(texts), show_progress_bar=False)
+        predict = partial(self._model.predict, batch_size=len(texts), show_progress_bar=False)
+        if options.get("as_probability"):
+            logits = predict(list(texts), activation_fn=lambda scores: scores)
+            return relevance(logits.reshape(len(texts), -1))
+        scores = predict(list(texts))
         return scores.reshape(len(texts), -1)[:, -1:]  # Of two labels, the second is "relevant".
 
     def close(self) -> None:
         del self._model
         placement.return_cached_memory()
+
+
+def _count_tokens(model: Any, text: str | tuple[str, str], prompt: str | None) -> int:
+    """Count the tokens of a whole input, with the model's prompt and any chat template."""
+    uncut = {"text": {"truncation": False, "verbose": False}}
+    ids = model.preprocess([text], prompt=prompt, processing_kwargs=uncut).get("input_ids")
+    return 0 if ids is None else int(ids.numel())
 
 
 def _read_config(name: str, file: str, arguments: Mapping[str, Any]) -> Any:
