@@ -62,6 +62,15 @@ class LocalEmbeddings(LocalModel, _EmbeddingFields, Embeddings):
         """The async form of `embed_query`."""
         return await self._session.arun(partial(self.embed_query, text))
 
+    @property
+    def max_input_tokens(self) -> int:
+        """The most tokens, as `get_num_tokens` counts them, of a document that fits one window."""
+        return self._session.room_for_text()
+
+    def get_num_tokens(self, text: str) -> int:
+        """Return a text's length in the model's tokens, for a splitter's `length_function`."""
+        return self._session.count_tokens(text)
+
 
 @fields_only
 class _CrossEncoderFields(EncoderSettings): ...

@@ -53,7 +53,8 @@ Input = TypeVar("Input", contravariant=True)
 class Embedder(Protocol[Input]):
     """An embedding model, which takes texts, or a cross-encoder, which takes pairs of texts.
 
-    `options` are the engine's own, for engines that have any.
+    `options` are the engine's own, for engines that have any. With `as_probability` among them, a
+    cross-encoder's score is its probability that the document is relevant.
     """
 
     limit: int
@@ -63,6 +64,10 @@ class Embedder(Protocol[Input]):
 
     def embed(self, texts: Sequence[Input], options: Mapping[str, Any]) -> Any:
         """Return a row for each text. Only the first `limit` tokens of a text are read."""
+
+    def quantize(self, rows: list[Any], options: Mapping[str, Any]) -> list[Any]:
+        """Return finished vectors in the precision that `options` ask for."""
+        return rows
 
     def close(self) -> None: ...
 

@@ -1,7 +1,7 @@
 """Sessions of encoders: one embeds texts, and one scores (query, document) pairs."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,18 +10,20 @@ from pydantic import Field
 
 from langchain_localllm._common import progress
 from langchain_localllm._engines.spec import LoadOptions
+from langchain_localllm._runtime.pool import Lease
 from langchain_localllm._runtime.request import nan_error
 from langchain_localllm._runtime.shared_embedder import SharedEmbedder
 from langchain_localllm._runtime.vocabulary import check_text
 
 from .session import Session
+from .windows import Input, NewReader, PairReader, Reader, TextReader
 
 _CALLER_LEVEL = 8  # The frames from the warning up to the caller of a public method.
 
 
 class EncoderSettings(LoadOptions):
-    truncate: bool = True
-    """A text that is too long is cut with a warning. False raises `ContextOverflowError`."""
+    truncate: bool | None = None
+    """Unset, a long text is read in windows. True cuts it with a warning, and False refuses it."""
     batch_size: int = Field(default=32, ge=1)
     """How many texts go to the engine at once. Other threads get their turn in between."""
     max_queue: int | None = Field(default=None, ge=0)
@@ -63,42 +65,60 @@ class _EncoderSession(Session[Settings]):
     def _limits_of(self, given: Mapping[str, Any]) -> tuple[int | None, float | None]:
         return self.settings.max_queue, self.settings.timeout
 
+    def _counter(
+        self, lease: Lease, options: Mapping[str, Any]
+    ) -> tuple[Callable[[Any], int], int]:
+        """Return a function that counts an input's tokens, and how many the model reads."""
+
+        def count(text: Any) -> int:
+            with lease.model.locked() as embedder:
+                return int(embedder.count(text, options))
+
+        with lease.model.locked() as embedder:
+            return count, embedder.limit
+
     def _encode(
-        self, inputs: Sequence[Any], options: dict[str, Any], label: str
+        self, texts: Sequence[Any], new_reader: NewReader, options: dict[str, Any], label: str
     ) -> tuple[list[Any], int]:
-        """Return a NumPy row for each input, and the total of their tokens."""
+        """Return a NumPy row for each text or pair, and the total of the tokens that were read."""
         lease, size = self._acquire(), options.pop("batch_size", self.settings.batch_size)
-        counts = self._count_tokens(lease.model, inputs, options)
+        groups = self._inputs_of(texts, reader := new_reader(*self._counter(lease, options)))
+        inputs = [one for group in groups for one in group]
+        counts = [min(one.tokens, reader.limit) for one in inputs]
         order = sorted(range(len(inputs)), key=counts.__getitem__)  # So that little is padding.
         found: dict[int, Any] = {}
         with progress.bar(label, len(inputs), self.settings.progress) as bar:
             for batch in (order[at : at + size] for at in range(0, len(order), size)):
                 with lease.model.locked() as embedder:
-                    rows = embedder.embed([inputs[index] for index in batch], options)
+                    rows = embedder.embed([inputs[index].value for index in batch], options)
                 found.update(zip(batch, _finite_matrix(rows), strict=True))
                 bar.update(len(batch))
-        return [found[index] for index in range(len(inputs))], sum(counts)
+        in_order = (found[index] for index in range(len(inputs)))
+        rows = [reader.combine(group, [next(in_order) for _ in group]) for group in groups]
+        with lease.model.locked() as embedder:
+            return embedder.quantize(rows, options) if rows else [], sum(counts)
 
-    def _count_tokens(
-        self, model: SharedEmbedder, texts: Sequence[Any], options: Mapping[str, Any]
-    ) -> list[int]:
-        """Return each text's token count. Warn or raise if any is over the model's limit."""
-        counts, limit = [], 0
-        for text in texts:
-            with model.locked() as embedder:
-                counts.append(embedder.count(text, options))
-                limit = embedder.limit
-        if long := [index for index, count in enumerate(counts) if count > limit]:
+    def _inputs_of(self, texts: Sequence[Any], reader: Reader) -> list[list[Input]]:
+        """Return the inputs of each text. `truncate` decides what becomes of a long one."""
+        inputs, warning = [[reader.head(text)] for text in texts], ""
+        long = [index for index, [head] in enumerate(inputs) if head.tokens > reader.limit]
+        window = f"the {reader.limit} tokens that {self.name} reads"
+        if self.settings.truncate is None:
+            for index in long:
+                inputs[index] = reader.windows(texts[index])
+            if isinstance(reader, PairReader) and reader.has_cut_query:
+                warning = f"A query takes too many of {window}. Its end is left out. Shorten it."
+        elif long:
             problem = (
-                f"{len(long)} of {len(texts)} texts are longer than the {limit} tokens that "
-                f"{self.name} reads; the one at index {long[0]} has {counts[long[0]]}."
+                f"{len(long)} of {len(texts)} texts are longer than {window}; the first is at "
+                f"index {long[0]}."
             )
             if not self.settings.truncate:
                 raise ContextOverflowError(f"{problem} Split them, or pass truncate=True.")
-            warnings.warn(
-                f"{problem} Their ends are left out. Split them first.", stacklevel=_CALLER_LEVEL
-            )
-        return counts
+            warning = f"{problem} Their ends are left out. Split them first."
+        if warning:
+            warnings.warn(warning, stacklevel=_CALLER_LEVEL)
+        return inputs
 
 
 class EmbeddingSession(_EncoderSession[EmbeddingSettings]):
@@ -113,8 +133,8 @@ class EmbeddingSession(_EncoderSession[EmbeddingSettings]):
         import numpy as np
 
         prefix, options = self.settings._prefix_and_engine_options(is_query=is_query)
-        inputs = [prefix + checked_text(text) for text in texts]
-        rows, tokens = self.run(partial(self._encode, inputs, options, "Embedding"))
+        inputs, reader = [checked_text(text) for text in texts], partial(TextReader, prefix)
+        rows, tokens = self.run(partial(self._encode, inputs, reader, options, "Embedding"))
         dimensions = dimensions or self.settings.dimensions
         if rows and dimensions and dimensions > len(rows[0]):
             raise ModelInvalidRequestError(
@@ -130,16 +150,29 @@ class EmbeddingSession(_EncoderSession[EmbeddingSettings]):
     ) -> tuple[list[list[float]], int]:
         return await self.arun(partial(self.embed, texts, is_query=is_query, dimensions=dimensions))
 
+    def count_tokens(self, text: str) -> int:
+        """Return a text's own tokens, without a prefix or the model's markers."""
+        count, _ = self._counter(self._acquire(), {"prefix": ""})
+        return count(checked_text(text)) - count("")
+
+    def room_for_text(self) -> int:
+        """Return how many tokens a document can have beside its prefix and the model's markers."""
+        prefix, options = self.settings._prefix_and_engine_options(is_query=False)
+        count, limit = self._counter(self._acquire(), options)
+        return max(0, limit - count(prefix))
+
 
 class CrossEncoderSession(_EncoderSession[EncoderSettings]):
     @property
     def _loader_name(self) -> str:
         return self.engine.cross_encoder_loader
 
-    def score(self, pairs: Sequence[tuple[str, str]]) -> tuple[list[float], int]:
-        """Return a score for each (query, document), and the total of their tokens."""
-        inputs = [_checked_pair(pair) for pair in pairs]
-        rows, tokens = self.run(partial(self._encode, inputs, {}, "Scoring"))
+    def score(
+        self, pairs: Sequence[tuple[str, str]], *, as_probability: bool = False
+    ) -> tuple[list[float], int]:
+        """Return the score of each (query, document)'s best window, and the total of tokens."""
+        inputs, options = [*map(_checked_pair, pairs)], {"as_probability": as_probability}
+        rows, tokens = self.run(partial(self._encode, inputs, PairReader, options, "Scoring"))
         return [float(row[0]) for row in rows], tokens
 
     async def ascore(self, pairs: Sequence[tuple[str, str]]) -> tuple[list[float], int]:
