@@ -7,6 +7,7 @@ from concurrent.futures import Future, wait
 from contextvars import ContextVar
 from functools import partial
 from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
 
 from langchain_core.exceptions import ModelError, ModelInvalidRequestError
 
@@ -17,6 +18,7 @@ from .loaded import LoadedModel, ModelInfo
 from .request import Delta, Engine, Event, Request, busy_error, closed_error, timeout_error
 from .sampling.searches import Searches
 
+T = TypeVar("T")
 Sink = Callable[[Event], None]
 """Receives a request's deltas on the worker thread, so it must never block."""
 
@@ -99,6 +101,24 @@ class Worker:
 
     def abort(self, requests: Sequence[Request]) -> None:
         self._commands.put(partial(self._abort, requests))
+
+    def call(self, function: Callable[[Engine], T]) -> T:
+        """Run `function` on the worker thread with the loader's engine, and return its result."""
+        result: Future[T] = Future()
+
+        def run(searches: Any) -> None:
+            try:
+                result.set_result(function(searches.engine))
+            except Exception as error:
+                result.set_exception(error)
+
+        with self._submitting:
+            if not (self.is_usable and self._can_generate):
+                raise closed_error()
+            self._commands.put(run)
+        while not wait([result], POLL_SECONDS).done:
+            pass
+        return result.result()
 
     def stop(self) -> None:
         """Fail all requests and free the model, without waiting. Safe in a finalizer."""

@@ -135,6 +135,10 @@ class Searches:
         self._running: dict[Search, _SearchState] = {}
         self._search_of: dict[Request, Search] = {}
 
+    @property
+    def engine(self) -> Engine:
+        return self._engine
+
     def add(self, request: Request) -> None:
         search = request.search
         if search is None:

@@ -85,6 +85,14 @@ class Scheduler:
     def run_idle_task(self) -> bool:
         return self._persistence is not None and self._persistence.save_next()
 
+    def idle_runner(self) -> Runner:
+        """Free every slot and return the runner. Release the slots again before the next step."""
+        if self._running:
+            raise RuntimeError("The runner cannot be borrowed while requests are running.")
+        while self._cache.evict():
+            pass
+        return self._runner
+
     def close(self) -> None:
         if self._persistence:
             self._persistence.close()
