@@ -1,0 +1,1 @@
+"""`localllm check`: a self-test of one model on this machine."""
