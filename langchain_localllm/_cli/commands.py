@@ -93,6 +93,22 @@ def info(model: str | None, options: dict[str, Any]) -> None:
 
 @main.command()
 @click.argument("model")
+@_model_options
+def check(model: str, options: dict[str, Any]) -> None:
+    """Test a MODEL on this machine, and exit with 1 if anything is wrong.
+
+    Give it the options that you load the model with.
+
+    \b
+      localllm check model.gguf n_gpu_layers=20
+    """
+    from .check.command import check_model
+
+    raise SystemExit(0 if check_model(model, options) else 1)
+
+
+@main.command()
+@click.argument("model")
 @click.option("--revision", help="A branch, tag or commit.")
 def pull(model: str, revision: str | None) -> None:
     """Download a MODEL into the Hugging Face cache.
