@@ -164,6 +164,8 @@ class Claim(IntEnum):
     POSSIBLE = 1
     LIKELY = 2
     CERTAIN = 3
+    EXCLUSIVE = 4
+    """The model is in the engine's own variant of a format that others would claim too."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """Picks the engine for a model."""
 
 import os
+from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 from typing import Any, TypeVar
 
 from langchain_core.exceptions import ModelInvalidRequestError
@@ -11,11 +13,11 @@ from langchain_localllm._engines.registry import ENGINES, engine_for
 from langchain_localllm._engines.spec import EngineSpec
 from langchain_localllm._hub.sources import locate
 
+from . import models
 from .base import LocalModel
 from .chat import LocalChatModel
 from .encoders import LocalCrossEncoder, LocalEmbeddings
 from .llm import LocalLLM
-from .models import ctransformers, llama_cpp, transformers, vllm  # noqa: F401
 
 Model = TypeVar("Model", bound=LocalModel)
 
@@ -28,9 +30,10 @@ def load_chat_model(
 
     Args:
         model: A local path, a Hugging Face id, or "owner/repo:QUANT".
-        backend: "llamacpp", "transformers", "vllm", "aphrodite" or "ctransformers". By default
-            GGUF runs on llama.cpp and GGML on ctransformers. A checkpoint runs on vLLM or
-            Aphrodite if one is installed and there is a GPU for it, and else on transformers.
+        backend: An engine, by the name of its extra, such as "llamacpp" or "mlx". By default
+            GGUF runs on llama.cpp, GGML on ctransformers and an MLX checkpoint on MLX. A plain
+            checkpoint runs on an installed engine that suits the hardware: vLLM or Aphrodite
+            on a GPU, MLX on Apple silicon, and else transformers.
         options: Those of the engine's chat class.
     """
     name = backend or engine_for(locate(os.fspath(model))).name
@@ -58,4 +61,6 @@ def llm_for_chat(chat: LocalChatModel) -> LocalLLM:
 
 
 def _class_for(kind: type[Model], engine: EngineSpec) -> type[Model]:
+    for module in iter_modules(models.__path__):  # A class is a subclass once it is imported.
+        import_module(f"{models.__name__}.{module.name}")
     return next(cls for cls in kind.__subclasses__() if vars(cls).get("_engine") is engine)
