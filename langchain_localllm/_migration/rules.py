@@ -66,7 +66,10 @@ class Aliases:
         lifted = {n: inner[n] for n in inner if n in self.rules or n in fields}
         lifted.pop("model_kwargs", None)  # sentence-transformers has one of its own.
         rest = {name: value for name, value in inner.items() if name not in lifted}
-        return [*{**values, "model_kwargs": rest}.items(), *lifted.items()]
+        outer = {**values, "model_kwargs": rest}
+        if not rest and "model_kwargs" not in fields:  # As in a call, which has no such option.
+            del outer["model_kwargs"]
+        return [*outer.items(), *lifted.items()]
 
     def _apply(self, name: str, value: Any) -> Mapping[str, Any]:
         if name == "model_kwargs" and value is None:
