@@ -6,11 +6,14 @@ from langchain_localllm._hub.sources import Location
 
 from .ctransformers.spec import CTRANSFORMERS
 from .llama_cpp.spec import LLAMA_CPP
+from .mlx.spec import MLX
 from .spec import EngineSpec
 from .transformers.spec import TRANSFORMERS
 from .vllm.spec import APHRODITE, VLLM
 
-ENGINES = {spec.name: spec for spec in (LLAMA_CPP, TRANSFORMERS, VLLM, APHRODITE, CTRANSFORMERS)}
+ENGINES = {
+    spec.name: spec for spec in (LLAMA_CPP, TRANSFORMERS, VLLM, APHRODITE, CTRANSFORMERS, MLX)
+}
 
 
 def engine_for(

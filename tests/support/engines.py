@@ -7,7 +7,10 @@ from pathlib import Path
 from langchain_core.callbacks import AsyncCallbackHandler, BaseCallbackHandler
 
 import langchain_localllm as local
+from langchain_localllm._engines.hardware import is_apple_silicon
+from langchain_localllm._engines.mlx import spec as mlx_spec
 from tests.support.ggml import gpt2_ggml
+from tests.support.mlx import mlx_checkpoint, speed_up_cpu_build
 from tests.support.models import LARGE, SMALL, checkpoint, gguf
 
 # In float32 the large model takes 7 GB, but a CPU that emulates bfloat16 is far slower in that.
@@ -137,14 +140,31 @@ class CTransformers(Engine):
         return {"model": self.model(), "model_type": "gpt2"}
 
 
+class Mlx(Engine):
+    llm_class, chat_class = local.MLXPipeline, local.ChatMLX
+
+    def model(self, repo=SMALL):
+        return str(mlx_checkpoint(repo))
+
+    def exact(self):
+        # That is the default on a CPU, where other options would load the model a second time.
+        return {**self.load_options(), **({"dtype": "float32"} if is_apple_silicon() else {})}
+
+
 LLAMA_CPP, TRANSFORMERS, CTRANSFORMERS = LlamaCpp(), Transformers(), CTransformers()
-VLLM, APHRODITE = Vllm(), Aphrodite()
+VLLM, APHRODITE, MLX = Vllm(), Aphrodite(), Mlx()
 # vLLM and Aphrodite each have an environment of their own. The other three share one.
 ENGINES = [engine for engine in (VLLM, APHRODITE) if find_spec(engine.name)] or [
     LLAMA_CPP,
     TRANSFORMERS,
     CTRANSFORMERS,
 ]
+# MLX is installed beside those three, but is tested only on request.
+if os.environ.get("LOCALLLM_TEST_MLX"):
+    speed_up_cpu_build()
+    ENGINES = [MLX]
+else:  # On a Mac, it would otherwise take the checkpoints that are meant for transformers.
+    mlx_spec.distributions = lambda name: []
 if os.environ.get("LOCALLLM_TEST_TOY"):
     from tests.toy_engine import ChatToy, Toy
 

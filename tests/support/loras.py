@@ -46,5 +46,19 @@ def write_gguf(path, seed=0, width=_WIDTH):
     return path
 
 
+def write_mlx(folder, seed=0, width=_WIDTH):
+    folder.mkdir(exist_ok=True)
+    parameters = {"rank": _RANK, "scale": 1.0, "dropout": 0.5, "keys": ["self_attn.v_proj"]}
+    config = {"fine_tune_type": "lora", "num_layers": 30, "lora_parameters": parameters}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    tensors = {
+        f"model.layers.{layer}.self_attn.v_proj.lora_{side}": matrix.T.copy()
+        for layer, pair in _matrices(seed, width).items()
+        for side, matrix in zip("ab", pair, strict=True)
+    }
+    save_file(tensors, folder / "adapters.safetensors")
+    return folder
+
+
 def write_lora(engine, path, **options):
-    return (write_gguf if engine.name == "llamacpp" else write_peft)(path, **options)
+    return {"llamacpp": write_gguf, "mlx": write_mlx}.get(engine.name, write_peft)(path, **options)
