@@ -27,7 +27,7 @@ SERVING_TESTS := tests/conformance tests/serving
 SHORT_SERVING := --quiet -p no:cacheprovider -m short $(SERVING_TESTS)
 
 .PHONY: demo test test-slow test-toy-engine test-engines test-engines-short soak fuzz lint docs
-.PHONY: test-devices bench bench-costs bench-tools
+.PHONY: test-devices test-mlx bench bench-costs bench-tools
 
 demo: .venv/$(DEMO_ENGINE).installed
 	$(BIN)/python cookbook/agent.py $(if $(MODEL),"$(MODEL)")
@@ -42,7 +42,11 @@ test-slow: .venv/dev.installed .venv/vllm/installed test-toy-engine
 test-toy-engine: .venv/dev.installed
 	LOCALLLM_TEST_TOY=1 $(BIN)/pytest $(IN_PARALLEL) -m short tests/conformance
 
-test-engines: .venv/dev.installed $(SERVING:%=.venv/%/installed)
+test-mlx: .venv/mlx.installed
+	LOCALLLM_TEST_MLX=1 $(BIN)/pytest tests/mlx
+	LOCALLLM_TEST_MLX=1 $(BIN)/pytest -m short tests/conformance
+
+test-engines: .venv/dev.installed $(SERVING:%=.venv/%/installed) test-mlx
 	$(BIN)/pytest -m "not soak" tests/conformance
 	for name in $(SERVING); do .venv/$$name/bin/pytest -m "not soak" $(SERVING_TESTS) || exit; done
 
@@ -116,6 +120,10 @@ docs: .venv/dev.installed
 
 .venv/dev.installed: .venv/llamacpp.installed .venv/transformers.installed
 	$(INSTALL) --editable ".[ctransformers,serve]" --group dev
+	touch $@
+
+.venv/mlx.installed: .venv/dev.installed
+	$(INSTALL) --editable ".[mlx]"
 	touch $@
 
 # pip has the compiled llama-cpp-python in its cache by now, so all sides get the same kernels.

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         LlamaCppCrossEncoder,
         LlamaCppEmbeddings,
     )
+    from ._langchain.models.mlx import ChatMLX, MLXPipeline
     from ._langchain.models.transformers import (
         ChatHuggingFace,
         HuggingFaceCrossEncoder,
@@ -46,6 +47,7 @@ __all__ = [
     "ChatFormat",
     "ChatHuggingFace",
     "ChatLlamaCpp",
+    "ChatMLX",
     "ChatVLLM",
     "DecisionModel",
     "HuggingFaceCrossEncoder",
@@ -54,6 +56,7 @@ __all__ = [
     "LlamaCpp",
     "LlamaCppCrossEncoder",
     "LlamaCppEmbeddings",
+    "MLXPipeline",
     "OutputLengthError",
     "RepetitionLimits",
     "Reranker",
@@ -71,6 +74,7 @@ _MODULES = {
     "_langchain.loader": "load_chat_model",
     "_langchain.models.ctransformers": ".*CTransformers.*",
     "_langchain.models.llama_cpp": ".*LlamaCpp.*",
+    "_langchain.models.mlx": ".*MLX.*",
     "_langchain.models.transformers": ".*HuggingFace.*",
     "_langchain.models.vllm": ".*(VLLM|Aphrodite)",
     "_langchain.providers": "register",

@@ -135,7 +135,7 @@ class GenerationOptions(BaseModel):
     stopping_criteria: Hooks | None = Field(default=None, exclude=True)
     """transformers' criteria, or any `(input_ids, scores) -> bool`."""
     lora: Literal[False] | NonEmpty | Path | None = None
-    """The path or the id of a LoRA: a GGUF on llama.cpp, else PEFT. False uses none."""
+    """A LoRA's path or id: GGUF on llama.cpp, mlx-lm's on MLX, else PEFT. False uses none."""
     speculate: bool | None = None
     """False turns off speculative decoding, which verifies drafts from earlier text in one pass."""
     prompt_cache_key: str | None = None

@@ -12,6 +12,7 @@ from tests.support.processes import ROOT
 
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES.remove(ROOT / "docs" / "mlx.md")  # It needs MLX, so tests/mlx runs it.
 
 
 def cases():

@@ -18,6 +18,7 @@ from langchain_localllm._engines.llama_cpp.spec import (
     LlamaCppEncoderOptions,
     LlamaCppOptions,
 )
+from langchain_localllm._engines.mlx.spec import MlxOptions
 from langchain_localllm._engines.registry import ENGINES
 from langchain_localllm._engines.spec import ContextOptions, DiskCacheOptions, LoadOptions
 from langchain_localllm._engines.transformers.spec import (
@@ -36,11 +37,12 @@ from tests.support import templates
 from tests.support.calls import check_hard_calls, format_of
 
 DOCS = Path(__file__).parents[2] / "docs"
-FROM_CODE = ("options.md", "loading.md", "embeddings.md", "migration.md", "models.md")
+FROM_CODE = ("options.md", "loading.md", "embeddings.md", "migration.md", "models.md", "mlx.md")
 _MIGRATED = (
     *(local.LlamaCpp, local.ChatLlamaCpp, local.LlamaCppEmbeddings),
     *(local.HuggingFacePipeline, local.ChatHuggingFace),
     *(local.HuggingFaceEmbeddings, local.VLLM, local.Aphrodite, local.CTransformers),
+    *(local.MLXPipeline, local.ChatMLX),
 )
 
 
@@ -62,7 +64,7 @@ def engine_table():
         lacking = tuple(spec.name for spec in ENGINES.values() if name not in spec.honours)
         groups.setdefault(lacking, []).append(f"`{name}`")
     titles = " | ".join(spec.title for spec in ENGINES.values())
-    rows = [f"| Option | {titles} |", "|---" * 6 + "|"]
+    rows = [f"| Option | {titles} |", "|---" * (1 + len(ENGINES)) + "|"]
     for lacking, names in [*sorted(groups.items()), ((), ["Every other"])]:
         cells = ("no" if engine in lacking else "yes" for engine in ENGINES)
         rows.append(f"| {', '.join(sorted(names))} | {' | '.join(cells)} |")
@@ -164,6 +166,7 @@ def code_tables():
         "transformers": option_table(TransformersOptions),
         "vllm": option_table(ServingOptions, VllmOptions, AphroditeOptions),
         "ctransformers": option_table(GgmlOptions, CTransformersOptions, local.CTransformers),
+        "mlx": option_table(MlxOptions),
         "embeddings": option_table(EmbeddingSettings, EncoderSettings),
         "gguf_embeddings": option_table(LlamaCppEncoderOptions, LlamaCppEmbeddingOptions),
         "sentence_embeddings": option_table(
