@@ -19,13 +19,16 @@ from .plan import ReplyPlan
 from .schema.tools import Toolset, define_tool
 from .syntax import ReplySyntax
 
-_SURE_OF_CALLING = 0.99
-# Above one half, since a call that is missed costs more than a needless one.
-_SURE_OF_ANSWERING = 0.75
+# A call this likely stands. Withdrawing another takes a second opinion that is as sure, since a
+# missed call costs more than a needless one.
+_SURE = 0.99
+# Replacing prose loses no call, so it takes less.
+_LIKELY = 0.75
 # Replacing prose means a second prefill without the tools, which is too slow above this size.
 _SHORT_CONVERSATION_BYTES = 2000
 _ANSWER_TOOL = {
-    "description": "Answer a general knowledge question, give advice, or chat.",
+    "description": "Find the answer to any general knowledge question, in any language, or reply "
+    "to small talk.",
     "parameters": {
         "type": "object",
         "properties": {"question": {"type": "string"}},
@@ -51,11 +54,11 @@ class CallReview:
 
     def needs_no_opinion(self, written: Sequence[SampledToken]) -> bool:
         """Whether a reply that begins with these tokens is kept without a second opinion."""
-        text = b"".join(self.pieces[choice.token] for choice in written).lstrip()
+        text = self._text(written)
         if text.startswith(self._reasoning_openings):
             return True
         if text.startswith(self._call_openings):
-            return self._p_call(written) >= _SURE_OF_CALLING
+            return self._p_call(written) >= _SURE
         return not (self._reviews_prose or any(o.startswith(text) for o in self._call_openings))
 
     def opinion_inputs(
@@ -76,7 +79,7 @@ class CallReview:
     def chooses_to_answer(
         self, written: Sequence[SampledToken], opinion: Sequence[SampledToken]
     ) -> bool:
-        """Whether the second opinion's P(answer) reaches the threshold and the reply's P(call)."""
+        """Whether the second opinion names answering surely enough to replace the reply."""
         pieces, name = [self.pieces[c.token] for c in opinion], self._answer_tool_name.encode()
         if (start := b"".join(pieces).find(name)) < 0:
             return False
@@ -85,7 +88,11 @@ class CallReview:
             if at + len(piece) > start and at < start + len(name):
                 logprob += choice.logprob or 0
             at += len(piece)
-        return math.exp(logprob) >= max(_SURE_OF_ANSWERING, self._p_call(written))
+        is_call = self._text(written).startswith(self._call_openings)
+        return math.exp(logprob) >= (_SURE if is_call else _LIKELY)
+
+    def _text(self, written: Sequence[SampledToken]) -> bytes:
+        return b"".join(self.pieces[choice.token] for choice in written).lstrip()
 
     def _p_call(self, written: Sequence[SampledToken]) -> float:
         """Return the probability of opening a call, at the first token that is not white space."""
@@ -115,7 +122,7 @@ class CallReview:
     @cached_property
     def _answer_tool_name(self) -> str:
         """The answering tool's name, chosen so that no bound tool's name contains it."""
-        names = (f"answer_general_question{n or ''}" for n in count())
+        names = (f"ask_general_knowledge{n or ''}" for n in count())
         return next(n for n in names if not any(n in bound for bound in self.plan.tools.schemas))
 
     def _last_exchange(self) -> list[BaseMessage]:

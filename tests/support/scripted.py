@@ -200,7 +200,7 @@ class Script(ChecksumRunner):
         return b"".join(self.vocabulary.pieces[t] for t in self.prompts[-1]).decode()
 
     def prepare(self, request):
-        if "answer_general_question" in (text := self.vocabulary.decode(request.prompt.tokens)):
+        if "ask_general_knowledge" in (text := self.vocabulary.decode(request.prompt.tokens)):
             self.opinion_prompts.append(text)
             return _ScriptSampler(request, self.opinion, self)
         openings = request.stopping.openings

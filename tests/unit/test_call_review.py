@@ -25,7 +25,7 @@ def call(order_id):
     return written_call("get_order", {"order_id": order_id})
 
 
-ANSWER, CALL = written_call("answer_general_question", {}), written_call("get_order", {})
+ANSWER, CALL = written_call("ask_general_knowledge", {}), written_call("get_order", {})
 WITHDRAWN = {"kind": "withdrawn_call", "call": {"name": "get_order", "args": {"order_id": "blue"}}}
 WITHHELD = {"kind": "withheld_tools"}
 
@@ -86,7 +86,7 @@ def test_prose_keeps_the_tools_if_it_is_about_one(opinion, sees_tools):
 
 
 def test_the_side_that_the_model_leaned_to_comes_first_in_the_second_opinion():
-    for reply, first in (("Hello.", "answer_general_question"), (Wary(call("blue")), "get_order")):
+    for reply, first in (("Hello.", "ask_general_knowledge"), (Wary(call("blue")), "get_order")):
         ask(chat := model(reply, opinion=CALL))
         assert chat.script.opinion_prompts[0].split('"name": "')[1].startswith(first)
 
