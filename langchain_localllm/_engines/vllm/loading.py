@@ -234,8 +234,9 @@ def _shut_down(package: str, cores: list[Any], owner: _ProcessOwner | None) -> N
 
     try:
         if core := cores.pop():
-            processes = _processes_of(core)
+            processes, layers = _processes_of(core), _layers_of(core)
             core.shutdown()
+            _drop_weights(layers)
             for process in processes:  # The engine kills a slow one, and does not wait for it.
                 process.join(_EXIT_TIMEOUT_SECONDS)
         del core
@@ -245,6 +246,21 @@ def _shut_down(package: str, cores: list[Any], owner: _ProcessOwner | None) -> N
             # This collects garbage and empties torch's cache, so it must come last.
             import_module(f"{package}.distributed.parallel_state").cleanup_dist_env_and_memory()
             placement.return_cached_memory()
+
+
+def _layers_of(core: Any) -> list[Any]:
+    """Return the model's modules, or none if they are in other processes."""
+    executor = core.engine_core.model_executor if hasattr(core, "engine_core") else None
+    worker = getattr(executor, "driver_worker", None)
+    return list(worker.get_model().modules()) if worker else []
+
+
+def _drop_weights(layers: list[Any]) -> None:
+    """Empty the modules. A logged exception or the engine's tables may still refer to them."""
+    while layers:
+        layer = layers.pop()
+        layer._parameters.clear()
+        layer._buffers.clear()
 
 
 def _processes_of(core: Any) -> list[Any]:
