@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from langchain_localllm._runtime.limits import run_detached
+
 from .download import download, known_files, sizes_in, snapshot_of
 from .gguf import is_side_file
 from .sources import HubId, Source, version_of
@@ -39,7 +41,7 @@ def find_projector(source: Source, model: Path) -> ProjectorFile | None:
     sizes = known_files(snapshot := snapshot_of(model)) or sizes_in(snapshot)
     if not (name := _best_projector(sizes)):
         return None
-    fetch = partial(download, source, hub_id.repo, lambda _: [name])
+    fetch = partial(run_detached, partial(download, source, hub_id.repo, lambda _: [name]))
     return ProjectorFile(sizes[name], str(snapshot / name), fetch, snapshot / name)
 
 

@@ -111,6 +111,11 @@ def wait_within_limits(future: Future[T]) -> T:
         del future  # As in `arun`.
 
 
+def run_detached(work: Callable[[], T]) -> T:
+    """Do `work` that has no steps, such as a download. It goes on if the current call ends."""
+    return wait_within_limits(start_thread(work)) if _current.get() else work()
+
+
 class Turns:
     """A semaphore that serves threads in order of arrival. A wait ends with its call's limits."""
 

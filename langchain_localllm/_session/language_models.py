@@ -20,6 +20,7 @@ from langchain_core.messages import BaseMessage
 from pydantic import Field, field_validator
 
 from langchain_localllm._engines.spec import ContextOptions
+from langchain_localllm._runtime.limits import run_detached
 from langchain_localllm._runtime.prompt import Prompt
 from langchain_localllm._runtime.request import Lora, Request, SamplingParams, StopConditions
 from langchain_localllm._runtime.worker import Worker
@@ -177,7 +178,8 @@ class LanguageSession(Session[Settings]):
                 "`lora` would change the model that you have loaded. Call its `load_adapter` "
                 "yourself, or give `model` as a path or an id."
             )
-        return self.engine.find_lora(os.fspath(options.lora), self.settings._secret_token)
+        name, token = os.fspath(options.lora), self.settings._secret_token
+        return run_detached(partial(self.engine.find_lora, name, token))
 
     def _check_loaded_model(self) -> None:
         if lora := self._find_lora(self.anchored_settings):

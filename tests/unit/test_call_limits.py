@@ -222,6 +222,14 @@ async def test_loading_is_under_the_timeout_and_the_queue_limit_and_is_not_waste
     assert all(await asyncio.gather(*waiting)) and len(gate.threads) == 1
 
 
+def test_fetching_a_lora_is_under_the_timeout(model):
+    gate = Gate(lambda name, token: None)
+    model._session.engine = replace(SCRIPTED, find_lora=gate)
+    with pytest.raises(ModelTimeoutError):
+        model.invoke("Hi", lora="owner/adapter", timeout=0.01)
+    assert gate.drain() == 1
+
+
 @pytest.mark.parametrize("was_ever_loaded", [True, False])
 async def test_event_loop_runs_while_abatch_loads_the_model(model, was_ever_loaded):
     gate = unload(model)
