@@ -43,7 +43,7 @@ def cached_models() -> Iterator[tuple[str, int]]:
 
     if not Path(constants.HF_HUB_CACHE).is_dir():
         return
-    for repo in scan_cache_dir().repos:
+    for repo in scan_cache_dir(constants.HF_HUB_CACHE).repos:
         if repo.repo_type != "model":
             continue
         sizes = {n: s for one in repo.revisions for n, s in sizes_in(one.snapshot_path).items()}

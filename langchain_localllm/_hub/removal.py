@@ -16,10 +16,10 @@ def remove_cached(model: HubId) -> int:
 
     The repository's other models stay. What they share, such as a projector, goes with the last.
     """
-    from huggingface_hub import CacheNotFound, scan_cache_dir
+    from huggingface_hub import CacheNotFound, constants, scan_cache_dir
 
     try:
-        cache = scan_cache_dir()
+        cache = scan_cache_dir(constants.HF_HUB_CACHE)
         [repo] = (r for r in cache.repos if (r.repo_type, r.repo_id) == ("model", model.repo))
     except (CacheNotFound, ValueError):
         raise ModelNotFoundError(

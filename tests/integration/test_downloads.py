@@ -233,7 +233,7 @@ def test_rm_of_a_checkpoint_leaves_its_gguf_and_never_takes_a_path(hub, tmp_path
     hub.files = {"model.safetensors": b"w", "config.json": b"{}", "m-Q8_0.gguf": b"GGUF"}
     for name in hub.files:
         huggingface_hub.hf_hub_download("owner/mm", name)
-    assert run("rm", "owner/mm").exit_code == 0 and listed() == ["owner/mm:m-Q8_0.gguf"]
+    assert run("rm", "owner/mm").stderr == "" and listed() == ["owner/mm:m-Q8_0.gguf"]
     (own := tmp_path / "own.gguf").touch()
     assert run("rm", str(own)).exit_code == run("rm", str(tmp_path)).exit_code == 1
     assert own.exists()

@@ -51,12 +51,13 @@ OF_GENERATE = {"encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 
 # The types of the fields that we or transformers compute with. Publishers quote some numbers.
 _TYPES: dict[str, Any] = {
     **dict.fromkeys((*SAMPLING, "length_penalty", "encoder_repetition_penalty"), FiniteFloat),
-    **dict.fromkeys(("pad_token_id", "bos_token_id", "forced_bos_token_id"), int),
+    **dict.fromkeys(("pad_token_id", "forced_bos_token_id"), int),
     **dict.fromkeys(("top_k", "num_beams", "num_return_sequences"), int),
     **dict.fromkeys(("min_length", "max_length", "min_new_tokens", "max_new_tokens"), int),
     **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), int),
     **dict.fromkeys(
-        ("eos_token_id", "forced_eos_token_id", "decoder_start_token_id"), int | list[int]
+        ("bos_token_id", "eos_token_id", "forced_eos_token_id", "decoder_start_token_id"),
+        int | list[int],
     ),
     **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens"), list[int]),
     "bad_words_ids": list[list[int]],
