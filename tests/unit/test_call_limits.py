@@ -59,6 +59,9 @@ class FakeEncoder:
     def embed(self, texts, options):
         return [[1.0] for _ in texts]
 
+    def quantize(self, rows, options):
+        return rows
+
     def close(self):
         pass
 
