@@ -110,7 +110,8 @@ class TextReader:
     """Makes an embedder's inputs from texts."""
 
     def __init__(self, prefix: str, count: Count, limit: int) -> None:
-        self._count, self.limit, self._prefix = lambda text: count(prefix + text), limit, prefix
+        self._count: Count = lambda text: count(prefix + text)
+        self.limit, self._prefix = limit, prefix
 
     def head(self, text: str) -> Input:
         """Return the text as one input. Of a long one, only as much as the engine could read."""

@@ -13,6 +13,7 @@ from langchain_localllm._runtime.request import (
     SamplingParams,
     StopConditions,
 )
+from langchain_localllm._session.options import GenerationOptions
 from langchain_localllm._session.streams import DeltaStream, LeasedModel
 
 from .logits import DECODED_TOKENS, agreement, divergence
@@ -83,7 +84,7 @@ class LogprobChecks:
 
 def _generate(model: LeasedModel, requests: Sequence[Request]) -> list[list[Delta]]:
     replies: list[list[Delta]] = [[] for _ in requests]
-    for index, delta in DeltaStream(model, requests).read():
+    for index, delta in DeltaStream(model, requests, GenerationOptions()).read():
         replies[index].append(delta)
     return replies
 
