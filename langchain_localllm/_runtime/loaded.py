@@ -4,10 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
+from langchain_core.exceptions import ModelInvalidRequestError
+
 from .request import Engine
 from .sampling.grammar import GrammarCompiler
 from .vision import Vision
 from .vocabulary import Vocabulary
+
+
+class NoRoomError(ModelInvalidRequestError):
+    """A load was refused, and may succeed once another model has been freed."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
@@ -40,6 +40,21 @@ class _Entry:
 class _Hold(NamedTuple):
     entry: _Entry
     keep_alive: float | None
+
+
+class Status(NamedTuple):
+    """What the pool knows of a holder's loaded model."""
+
+    model_id: int
+    """Equal for holders that share the model."""
+    host_bytes: int
+    gpu_bytes: int
+    is_busy: bool
+    idle_seconds: float
+
+    @property
+    def size_bytes(self) -> int:
+        return self.host_bytes + self.gpu_bytes
 
 
 class Lease:
@@ -99,6 +114,17 @@ class ModelPool:
             hold = self._holds.get(holder)
             return Lease(holder, hold.entry) if hold and hold.entry.model.is_usable else None
 
+    def status(self, holder: object) -> Status | None:
+        """Describe the holder's model, if it is loaded. Unlike a lease, this is no use of it."""
+        with self._lock:
+            entry, _ = self._holds.get(holder, (None, None))
+            if not (entry and entry.model.is_usable):
+                return None
+            model, is_busy = entry.model, bool(entry.leases)
+            on_gpu = model.info.memory.gpu_bytes if isinstance(model, Worker) else 0
+            idle = 0 if is_busy else time.monotonic() - entry.last_used_at
+            return Status(id(entry), model.size_bytes - on_gpu, on_gpu, is_busy, idle)
+
     def release(self, holder: object) -> None:
         """End a holder's hold. If it was the last, free the model and wait for that.
 
@@ -125,14 +151,18 @@ class ModelPool:
                         del self._holds[holder]
         return min(waits, default=None)
 
-    def evict(self, needed_bytes: int) -> int:
+    def evict(self, needed_bytes: int, holders: Iterable[object] | None = None) -> int:
         """Free idle models, least recently used first, until their sizes reach `needed_bytes`.
 
-        Return the bytes freed, which may be too few. Holders load again at their next call.
+        If `holders` are given, only their models may go. Return the bytes freed, which may be too
+        few. Holders load again at their next call.
         """
         freed = 0
         with self._lock:
-            for entry in sorted(self._entries.values(), key=lambda entry: entry.last_used_at):
+            entries = set(self._entries.values())
+            if holders is not None:
+                entries &= {hold.entry for hold in map(self._holds.get, holders) if hold}
+            for entry in sorted(entries, key=lambda entry: entry.last_used_at):
                 size = entry.model.size_bytes  # 0 for weights that the user has loaded.
                 if freed < needed_bytes and size and entry.model.is_usable and not entry.leases:
                     freed += size

@@ -137,6 +137,21 @@ def test_eviction_takes_the_least_recently_used_and_never_a_busy_model(pool):
     assert pool.evict(10**9) == 100 and [model.closed for model in models[:2]] == [False, False]
 
 
+def test_eviction_can_be_limited_to_some_holders_models(pool, model):
+    other, holders = SizedScript(Worker), [Holder(), Holder()]
+    acquire(pool, holders[0], other), acquire(pool, holders[1], model)
+    assert pool.evict(10**9, [holders[1], Holder()]) == 100 and model.closed and not other.closed
+
+
+def test_status_is_no_use_of_the_model(pool, model):
+    lease = acquire(pool, holder := Holder(), model)
+    assert pool.status(holder).is_busy and pool.status(holder).size_bytes == 100
+    del lease
+    until(lambda: pool.status(holder).idle_seconds > 0.05)
+    pool.evict(1)
+    assert pool.status(holder) is None
+
+
 def test_evicted_model_loads_again_for_its_next_call(pool, monkeypatch):
     monkeypatch.setattr("langchain_localllm._session.session.POOL", pool)
     with ScriptedLLM(model="scripted", script=(script := SizedScript(Worker))) as llm:
