@@ -6,10 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from langchain_core.exceptions import ModelInvalidRequestError
-
 from langchain_localllm._hub.sources import version_of
-from langchain_localllm._runtime.loaded import MemoryPlan
+from langchain_localllm._runtime.loaded import MemoryPlan, NoRoomError
 from langchain_localllm._runtime.pool import POOL
 
 from .. import hardware
@@ -153,6 +151,6 @@ def _check_host_memory(path: Path, plan: Plan, memory: Memory, *, is_mapped: boo
         warnings.warn(f"{lack} Close other programs, or expect swapping.", stacklevel=2)
         return
     mapping = ", or pass use_mmap=True to read the weights from disk as they are needed"
-    raise ModelInvalidRequestError(
+    raise NoRoomError(
         f"{lack} Lower `n_ctx` or choose a smaller quantisation{'' if is_mapped else mapping}."
     )

@@ -18,6 +18,7 @@ from safetensors import SafetensorError
 from transformers.quantizers import AutoHfQuantizer
 
 from langchain_localllm._hub.sources import read_json
+from langchain_localllm._runtime.loaded import NoRoomError
 
 from ..spec import require_engine
 from . import generation_config, placement
@@ -149,7 +150,7 @@ def _load_model(checkpoint: Checkpoint, config: Any, *, has_vision: bool) -> Any
     # Checked first, since the system would kill the process without a message.
     needed = count * (4 if str(dtype).endswith("float32") else 2)
     if free is not None and needed > free:
-        raise ModelInvalidRequestError(
+        raise NoRoomError(
             f"{checkpoint.name} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free "
             f"on {device_map}. Run a quantised GGUF build with ChatLlamaCpp, or pass "
             'device_map="auto" and an `offload_folder` in model_kwargs.'
@@ -171,7 +172,7 @@ def _load_model(checkpoint: Checkpoint, config: Any, *, has_vision: bool) -> Any
     except RuntimeError as error:
         if not placement.is_out_of_memory(error):
             raise
-        raise ModelInvalidRequestError(
+        raise NoRoomError(
             f"{checkpoint.name} does not fit on the GPU. Choose a quantised checkpoint, or pass "
             'device_map="auto" to put the rest on the CPU.'
         ) from error

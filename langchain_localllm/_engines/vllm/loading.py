@@ -22,7 +22,7 @@ from langchain_localllm._common import progress
 from langchain_localllm._common.checks import refuse_unknown, set_once
 from langchain_localllm._hub.lora import peft_lora, rank_of
 from langchain_localllm._hub.sources import check_on_hub, checkpoint_name, version_of
-from langchain_localllm._runtime.loaded import LoadedModel, MemoryPlan, ModelInfo
+from langchain_localllm._runtime.loaded import LoadedModel, MemoryPlan, ModelInfo, NoRoomError
 from langchain_localllm._runtime.pool import POOL
 from langchain_localllm._runtime.request import Lora
 
@@ -218,7 +218,7 @@ def _claim_process(package: str, name: str) -> _ProcessOwner | None:
         gc.collect()
         POOL.wait_for_closing_models()
     if owner := POOL.resources.get(package):
-        raise ModelInvalidRequestError(
+        raise NoRoomError(
             f"{package} runs one model in a process, and {owner.name} is still open "
             "with other load options. Call close() on its objects first. Or set "
             f"{package.upper()}_ENABLE_V1_MULTIPROCESSING=1 before the first, which gives each "
