@@ -1,1 +1,1 @@
-"""OpenAI's request fields and response shapes, over the LangChain classes."""
+"""OpenAI's request fields and response shapes, and the HTTP server that offers them."""

@@ -8,14 +8,15 @@ from typing import Any, Literal, overload
 from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, convert_to_messages
 from langchain_core.messages.tool import invalid_tool_call, tool_call
-from langchain_core.outputs import LLMResult
+from langchain_core.outputs import ChatGenerationChunk, ChatResult, Generation
 
 from langchain_localllm._common import public
 from langchain_localllm._langchain.base import session_of
 from langchain_localllm._langchain.chat import LocalChatModel
+from langchain_localllm._session.language_models import ChatSession
 from langchain_localllm._session.options import ChatCall
 
-from .shapes import Completion, Json, finish_reason, usage_of
+from .shapes import Completion, Json, finish_reason
 
 _CHUNK = "chat.completion.chunk"
 _KINDS = ("type", "source_type")
@@ -40,11 +41,11 @@ def create_chat_completion(chat: LocalChatModel, /, **request: Any) -> Json | It
     Returns:
         A `chat.completion` dict, or with `stream=True` an iterator of `chat.completion.chunk`s.
     """
-    return ChatCompletion(chat, request).complete()
+    return ChatCompletion(request.get("model") or str(chat.model), request).complete(chat)
 
 
 class ChatCompletion(Completion):
-    def __init__(self, chat: LocalChatModel, request: Json) -> None:
+    def __init__(self, model_name: str, request: Json) -> None:
         try:
             self._messages = _messages(request.pop("messages", None) or ())
             self._is_legacy = _convert_functions(request)
@@ -52,35 +53,40 @@ class ChatCompletion(Completion):
             raise ModelInvalidRequestError(
                 f"`messages` or `functions` are not in OpenAI's shape: {error!r:.300}"
             ) from error
-        super().__init__(str(chat.model), request, ChatCall.model_fields)
-        self._chat = chat
+        super().__init__(model_name, request, ChatCall.model_fields)
         self._calls_sent: dict[int, list[int | None]] = {}
-        self._usages: dict[int, Any] = {}
 
-    def generate(self, *, is_async: bool) -> Any:
-        generate = self._chat.agenerate if is_async else self._chat.generate
-        return generate([self._messages], **self.options)
+    def generate(self, model: LocalChatModel) -> Sequence[Generation]:
+        return model.generate([self._messages], **self.options).generations[0]
 
-    def response(self, result: LLMResult) -> Json:
-        replies: list[Any] = [vars(generation)["message"] for generation in result.generations[0]]
-        is_legacy = self._is_legacy
+    async def agenerate(self, session: ChatSession, manager: Any) -> Sequence[Generation]:
+        result: ChatResult = await session.agenerate(self._messages, self.options, [manager])
+        return result.generations
+
+    def streams(self, model: LocalChatModel) -> list[Any]:
+        each = self.options_per_choice(session_of(model).call_options(ChatCall, self.options))
+        return [model.stream(self._messages, **options) for options in each]
+
+    def astreams(self, session: ChatSession, manager: Any) -> list[Any]:
+        each = self.options_per_choice(session.call_options(ChatCall, self.options))
+        return [session.astream(self._messages, options, manager) for options in each]
+
+    def response(self, generations: Sequence[Any]) -> Json:
+        replies, is_legacy = [generation.message for generation in generations], self._is_legacy
         choices = [
             {"index": index, "message": _message(reply, is_legacy), **_finish(reply, is_legacy)}
             for index, reply in enumerate(replies)
         ]
-        usage = usage_of([reply.usage_metadata for reply in replies], len(replies))
-        return self.shape("chat.completion", choices, usage=usage)
-
-    def streams(self, *, is_async: bool) -> list[Any]:
-        stream = self._chat.astream if is_async else self._chat.stream
-        each = self.options_per_choice(session_of(self._chat).call_options(ChatCall, self.options))
-        return [stream(self._messages, **options) for options in each]
+        self._n, self._usages = len(replies), dict(enumerate(r.usage_metadata for r in replies))
+        return self.shape("chat.completion", choices, usage=self.usage())
 
     def chunks_of(self, index: int, piece: Any) -> Iterator[Json]:
         def chunk(delta: Json, **ending: Any) -> Json:
             choice = {"index": index, "delta": delta, "finish_reason": None, "logprobs": None}
             return self.shape(_CHUNK, [{**choice, **ending}])
 
+        if isinstance(piece, ChatGenerationChunk):  # A session's, where an object gives messages.
+            piece = piece.message
         if index not in self._calls_sent:
             self._calls_sent[index] = []
             yield chunk({"role": "assistant", "content": ""})
@@ -92,9 +98,9 @@ class ChatCompletion(Completion):
             self._usages[index] = piece.usage_metadata
             yield chunk({}, **_finish(piece, self._is_legacy))
 
-    def usage_chunk(self) -> Json:
-        usages = [self._usages[index] for index in sorted(self._usages)]
-        return self.shape(_CHUNK, [], usage=usage_of(usages, len(usages)))
+    def last_chunks(self) -> Iterator[Json]:
+        if self.wants_usage:
+            yield self.shape(_CHUNK, [], usage=self.usage())
 
 
 def _convert_functions(request: dict[str, Any]) -> bool:

@@ -1,7 +1,8 @@
 """Text completions in OpenAI's shape."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any, Literal, overload
 
 from langchain_core.exceptions import ModelInvalidRequestError
@@ -10,12 +11,13 @@ from langchain_core.outputs import Generation, LLMResult
 from langchain_localllm._common import public
 from langchain_localllm._langchain.base import session_of
 from langchain_localllm._langchain.llm import LocalLLM
+from langchain_localllm._runtime.vocabulary import Vocabulary
 from langchain_localllm._session.completion import TokenPrompt, infill_prompt
 from langchain_localllm._session.language_models import TextSession
 from langchain_localllm._session.options import TextOptions
 from langchain_localllm._session.requests import top_logprob_count
 
-from .shapes import Completion, Json, finish_reason, usage_of
+from .shapes import Completion, Json, count_generations, finish_reason
 from .text_logprobs import text_logprobs
 
 _KIND = "text_completion"
@@ -40,16 +42,22 @@ def create_completion(llm: LocalLLM, /, **request: Any) -> Json | Iterator[Json]
     Returns:
         A `text_completion` dict, or with `stream=True` an iterator of them.
     """
-    return TextCompletion(llm, request).complete()
+    completion = TextCompletion(request.get("model") or str(llm.model), request)
+    completion.prepare(session_of(llm))
+    return completion.complete(llm)
 
 
 class TextCompletion(Completion):
-    def __init__(self, llm: LocalLLM, request: Json) -> None:
-        self._llm, self._prompts = llm, _prompts(llm, request.pop("prompt", None))
-        self._session: TextSession = session_of(llm)
-        super().__init__(self._session.name, request, TextOptions.model_fields)
-        vocabulary = self._session.lease().info.vocabulary
-        if request.get("suffix") and not infill_prompt(vocabulary, "", ""):
+    def __init__(self, model_name: str, request: Json) -> None:
+        self._given = prompts_in(request.pop("prompt", None))
+        super().__init__(model_name, request, TextOptions.model_fields)
+
+    def prepare(self, session: TextSession) -> None:
+        """Check the request against its model, before it is run. This may block."""
+        model = session.lease()
+        vocabulary = model.info.vocabulary
+        self._prompts = [p if isinstance(p, str) else _from_ids(vocabulary, p) for p in self._given]
+        if self.options.get("suffix") and not infill_prompt(vocabulary, "", ""):
             raise ModelInvalidRequestError(
                 "This model has no tokens to fill a gap. Leave out `suffix`."
             )
@@ -57,7 +65,7 @@ class TextCompletion(Completion):
         self._writes_nothing = self.options.get("max_tokens") == 0
         if self._writes_nothing:
             self.options["max_tokens"] = 1
-        options = self._session.call_options(TextOptions, self.options)
+        options = session.call_options(TextOptions, self.options)
         self._echoes = bool(options.echo)
         if self._echoes and (count := top_logprob_count(options)) is not None:
             if options.suffix:
@@ -67,35 +75,42 @@ class TextCompletion(Completion):
                 )
             self.options["prompt_logprobs"] = count
         self._bos_token = vocabulary.bos_token
-        self._history_length = len(self._session.history or ())
+        self._history_length = len(session.history or ())
         self._n = options.n or 1
+        count_generations(dict(options), len(self._prompts))  # The model has defaults of its own.
         self._texts: dict[int, str] = defaultdict(str)
-        self._usages: dict[int, Any] = {}
 
-    def generate(self, *, is_async: bool) -> Any:
-        generate = self._llm.agenerate if is_async else self._llm.generate
-        return generate(self._prompts, **self.options)
+    def generate(self, model: LocalLLM) -> Sequence[Generation]:
+        return _flatten(model.generate(self._prompts, **self.options))
 
-    def response(self, result: LLMResult) -> Json:
-        flat = [generation for own in result.generations for generation in own]
-        choices = [self._choice(index, generation) for index, generation in enumerate(flat)]
-        return self.shape(_KIND, choices, usage=self._usage())
+    async def agenerate(self, session: TextSession, manager: Any) -> Sequence[Generation]:
+        managers = [manager] * len(self._prompts)
+        return _flatten(await session.agenerate(self._prompts, self.options, managers))
 
-    def streams(self, *, is_async: bool) -> list[Any]:
+    def streams(self, model: LocalLLM) -> list[Any]:
         # The public `stream` gives only text, without the finish reason and the usage.
-        stream = self._session.astream if is_async else self._session.stream
-        each = self.options_per_choice(self._session.call_options(TextOptions, self.options))
-        return [stream(prompt, options) for prompt in self._prompts for options in each]
+        session = session_of(model)
+        return [session.stream(*call) for call in self._calls(session)]
+
+    def astreams(self, session: TextSession, manager: Any) -> list[Any]:
+        return [session.astream(*call, manager) for call in self._calls(session)]
+
+    def response(self, generations: Sequence[Any]) -> Json:
+        choices = [self._choice(index, generation) for index, generation in enumerate(generations)]
+        return self.shape(_KIND, choices, usage=self.usage())
 
     def chunks_of(self, index: int, piece: Any) -> Iterator[Json]:
         if piece.generation_info or not self._writes_nothing:
             yield self.shape(_KIND, [self._choice(index, piece)])
 
-    def usage_chunk(self) -> Json:
-        return self.shape(_KIND, [], usage=self._usage())
+    def last_chunks(self) -> Iterator[Json]:
+        if self.wants_usage:
+            yield self.shape(_KIND, [], usage=self.usage())
 
-    def _usage(self) -> Json:
-        return usage_of([self._usages[index] for index in sorted(self._usages)], self._n)
+    def _calls(self, session: TextSession) -> Iterator[tuple[str, Json]]:
+        """Yield the prompt and the options of each choice."""
+        each = self.options_per_choice(session.call_options(TextOptions, self.options))
+        return product(self._prompts, each)
 
     def _choice(self, index: int, piece: Generation) -> Json:
         """Return the choice of a generation or a chunk. Only the last chunk has `logprobs`."""
@@ -135,17 +150,23 @@ def _without_reply(info: Mapping[str, Any]) -> Json:
     }
 
 
-def _prompts(llm: LocalLLM, prompt: Any) -> list[str]:
+def prompts_in(prompt: Any) -> list[str | list[int]]:
+    """Return the texts and the lists of token ids in a request's `prompt`."""
+
     def is_ids(value: Any) -> bool:
         return isinstance(value, list) and bool(value) and all(isinstance(t, int) for t in value)
 
     given = prompt if isinstance(prompt, list) and not is_ids(prompt) else [prompt]
     if not given or not all(isinstance(one, str) or is_ids(one) for one in given):
         raise ModelInvalidRequestError("`prompt` takes a text or token ids, or a list of those.")
-    return [one if isinstance(one, str) else _from_ids(llm, one) for one in given]
+    return given
 
 
-def _from_ids(llm: LocalLLM, ids: list[int]) -> TokenPrompt:
-    prompt = TokenPrompt(llm.detokenize(ids))
+def _from_ids(vocabulary: Vocabulary, ids: list[int]) -> TokenPrompt:
+    prompt = TokenPrompt(vocabulary.decode(ids))
     prompt.ids = ids
     return prompt
+
+
+def _flatten(result: LLMResult) -> list[Generation]:
+    return [generation for own in result.generations for generation in own]
