@@ -64,7 +64,7 @@ test-devices: .venv/dev.installed
 	for placement in all some experts; do $(ON_DEVICES) $$placement -m short || exit; done
 
 soak: .venv/dev.installed .venv/vllm/installed
-	$(BIN)/pytest -s -m soak tests/conformance
+	$(BIN)/pytest -s -m soak tests/conformance tests/integration
 	.venv/vllm/bin/pytest -s -m soak tests/conformance
 
 fuzz: .venv/dev.installed
@@ -93,6 +93,7 @@ bench-costs: .venv/dev.installed
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.sampling
 	$(BIN)/python -m benchmarks.restart
+	$(BIN)/python -m benchmarks.server
 
 bench-tools: .venv/dev.installed
 	$(BIN)/python -m benchmarks.tool_calls

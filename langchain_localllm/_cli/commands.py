@@ -1,18 +1,16 @@
 """The commands. Each imports what it needs, so that --help is quick."""
 
 import io
-import json
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from langchain_localllm._version import __version__
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+from .options import model_options
+from .serve import ps, serve
 
 
 class _Commands(click.Group):
@@ -27,26 +25,6 @@ class _Commands(click.Group):
             raise
         except (ModelError, ValueError, ImportError, OSError) as error:
             raise click.ClickException(str(error)) from error
-
-
-def _parse_options(_ctx: object, _parameter: object, given: tuple[str, ...]) -> dict[str, Any]:
-    if wrong := [text for text in given if "=" not in text]:
-        raise click.BadParameter(f"Write {wrong[0]!r} as name=value, such as n_ctx=4096.")
-    return {name: _json_or_text(value) for name, value in (text.split("=", 1) for text in given)}
-
-
-def _json_or_text(value: str) -> Any:
-    try:
-        return json.loads(value)
-    except ValueError:
-        return value
-
-
-def _model_options(command: Command) -> Command:
-    argument = click.argument(
-        "options", nargs=-1, metavar="[NAME=VALUE]...", callback=_parse_options
-    )
-    return argument(command)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -69,7 +47,7 @@ def main() -> None:
 
 @main.command()
 @click.argument("model", required=False)
-@_model_options
+@model_options
 def info(model: str | None, options: dict[str, Any]) -> None:
     """Show the engines, the hardware and what fits.
 
@@ -93,7 +71,7 @@ def info(model: str | None, options: dict[str, Any]) -> None:
 
 @main.command()
 @click.argument("model")
-@_model_options
+@model_options
 def check(model: str, options: dict[str, Any]) -> None:
     """Test a MODEL on this machine, and exit with 1 if anything is wrong.
 
@@ -167,7 +145,7 @@ def rm(model: str) -> None:
 
 @main.command()
 @click.argument("model")
-@_model_options
+@model_options
 @click.option("--system", help="The system message.")
 def chat(model: str, options: dict[str, Any], system: str | None) -> None:
     """Talk to a MODEL in the terminal.
@@ -191,59 +169,5 @@ def chat(model: str, options: dict[str, Any], system: str | None) -> None:
             answer_once(loaded, system, message)
 
 
-@main.command(context_settings={"show_default": True})
-@click.argument("model", required=False)
-@_model_options
-@click.option("--embeddings", metavar="MODEL", help="The model that answers /v1/embeddings.")
-@click.option("--host", default="127.0.0.1", help="Where to listen. 0.0.0.0 lets others in.")
-@click.option("--port", default=8000, type=click.IntRange(0, 65535))
-@click.option(
-    "--api-key", envvar="LOCALLLM_API_KEY", show_envvar=True, help="What clients must send."
-)
-@click.option("--allow-host", multiple=True, metavar="NAME", help="A name by which clients come.")
-@click.option("--max-body-bytes", default=16 << 20, type=click.IntRange(1), help="Of one request.")
-def serve(
-    model: str | None,
-    options: dict[str, Any],
-    embeddings: str | None,
-    host: str,
-    port: int,
-    api_key: str | None,
-    allow_host: tuple[str, ...],
-    max_body_bytes: int,
-) -> None:
-    """Share a MODEL between processes, through OpenAI's API.
-
-    Requests share batches. Any option of the chat classes can follow the MODEL.
-
-    \b
-      localllm serve model.gguf n_ctx=8192 max_queue=256 --port 8000
-      ChatOpenAI(base_url="http://localhost:8000/v1", api_key="none", model="any")
-    """
-    from langchain_localllm._engines.spec import require_engine
-
-    if not (model or embeddings):
-        raise click.UsageError("Give a MODEL, or --embeddings MODEL, or both.")
-    if api_key == "":
-        raise click.UsageError("The API key is empty. Give one, or leave --api-key out.")
-    require_engine("serve", "starlette", "uvicorn")
-    import uvicorn
-
-    from langchain_localllm._langchain import loader
-    from langchain_localllm._server.app import create_app
-    from langchain_localllm._server.guards import Guards
-
-    if not api_key and host not in ("127.0.0.1", "::1", "localhost"):
-        click.echo(f"Anyone who can reach {host} can use the model. See --api-key.", err=True)
-    with ExitStack() as stack:
-        chat = llm = embedder = None
-        if model:
-            options = {"stream_tool_calls": True, **options}
-            chat = stack.enter_context(loader.load_chat_model(model, **options))
-            llm = stack.enter_context(loader.llm_for_chat(chat))
-        if embeddings:  # As OpenAI's are: of length 1, and refused rather than cut.
-            own = {"normalize": True, "truncate": False, "keep_alive": options.get("keep_alive")}
-            embedder = stack.enter_context(loader.load_embeddings(embeddings, **own))
-        guards = Guards(api_key, (host, *allow_host), max_body_bytes)
-        app = create_app(chat, llm, embedder, guards)
-        uvicorn.run(app, host=host, port=port, timeout_graceful_shutdown=5)
+main.add_command(serve)
+main.add_command(ps)

@@ -17,7 +17,6 @@ from . import models
 from .base import LocalModel
 from .chat import LocalChatModel
 from .encoders import LocalCrossEncoder, LocalEmbeddings
-from .llm import LocalLLM
 
 Model = TypeVar("Model", bound=LocalModel)
 
@@ -52,12 +51,6 @@ def load_embeddings(model: str | Path, **options: Any) -> LocalEmbeddings:
 def load_cross_encoder(model: str | Path) -> LocalCrossEncoder:
     engine = engine_for(locate(os.fspath(model)), lambda spec: bool(spec.cross_encoder_loader))
     return _class_for(LocalCrossEncoder, engine)(model=model)
-
-
-def llm_for_chat(chat: LocalChatModel) -> LocalLLM:
-    """Return an LLM that shares a chat model's loaded model and its common options."""
-    cls = _class_for(LocalLLM, chat._engine)
-    return cls(**{n: getattr(chat, n) for n in chat.model_fields_set & cls.model_fields.keys()})
 
 
 def _class_for(kind: type[Model], engine: EngineSpec) -> type[Model]:

@@ -1,27 +1,19 @@
-"""The `localllm` command on real models, and OpenAI's clients against `localllm serve`."""
+"""The `localllm` command on real models."""
 
 import os
 import re
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-import openai
 import pytest
 from click.testing import CliRunner
-from langchain.agents import create_agent
-from langchain_core.exceptions import ContextOverflowError
-from langchain_openai import ChatOpenAI, OpenAIEmbeddings
 
-from langchain_localllm import LlamaCppEmbeddings
 from langchain_localllm._cli.commands import main
 from langchain_localllm._hub.cache import _files_to_load
-from tests.support.calls import WEATHER
-from tests.support.models import EMBEDDER, NATIVE_TOOLS, RERANKER, SMALL, checkpoint, gguf
+from tests.support.models import EMBEDDER, RERANKER, SMALL, checkpoint, gguf
 from tests.support.scripted import scripted_chat
 from tests.support.templates import THINKER
 
@@ -53,7 +45,6 @@ def test_info_on_an_embedder_and_a_reranker(files):
 def test_mistakes_get_a_message():
     assert "Ollama" in run("pull", "qwen3:8b").output
     assert "name=value" in run("chat", "a/b", "hot").output
-    assert "Give a MODEL" in run("serve").output
 
 
 def test_pull_then_list():
@@ -122,76 +113,3 @@ def test_commands_of_a_conversation_never_reach_the_model(script, monkeypatch):
     run("chat", "m", input="One\n/help\n/clear\nTwo\n/bye\nThree\n")
     assert len(script.prompts) == 2 and "Two" in script.last_prompt
     assert "One" not in script.last_prompt
-
-
-@pytest.fixture(scope="module")
-def connection():
-    models = [gguf(NATIVE_TOOLS), "--embeddings", gguf(EMBEDDER, "f32")]
-    options = ["n_ctx=1024", "temperature=0", "max_tokens=60", "--port=0", "--api-key=sesame"]
-    command = [LOCALLLM, "serve", *models, *options]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as child:
-        try:
-            url = next(
-                m for line in child.stderr if (m := re.search(rb"http://127.0.0.1:\d+", line))
-            )
-            with openai.DefaultHttpxClient(trust_env=False) as http:
-                yield {
-                    "base_url": f"{url[0].decode()}/v1",
-                    "api_key": "sesame",
-                    "http_client": http,
-                }
-        finally:
-            child.terminate()
-
-
-def get_weather(city: str) -> str:
-    """Look up the weather in a city."""
-    return "7 degrees and raining"
-
-
-def test_openai_client(connection):
-    client = openai.OpenAI(**connection)
-    question = {"role": "user", "content": "What is the weather in Oslo?"}
-    request = {"model": "any", "messages": [question], "tools": [WEATHER]}
-    with client.chat.completions.stream(**request) as stream:
-        [choice] = stream.get_final_completion().choices
-    [call] = choice.message.tool_calls
-    assert (choice.finish_reason, call.function.arguments) == ("tool_calls", '{"city": "Oslo"}')
-    result = {"role": "tool", "tool_call_id": call.id, "content": get_weather("Oslo")}
-    request["messages"] += [choice.message.to_dict(), result]
-    assert "7" in client.chat.completions.create(**request).choices[0].message.content
-    text = client.completions.create(model="any", prompt="The capital of Peru is", max_tokens=3)
-    assert "Lima" in text.choices[0].text
-    with pytest.raises(openai.AuthenticationError):
-        client.with_options(api_key="wrong").models.list()
-
-    def ask(number):
-        return client.completions.create(model="any", prompt=f"{number}", max_tokens=2, echo=True)
-
-    with ThreadPoolExecutor(64) as pool:
-        replies = [reply.choices[0].text for reply in pool.map(ask, range(100, 164))]
-    assert [reply[:3] for reply in replies] == [str(number) for number in range(100, 164)]
-
-
-def test_chat_openai(connection):
-    chat = ChatOpenAI(model="any", **connection)
-    state = create_agent(chat, [get_weather]).invoke({"messages": ["What is the weather in Oslo?"]})
-    assert [message.type for message in state["messages"]] == ["human", "ai", "tool", "ai"]
-    assert "7" in state["messages"][-1].text
-    pieces = [chunk.text for chunk in chat.stream("What is the capital of Peru?") if chunk.text]
-    assert len(pieces) > 1 and "Lima" in "".join(pieces)
-    with pytest.raises(ContextOverflowError):
-        chat.invoke("word " * 2000)
-
-
-def test_embeddings(connection):
-    client, texts = openai.OpenAI(**connection), ["Oslo is in Norway.", "Hi"]
-    with LlamaCppEmbeddings(model=gguf(EMBEDDER, "f32"), normalize=True) as own:
-        expected = own.embed_documents(texts)
-    hosted = OpenAIEmbeddings(model="any", check_embedding_ctx_length=False, **connection)
-    assert np.allclose(hosted.embed_documents(texts), expected, atol=1e-4)
-    short = client.embeddings.create(model="any", input="Hi", dimensions=8)
-    assert len(short.data[0].embedding) == 8 and short.usage.prompt_tokens == 3
-    assert len(client.embeddings.create(model="any", input="Hi").data[0].embedding) == 384
-    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length"):
-        client.embeddings.create(model="any", input=[[1, 2]])
