@@ -1,6 +1,5 @@
 """Loads a model, runs each check on it, and prints the results as they come."""
 
-import sys
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -114,6 +113,4 @@ def _show(name: str, result: Result, advice: str = "") -> None:
     status = click.style(f"{result.status:9}", fg=_COLOURS[result.status])
     click.echo(f"{status}{name:11}{result.summary}")
     for text in filter(None, (result.evidence, advice)):
-        # Windows gives a redirected stream an encoding that cannot hold every reply.
-        encoding = sys.stdout.encoding or "utf-8"
-        click.echo(textwrap.indent(text.encode(encoding, "replace").decode(encoding), _INDENT))
+        click.echo(textwrap.indent(text, _INDENT))

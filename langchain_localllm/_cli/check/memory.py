@@ -65,7 +65,7 @@ def describe_device(plan: MemoryPlan, taken: Usage) -> str:
         unused = f", and not the {vendor} GPU: see `localllm info`" if vendor else ""
         return f"CPU{unused} ({plan.details})"
     grown = [f"{name} (+{_gigabytes(size)})" for name, size in taken.gpus.items() if size]
-    return f"{', '.join(grown) or 'GPU'} ({plan.details})"
+    return f"{', '.join(grown or plan.devices) or 'GPU'} ({plan.details})"
 
 
 def _limit(planned: int, devices: int = 1) -> float:
