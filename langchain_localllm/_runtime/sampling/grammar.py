@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING
 
 from langchain_core.exceptions import ModelInvalidRequestError
 
+from langchain_localllm._common.stacks import on_large_stack
+
 from ..vocabulary import Vocabulary, check_text
 
 if TYPE_CHECKING:
@@ -211,7 +213,8 @@ class GrammarCompiler:
         from llguidance import LLMatcher, LLParserLimits
 
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
+        build = partial(LLMatcher, self._tokenizer, source, log_level=0, limits=limits)
+        matcher = on_large_stack(build)  # It recurses once for each rule in a chain.
         if matcher.is_error():
             raise ModelInvalidRequestError(
                 f"This grammar cannot be enforced: {matcher.get_error()}"
