@@ -155,6 +155,7 @@ _PLACE = {"anyOf": [_object("city", city=TEXT), {"type": "object", "additionalPr
         ),
         ({**_object("text", text=TEXT), **_CONTACTS}, {"text": "Hi", "phone": "1"}),
         (_CONTACTS, {"phone": "1"}),
+        (_object(key={"enum": ["a", "\x7f"]}), {"key": "\x7f"}),
         (_object(limit={**INT, "nullable": True}), {"limit": None}),
         (_object(sort={"type": "array", "enum": ["new", "old"]}), {"sort": ["old"]}),
     ],

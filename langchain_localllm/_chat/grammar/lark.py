@@ -23,7 +23,8 @@ _JSON_LEXEME = re.compile(r'"[^"\\]*"|.', re.DOTALL)
 
 
 def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    # JSON leaves DEL as it is, and llguidance's lexer refuses that.
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def in_class(characters: Iterable[str]) -> str:
