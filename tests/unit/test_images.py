@@ -4,6 +4,7 @@ import base64
 import io
 import socket
 import struct
+import sys
 import time
 import zlib
 
@@ -145,6 +146,7 @@ def test_too_many_images():
         seeing().invoke([HumanMessage([wide(1)] * 101)])
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="The cap is Linux's.")
 def test_largest_image_is_read_under_a_memory_cap():
     assert_runs("""
         import io, resource, psutil, PIL.Image
