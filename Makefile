@@ -28,6 +28,7 @@ SHORT_SERVING := --quiet -p no:cacheprovider -m short $(SERVING_TESTS)
 
 .PHONY: demo test test-slow test-toy-engine test-engines test-engines-short soak fuzz lint docs
 .PHONY: test-devices test-mlx bench bench-costs bench-tools
+.PHONY: test-gpu gpu-wheels test-windows
 
 demo: .venv/$(DEMO_ENGINE).installed
 	$(BIN)/python cookbook/agent.py $(if $(MODEL),"$(MODEL)")
@@ -62,6 +63,25 @@ test-devices: .venv/dev.installed
 	$(BIN)/pytest tests/devices
 	$(ON_DEVICES) split
 	for placement in all some experts; do $(ON_DEVICES) $$placement -m short || exit; done
+
+# Where `make gpu-wheels` was run, this needs only a $(PYTHON) with torch, and no network.
+ifeq ($(wildcard .gpu-wheels/*.whl),)
+test-gpu: .venv/dev.installed
+	$(BIN)/pytest tests/gpu
+else
+test-gpu:
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target .venv/gpu .gpu-wheels/*.whl
+	PYTHONPATH="$(CURDIR)/.venv/gpu" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTHON) -m pytest tests/gpu
+endif
+
+GPU_PYTHON ?= 3.12
+gpu-wheels: .venv/pip.installed
+	$(BIN)/python -m tests.gpu.wheels .gpu-wheels $(GPU_PYTHON)
+
+UNDER_WINE := $(BIN)/python -m tests.support.wine -m pytest -p no:cacheprovider
+test-windows: .venv/dev.installed .venv/uv.installed
+	$(UNDER_WINE) tests/unit tests/windows
+	$(UNDER_WINE) -m "short and not slow" -k "transformers and not ctransformers" tests/conformance
 
 soak: .venv/dev.installed .venv/vllm/installed
 	$(BIN)/pytest -s -m soak tests/conformance tests/integration
