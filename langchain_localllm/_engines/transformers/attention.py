@@ -5,6 +5,7 @@ that shares them. Drafts, forced tokens and the ends of prompts would pay that a
 """
 
 import threading
+from contextlib import ContextDecorator
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ _NAME = "localllm_sdpa"
 _MAX_TOKENS = 64
 
 
-class _WithoutCudnn:
+class _WithoutCudnn(ContextDecorator):
     """Turns cuDNN's attention off while any of our passes runs, on whichever thread.
 
     torch prefers it on an H100 and later. It builds a plan for each new length, which is every
