@@ -7,10 +7,11 @@ import torch
 import transformers
 from langchain_core.exceptions import ModelInvalidRequestError
 
-from langchain_localllm import HuggingFacePipeline
+from langchain_localllm import HuggingFaceEmbeddings, HuggingFacePipeline
 from langchain_localllm._engines import hardware
 from langchain_localllm._engines.transformers import placement
 from langchain_localllm._engines.transformers.attention import without_cudnn
+from tests.support.models import EMBEDDER, checkpoint
 from tests.support.tiny import tiny_checkpoint
 
 
@@ -30,7 +31,11 @@ def test_passes_exclude_cudnn_attention_and_leave_the_programs_setting(monkeypat
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", recording)
     with load() as llm:
         llm.batch(["Hi", "Hello there"])
-    assert seen and not any(seen) and torch.backends.cuda.cudnn_sdp_enabled()
+    of_language_model = len(seen)
+    with HuggingFaceEmbeddings(model=checkpoint(EMBEDDER)) as embeddings:
+        embeddings.embed_query("Hi")
+    assert 0 < of_language_model < len(seen) and not any(seen)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_pass_that_ends_leaves_cudnn_off_for_one_that_goes_on():

@@ -17,6 +17,7 @@ from langchain_localllm._runtime.loaded import Embedder
 from ..relevance import relevance
 from ..spec import Loader
 from . import placement
+from .attention import without_cudnn
 from .loading import quiet
 from .spec import EncoderOptions, SentenceTransformersOptions
 
@@ -46,6 +47,7 @@ class SentenceEmbedder(Embedder[str]):
     def count(self, text: str, options: Mapping[str, Any]) -> int:
         return _count_tokens(self._model, text, self._prompt(options))
 
+    @without_cudnn
     def embed(self, texts: Sequence[str], options: Mapping[str, Any]) -> Any:
         fixed = {"batch_size": len(texts), "show_progress_bar": False, "pool": self._pool}
         # As a `prompt`, a prefix is left out of the pooling where the model was trained that way.
@@ -109,6 +111,7 @@ class SentenceCrossEncoder(Embedder[tuple[str, str]]):
         prompt = self._model.prompts.get(self._model.default_prompt_name)
         return _count_tokens(self._model, text, prompt)
 
+    @without_cudnn
     def embed(self, texts: Sequence[tuple[str, str]], options: Mapping[str, Any]) -> Any:
         predict = partial(self._model.predict, batch_size=len(texts), show_progress_bar=False)
         if options.get("as_probability"):
