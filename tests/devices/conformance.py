@@ -12,6 +12,7 @@ PLACEMENTS = {
     "experts": {"override_tensor": "ffn_(up|down|gate)=CPU"},
 }
 USED = {"all": 1, "some": 2, "split": 2, "experts": 2}
+engines.ENGINES[:] = [engines.LLAMA_CPP]  # Now, since conftest.py reads it before any hook runs.
 
 
 def pytest_addoption(parser):
@@ -20,7 +21,6 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     engine, placement = engines.LLAMA_CPP, PLACEMENTS[config.option.placement]
-    engines.ENGINES[:] = [engine]
     usual, exact = engine.load_options, engine.exact
     engine.load_options = lambda *repo: {**usual(*repo), **placement}
     engine.exact = lambda: {**exact(), **placement}

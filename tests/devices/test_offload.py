@@ -12,8 +12,9 @@ from langchain_localllm._engines.llama_cpp.planning import GIB, GPU_MARGIN, MIB
 from tests.integration.test_speedups import SENTENCE
 from tests.support import rpc
 from tests.support.engines import assert_same_but_for_a_tie, info
-from tests.support.models import EMBEDDER, RERANKER, SMALL, gguf
+from tests.support.models import EMBEDDER, SMALL, gguf
 from tests.support.pictures import about, noise, tiny_seeing, with_projector
+from tests.support.rerankers import one_type_gguf
 from tests.support.tiny import tiny_gguf
 
 EXACT = {"type_k": "f32", "type_v": "f32", "flash_attn": False, "n_ctx": 2048}
@@ -134,7 +135,7 @@ def test_main_gpu_takes_the_whole_model(gpus, caplog):
 @pytest.mark.parametrize(("room", "place"), [((1024, 1024), 0), ((0, 1024), 1), ((0, 0), None)])
 def test_encoders_beside_a_chat_model_go_where_there_is_room(gpus, free, caplog, room, place):
     texts, pair = ["A cat.", "Two dogs ran off."], ("Who ran?", "Two dogs ran off.")
-    embedder, reranker = {"model": gguf(EMBEDDER, "f32")}, {"model": gguf(RERANKER, "f32")}
+    embedder, reranker = {"model": gguf(EMBEDDER, "f32")}, {"model": one_type_gguf()}
     with LlamaCppEmbeddings(**embedder, n_gpu_layers=0) as cpu:
         vectors = cpu.embed_documents(texts)
     with LlamaCppCrossEncoder(**reranker, n_gpu_layers=0) as cpu:

@@ -26,6 +26,7 @@ from langchain_localllm import (
     LlamaCpp,
     register,
 )
+from langchain_localllm._engines.llama_cpp import native, rpc
 from tests.support.engines import LLAMA_CPP, TRANSFORMERS
 from tests.support.models import NO_TEMPLATE, SMALL, checkpoint, convert, gguf
 from tests.support.tiny import tiny_checkpoint, tiny_gguf
@@ -89,6 +90,13 @@ def test_model_kwargs_reach_llama_cpp():
         assert plain.invoke("The capital of France is") != bent.invoke("The capital of France is")
     with pytest.raises(ValidationError, match="Did you mean 'rope_freq_base'"):
         LlamaCpp(**options, model_kwargs={"rope_freq_bas": 2.0})
+
+
+def test_rpc_servers_on_a_build_without_them_give_the_command(monkeypatch):
+    native.initialize()
+    monkeypatch.setattr(rpc, "function", lambda *_: lambda *_: None)  # It finds no such back end.
+    with pytest.raises(ImportError, match=r"DGGML_RPC=on.*pip install --force-reinstall"):
+        LlamaCpp(model=tiny_gguf("llama"), rpc_servers=["127.0.0.1:1"])
 
 
 def test_unset_option_takes_the_models_own_default(engine, tmp_path):
