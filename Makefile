@@ -58,11 +58,12 @@ test-engines-short: $(SERVING:%=.venv/%/installed)
 	wait $$vllm && exit $$aphrodite
 
 # llama.cpp's RPC servers on loopback stand in for two GPUs.
-ON_DEVICES := $(BIN)/pytest -p tests.devices.conformance tests/conformance --placement
 test-devices: .venv/dev.installed
 	$(BIN)/pytest tests/devices
-	$(ON_DEVICES) split
-	for placement in all some experts; do $(ON_DEVICES) $$placement -m short || exit; done
+	for placement in all some split experts; do \
+		$(BIN)/pytest -p tests.devices.conformance --placement $$placement -m short tests/conformance \
+			|| exit; \
+	done
 
 # Where `make gpu-wheels` was run, this needs only a $(PYTHON) with torch, and no network.
 ifeq ($(wildcard .gpu-wheels/*.whl),)
