@@ -2,11 +2,13 @@
 
 import json
 import re
+import shutil
 
 import pytest
 from langchain_core.exceptions import ModelInvalidRequestError, ModelNotFoundError
 
 from langchain_localllm import ChatMLX, MLXPipeline
+from langchain_localllm._cli.check.command import check_model
 from langchain_localllm._engines.mlx import caches, loading
 from langchain_localllm._engines.mlx.library import mlx_lm, mx
 from langchain_localllm._engines.mlx.runner import MlxRunner
@@ -68,6 +70,22 @@ def test_batched_warm_and_restarted_replies_match_cold_ones(family, tmp_path, st
     assert max(map(cached, cold)) == 0 and min(max(map(cached, batched)), cached(restarted)) > 80
     for pair in zip(cold, [*batched, restarted], strict=True):
         assert_same_but_for_a_tie(*pair)
+
+
+def test_disk_cache_follows_the_content_of_the_weights_and_their_type(tmp_path):
+    def cached_tokens(**options):
+        with tiny(prefix_cache_dir=tmp_path / "cache", **options) as llm:
+            return cached(info(llm, SENTENCE * 5))
+
+    moved = shutil.copytree(tiny_checkpoint("llama"), tmp_path / "moved")
+    assert cached_tokens() == 0 and cached_tokens(model=moved) > 64
+    assert cached_tokens(dtype="bfloat16") == cached_tokens(model_kwargs={"rope_theta": 9}) == 0
+
+
+def test_self_test_finds_the_logits_right(capsys):
+    check_model(str(tiny_checkpoint("gemma3")), {"backend": "mlx"})
+    passed = re.findall(r"^ok +(\w+)", capsys.readouterr().out, re.MULTILINE)
+    assert {"batched", "warm", "restored", "drafted"} <= set(passed)
 
 
 @EVERY_FAMILY

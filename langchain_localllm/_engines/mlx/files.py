@@ -7,6 +7,7 @@ from pathlib import Path
 
 from langchain_core.exceptions import ModelInvalidRequestError
 
+from langchain_localllm._hub.content import content_digest
 from langchain_localllm._hub.folders import TOKENIZER_FILES, find_folder
 from langchain_localllm._hub.sources import (
     HubId,
@@ -15,7 +16,6 @@ from langchain_localllm._hub.sources import (
     checkpoint_name,
     locate,
     read_json,
-    version_of,
 )
 from langchain_localllm._runtime.request import Lora
 
@@ -50,7 +50,7 @@ def find_lora(name: str, token: str | None) -> Lora:
     location = locate(name)
     find = _find_hub_adapter if isinstance(location, HubId) else _find_adapter
     folder = find(Source(location, token=token))
-    return Lora(str(folder), version_of(folder))
+    return Lora(str(folder), content_digest(folder))
 
 
 def _find_adapter(source: Source) -> Path:

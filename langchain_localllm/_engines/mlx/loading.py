@@ -8,6 +8,7 @@ from pathlib import Path
 
 from langchain_core.exceptions import ModelInvalidRequestError
 
+from langchain_localllm._hub.content import content_digest
 from langchain_localllm._hub.sources import Source, identity, locate, version_of
 from langchain_localllm._runtime.loaded import LoadedModel, MemoryPlan, ModelInfo
 from langchain_localllm._runtime.pool import POOL
@@ -94,8 +95,10 @@ def _load(
         memory=_memory_plan([weights if folder else None, draft], budget),
         vision_advice="MLX takes no images here. Use ChatLlamaCpp or ChatHuggingFace for them.",
     )
+    files = content_digest(folder) if folder and options.prefix_cache_dir else None
     # The size tells which type an unset `dtype` has become.
-    disk = open_disk(repr([key, size_of(weights.model), mx.__version__, mlx_lm.__version__]))
+    settings = options.dtype, size_of(weights.model), sorted(options.model_kwargs.items())
+    disk = open_disk(repr([files, settings, mx.__version__, mlx_lm.__version__]))
     return LoadedModel(Scheduler(runner, weights.vocabulary, drafts, disk), info)
 
 
@@ -159,4 +162,6 @@ def _scheduler_config(options: MlxOptions, weights: Weights, budget: int) -> Sch
 def _memory_plan(loaded_by_us: list[Weights | None], budget: int) -> MemoryPlan:
     size = sum(size_of(weights.model) for weights in loaded_by_us if weights)
     details = f"the KV cache grows with use, up to {budget / 1e9:.1f} GB"
-    return MemoryPlan(0, size, details) if on_gpu() else MemoryPlan(size, 0, details)
+    if on_gpu():
+        return MemoryPlan(0, size, details, ("Metal" if sys.platform == "darwin" else "CUDA",))
+    return MemoryPlan(size, 0, details, ("CPU",))
