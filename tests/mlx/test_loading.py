@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from langchain_localllm import ChatMLX, MLXPipeline, load_chat_model
 from langchain_localllm._engines.mlx import checkpoints, library, loading
 from langchain_localllm._engines.mlx.library import mlx_lm, mx
+from langchain_localllm._runtime.loaded import NoRoomError
 from tests.integration.test_downloads import hub  # noqa: F401
 from tests.mlx.test_generation import OPTIONS, SENTENCE, tiny
 from tests.support.engines import TRANSFORMERS, assert_same_but_for_a_tie, info
@@ -107,10 +108,10 @@ def test_damaged_or_missing_weights(changed):
 
 def test_model_or_context_that_does_not_fit_is_refused(monkeypatch):
     monkeypatch.setattr(loading, "free_memory", lambda: 512 * 150)
-    with pytest.raises(ModelInvalidRequestError, match="cache for 100 tokens"):
+    with pytest.raises(NoRoomError, match="cache for 100 tokens"):
         tiny(n_ctx=101)
     monkeypatch.setattr(checkpoints, "free_memory", lambda: 1000)
-    with pytest.raises(ModelInvalidRequestError, match="fewer bits"):
+    with pytest.raises(NoRoomError, match="fewer bits"):
         tiny(dtype="float16")
 
 

@@ -9,6 +9,7 @@ from mlx.utils import tree_map_with_path
 from transformers import AutoTokenizer
 
 from langchain_localllm._common.checks import refuse_unknown
+from langchain_localllm._runtime.loaded import NoRoomError
 
 from ..checkpoint_defaults import read_generation_config
 from .library import free_memory, mlx_lm, mx, on_gpu
@@ -34,7 +35,7 @@ def load_checkpoint(folder: Path, name: str, options: MlxOptions) -> Weights:
     refuse_unknown(options.model_kwargs, known, "MLX's model_kwargs")
     _cast(model, config, options.dtype, free := free_memory())
     if (needed := size_of(model)) > free:  # The system would swap, or kill the process.
-        raise ModelInvalidRequestError(
+        raise NoRoomError(
             f"{name} needs {needed / 1e9:.1f} GB, and MLX can use {free / 1e9:.1f} GB more. "
             "Choose a smaller model, or one in fewer bits: `mlx_lm.convert -q` makes one."
         )

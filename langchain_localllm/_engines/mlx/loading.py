@@ -10,7 +10,7 @@ from langchain_core.exceptions import ModelInvalidRequestError
 
 from langchain_localllm._hub.content import content_digest
 from langchain_localllm._hub.sources import Source, identity, locate, version_of
-from langchain_localllm._runtime.loaded import LoadedModel, MemoryPlan, ModelInfo
+from langchain_localllm._runtime.loaded import LoadedModel, MemoryPlan, ModelInfo, NoRoomError
 from langchain_localllm._runtime.pool import POOL
 from langchain_localllm._runtime.sampling.grammar import GrammarCompiler
 from langchain_localllm._runtime.scheduling.disk_cache import DiskCache
@@ -131,7 +131,7 @@ def _context(options: MlxOptions, models: list[Weights], budget: int) -> tuple[i
     lengths = range(1, wanted + 1)
     fits = bisect_right(lengths, budget, key=lambda n: sum(m.layout.bytes_for(n) for m in models))
     if fits < (options.n_ctx or 2):
-        raise ModelInvalidRequestError(
+        raise NoRoomError(
             f"Beside the weights of {options.model}, memory holds the cache for {fits} tokens. "
             "Lower `n_ctx`, free some memory, or choose a smaller model."
         )
