@@ -63,6 +63,16 @@ def test_rope_as_transformers_5_saves_it_is_applied(changed, rope):
         assert_same_but_for_a_tie(info(reference, SENTENCE), info(llm, SENTENCE))
 
 
+def test_model_that_cannot_be_stacked_still_answers_a_batch(changed):
+    # Dynamic RoPE takes one position for all rows.
+    folder = changed(rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0})
+    prompts = [SENTENCE, "Once upon a time"]
+    with tiny(model=folder) as llm, TRANSFORMERS.llm_class(model=folder, **OPTIONS) as reference:
+        assert not llm._session.lease().worker.call(lambda s: s.idle_runner()._weights.can_stack)
+        for prompt, [found] in zip(prompts, llm.generate(prompts).generations, strict=True):
+            assert_same_but_for_a_tie(info(reference, prompt), found.generation_info)
+
+
 def test_context_ends_at_a_sliding_window_that_mlx_lm_would_ignore(changed):
     folder = changed(model_type="mistral", sliding_window=16)
     with tiny(model=folder) as llm, tiny(model=folder, n_ctx=64) as longer:
