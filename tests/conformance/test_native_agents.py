@@ -2,16 +2,17 @@
 
 import pytest
 from langchain.agents import create_agent
+from langchain.agents.middleware import wrap_model_call
 from langchain.agents.structured_output import ToolStrategy
 from langchain_core.tools import ToolException, tool
 from pydantic import BaseModel
 
 from benchmarks.conversation import replies_at
-from benchmarks.conversation_cases import SUPPORT
+from benchmarks.conversation_cases import OFFICE
 from benchmarks.extraction import METHODS, misses
-from benchmarks.extraction_cases import Order
+from benchmarks.extraction_cases import Booking
 from tests.support.calls import calls_of
-from tests.support.models import REASONING
+from tests.support.models import NATIVE_TOOLS, REASONING
 
 
 @tool
@@ -87,11 +88,29 @@ def calls_in(messages):
     return [calls_of(message) for message in messages if message.type == "ai"]
 
 
+IN_TURN = "Find the order of ann@example.com, and then tell me where it is now."
+IN_PARALLEL = "Where are orders 4417 and 1111 now?"
+
+
+@pytest.mark.parametrize("question", [IN_TURN, IN_PARALLEL])
+def test_parallel_calls_are_those_of_the_weights_alone(engine, granite, question):
+    """Granite invents arguments for both questions. No call is dropped for the look of a value."""
+    reply = granite.bind_tools(TOOLS, return_prompt=True).invoke(question)
+    with engine.llm(NATIVE_TOOLS, max_tokens=150, skip_special_tokens=False) as llm:
+        alone = granite.chat_format.parse(llm.invoke(reply.response_metadata["prompt"]))
+    assert calls_of(reply) == calls_of(alone) and len(reply.tool_calls) == 2
+
+
+@wrap_model_call
+def one_call_at_a_time(request, handler):
+    return handler(request.override(model_settings={"parallel_tool_calls": False}))
+
+
 def test_two_tools_in_turn_streamed(model):
-    agent = create_agent(model.model_copy(update={"stream_tool_calls": True}), TOOLS)
-    question = {
-        "messages": ["Find the order of ann@example.com, and then tell me where it is now."]
-    }
+    """Allowed parallel calls, a small model guesses the second one's argument."""
+    streaming = model.model_copy(update={"stream_tool_calls": True})
+    agent = create_agent(streaming, TOOLS, middleware=[one_call_at_a_time])
+    question = {"messages": [IN_TURN]}
     events = list(
         agent.stream(question, {"recursion_limit": 9}, stream_mode=["messages", "values"])
     )
@@ -107,8 +126,10 @@ def test_two_tools_in_turn_streamed(model):
     check_reasoning(model, messages)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("model", REASONING_MODES, indirect=True)
 def test_parallel_calls_and_a_tools_error(model):
-    messages = run(model, "Where are orders 4417 and 1111 now?")["messages"]
+    messages = run(model, IN_PARALLEL)["messages"]
     assert calls_in(messages)[0] == [("track_order", {"order_number": n}) for n in (4417, 1111)]
     assert [message.status for message in messages[2:4]] == ["success", "error"]
     prompt = model.chat_format.render(messages[:-1], TOOLS)
@@ -132,20 +153,23 @@ def test_final_response_format_as_a_tool(granite):
 
 @pytest.mark.slow_on("transformers")
 def test_tools_that_are_bound_do_not_stop_it_talking(granite):
-    bound = granite.bind_tools(SUPPORT.tools, max_tokens=32)
-    for reply in bound.batch(["Hi!", "What does 'refund' mean?"]):
+    bound = granite.bind_tools(OFFICE.tools, max_tokens=32)
+    for reply in bound.batch(["Hello there.", "What is a PDF?"]):
         assert reply.text and not reply.tool_calls
-    assert calls_of(bound.invoke("Track order 31200.")) == [("get_order", {"order_id": "31200"})]
+    assert calls_of(bound.invoke("Find notes.txt.")) == [("find_file", {"name": "notes.txt"})]
 
 
 @pytest.mark.slow
 def test_it_talks_and_calls_when_it_should(granite):
-    talk, requests = replies_at(SUPPORT, granite)
-    assert sum(bool(reply.text) and not reply.tool_calls for reply in talk) >= 32
-    assert sum(bool(reply.tool_calls) for reply in requests) >= 36
+    def calls(**options):
+        groups = replies_at(OFFICE, granite, **options)
+        return [sum(bool(reply.tool_calls) for reply in replies) for replies in groups]
+
+    (idle, wanted), (idle_unreviewed, wanted_unreviewed) = calls(), calls(review_calls=False)
+    assert idle < idle_unreviewed and wanted == wanted_unreviewed >= 18
 
 
 @pytest.mark.slow
 def test_the_default_method_of_structured_output_is_not_the_weaker(granite):
-    default, as_call = (misses(granite, Order, method, 20).count([]) for method in METHODS)
+    default, as_call = (misses(granite, Booking, method, 20).count([]) for method in METHODS)
     assert default >= as_call > 0
