@@ -27,8 +27,10 @@ from .prompt.messages import to_turns
 from .prompt.render import TemplateFormat
 from .prompt.repairs import reasoning_as_text
 from .prompt.sandbox import within
+from .prompt.sources import with_sources
 from .prompt.template import Template, named_templates
 from .review import CallReview
+from .schema.quotes import Source
 from .syntax import ATOM, ReplyStart, ReplySyntax
 from .turns import Turn
 
@@ -61,6 +63,8 @@ class PreparedChat:
     """The texts that open a call or JSON. After one of them, a repetition loop ends the reply."""
     review: CallReview | None
     """The review of the choice between calling and answering, if this reply gets one."""
+    sources: Sequence[Source] | None
+    """The text that a `Quote` may come from. None if no schema has one."""
 
 
 class Formatter:
@@ -89,6 +93,7 @@ class Formatter:
     ) -> PreparedChat:
         """Return the prompt's tokens, the grammar, the drafts and the parser for one reply."""
         prompt, syntax, start = self.render(messages, plan)
+        plan = with_sources(plan, messages)
         vocabulary, literals = model.vocabulary, syntax.literals()
         vocabulary.check_may_fit(prompt.text, model.context_length, model.context_advice)
         encoded = self.encode(prompt, vocabulary)
@@ -114,6 +119,7 @@ class Formatter:
             opens_as_outlined=bool(outlines) and opens_at_once,
             value_openers=_value_openers(plan, syntax, start),
             review=CallReview(messages, plan, syntax, vocabulary.pieces) if is_reviewed else None,
+            sources=plan.sources,
         )
 
     def encode(self, text: PromptText, vocabulary: Vocabulary) -> Prompt:

@@ -1,10 +1,11 @@
 """The kind of reply that a request asks for, which prompt, grammar, drafts and parsers all read."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from .schema.answers import Answer, JsonAnswer
+from .schema.quotes import Source
 from .schema.tools import Toolset
 from .syntax import ReplySyntax
 
@@ -17,7 +18,7 @@ class ReplyPlan:
     answer: Answer | None = None
     """The constraint on the answer. Without one, an answer is prose."""
     variables: Mapping[str, Any] = field(default_factory=dict)
-    """The chat template's variables. The remaining fields are the chat options of their names."""
+    """The chat template's variables. The fields up to `sources` are the chat options."""
     reasoning: bool | None = None
     reasoning_effort: str | None = None
     reasoning_budget: int | None = None
@@ -26,6 +27,8 @@ class ReplyPlan:
     review_calls: bool = True
     fenced_calls: bool = False
     return_prompt: bool = False
+    sources: Sequence[Source] | None = None
+    """The text that a `Quote` may come from, once it is known. None if no schema has one."""
 
     @property
     def may_call(self) -> bool:
@@ -42,6 +45,21 @@ class ReplyPlan:
     @property
     def json_answer(self) -> JsonAnswer | None:
         return self.answer if isinstance(self.answer, JsonAnswer) else None
+
+    @property
+    def has_quotes(self) -> bool:
+        callable_schemas = (self.tools.schemas[name] for name in self.tools.callable_names)
+        in_answer = self.json_answer is not None and self.json_answer.schema.has_quotes
+        return in_answer or any(schema.has_quotes for schema in callable_schemas)
+
+    def quoting(self, sources: Sequence[Source]) -> Self:
+        """Return a plan whose schemas accept as a `Quote` only what stands in `sources`."""
+        texts, answer = [source.text for source in sources], self.answer
+        if isinstance(answer, JsonAnswer):
+            answer = replace(answer, schema=answer.schema.quoting(texts))
+        schemas = {name: schema.quoting(texts) for name, schema in self.tools.schemas.items()}
+        tools = replace(self.tools, schemas=schemas)
+        return replace(self, tools=tools, answer=answer, sources=sources)
 
     def has_bare_prose(self, syntax: ReplySyntax) -> bool:
         """Whether the reply may be prose with no marker before it."""

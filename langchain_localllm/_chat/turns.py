@@ -4,6 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+Path = tuple[str | int, ...]
+"""The keys and indexes that lead to a value."""
+Extent = tuple[int, int]
+"""The start and the end of a run of characters."""
+
 
 @dataclass(frozen=True)
 class Call:
@@ -16,6 +21,10 @@ class Call:
     """The arguments as the model wrote them, where that was JSON."""
     is_recovered: bool = field(default=False, compare=False)
     """Whether it was read without its markers, from a code fence or from unclosed reasoning."""
+    written: str = field(default="", compare=False)
+    """The text in which the model wrote the arguments, in any syntax."""
+    spans: Mapping[Path, Extent] | None = field(default=None, compare=False)
+    """Where each value stands in `written`. None if that is the arguments' JSON."""
 
 
 @dataclass(frozen=True)

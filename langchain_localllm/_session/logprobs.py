@@ -27,13 +27,13 @@ def text_logprobs(
     """
     detokenizer = Detokenizer(request, vocabulary)
     pieces = [detokenizer.advance(choice.token) for choice in choices]
-    offsets = _character_offsets(b"".join(pieces))
+    offsets = character_offsets(b"".join(pieces))
     parts = [bytes(byte for byte in piece if next(offsets) in shown) for piece in pieces]
     count, pairs = request.sampling.logprobs or 0, zip(choices, parts, strict=True)
     return {"content": [_entry(choice, part, vocabulary, count) for choice, part in pairs if part]}
 
 
-def _character_offsets(data: bytes) -> Iterator[int]:
+def character_offsets(data: bytes) -> Iterator[int]:
     """Yield, for each byte, the offset of its character in the decoded text."""
     decoder, complete = codecs.getincrementaldecoder("utf-8")("replace"), 0
     for byte in data:

@@ -8,9 +8,11 @@ from langchain_core.outputs import ChatGeneration, ChatGenerationChunk
 
 from langchain_localllm._chat.formatter import PreparedChat
 from langchain_localllm._chat.parse.parser import CUT_OFF
+from langchain_localllm._chat.schema.quotes import place_of
 from langchain_localllm._runtime.loaded import ModelInfo
 from langchain_localllm._runtime.request import Delta, Request
 
+from .evidence import ReplyTokens
 from .interventions import runtime_interventions
 from .runs import RequestOutput
 
@@ -86,6 +88,24 @@ class Reply(RequestOutput[ChatGenerationChunk]):
             *runtime_interventions(self.choices, self.last, self._vocabulary),
             *self._parser.interventions,
         ]
+        if self.request.scores_values or self._chat.sources is not None:
+            self._add_evidence(metadata)
         if self._chat.returned_prompt is not None:
             metadata["prompt"] = self._chat.returned_prompt
         return {"usage_metadata": usage, "response_metadata": metadata}
+
+    def _add_evidence(self, metadata: dict[str, Any]) -> None:
+        """Add `confidence` and `quotes`, and name the quotation in which a token was steered."""
+        leaves = self._parser.leaves()
+        tokens = ReplyTokens(self.choices, self.request, self._vocabulary)
+        if self.request.scores_values:
+            metadata["confidence"] = {leaf.pointer: tokens.probability(leaf) for leaf in leaves}
+        if (sources := self._chat.sources) is None:
+            return
+        steered = {r["position"]: r for r in metadata["interventions"] if r["kind"] == "steered"}
+        metadata["quotes"] = []
+        for leaf in leaves:
+            if leaf.is_quote and (place := place_of(leaf.value, sources)):
+                metadata["quotes"].append({"path": leaf.pointer, **place})
+                for position in steered.keys() & tokens.positions(leaf):
+                    steered[position]["path"] = leaf.pointer

@@ -7,6 +7,7 @@ from ..schema.shapes import ANYTHING, Form, Shape
 from ..syntax import ElementArguments, JsonArguments
 from .lark import ANYTHING as ANY_TEXT
 from .lark import Lark, either, optional, quoted
+from .quotes import bare_strings
 from .values import ValueGrammar
 
 _ANY_KEY = r"/[^\x2f<>][^<>]*/"
@@ -83,8 +84,8 @@ class ElementGrammar:
         lark, shape = self._lark, shape if shape.forms else ANYTHING
         tag_end = f'{lark.terminal(key)} ">"'
         strings = shape.of_type("string")
-        constants = [constant for form in strings for constant in form.constants]
-        takes_any_text = any(not form.constants for form in strings)
+        known = bare_strings(lark, strings)
+        takes_any_text = bool(strings) and not known
         contents = []
         containers = [form for form in shape.forms if form.type in ("array", "object")]
         if containers and self._syntax.item:
@@ -94,17 +95,17 @@ class ElementGrammar:
         if not takes_any_text:
             others = [form for form in shape.forms if form.type != "string"]
             contents += [self._values.of_forms(others)] if others else []
-            contents += [quoted(constant) for constant in constants]
+            contents += [quoted(constant) for form in strings for constant in form.constants]
             contents += [""] if shape.of_type("null") else []
         endings = [f'{either(contents)} {self._tag_start} "/" {tag_end}'] if contents else []
-        if takes_any_text:
-            endings.append(self._text_and_closing_tag(name, tag_end))
+        if any(not form.constants for form in strings):
+            endings.append(self._text_and_closing_tag(known or [ANY_TEXT], name, tag_end))
         return f"{tag_start} {tag_end} {lark.rule(either(endings))} {self._suffix}"
 
-    def _text_and_closing_tag(self, name: str, tag_end: str) -> str:
+    def _text_and_closing_tag(self, texts: list[str], name: str, tag_end: str) -> str:
         lark, prefix = self._lark, self._syntax.prefix
         if prefix:
-            return f"{lark.until(prefix + '</')} {tag_end}"
+            return f"{lark.one_of_until(texts, prefix + '</')} {tag_end}"
         # Without a prefix, the text may hold closing tags of other names.
-        closer = lark.lazy(f"{ANY_TEXT} {quoted(f'</{name}>' if name else '</')}")
+        closer = lark.lazy(f"{either(texts)} {quoted(f'</{name}>' if name else '</')}")
         return closer if name else f"{closer} {tag_end}"

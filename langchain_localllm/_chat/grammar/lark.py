@@ -41,8 +41,10 @@ def optional(expression: str) -> str:
 
 
 class Lark:
-    def __init__(self, controls: Mapping[str, int]) -> None:
+    def __init__(self, controls: Mapping[str, int], quotable: Iterable[str] = ()) -> None:
         """Start an empty grammar. Tokens in `controls` are written by id: no text matches them."""
+        self.quotable = list(dict.fromkeys(quotable))
+        """The texts that a `Quote` may come from. Without any, it is left to validation."""
         self._controls = controls
         self._control_pattern = re.compile(f"({any_of(controls).pattern})")
         self._rules: list[str] = []
@@ -99,9 +101,9 @@ class Lark:
         """Match any text and then `closer`, written as control tokens or as ordinary ones."""
         return self._ending_in(closer, ANYTHING)
 
-    def one_of_until(self, texts: Iterable[str], closer: str) -> str:
-        """Match one of `texts` and then `closer`, in lexemes that can compete with `until`'s."""
-        return self._ending_in(closer, either(map(quoted, texts)))
+    def one_of_until(self, lexemes: Iterable[str], closer: str) -> str:
+        """Match one of `lexemes` and then `closer`, in a way that can compete with `until`."""
+        return self._ending_in(closer, either(lexemes))
 
     def leading(self, opener: str) -> str:
         """Match `opener` after optional whitespace, in a lexeme that wins over free text."""

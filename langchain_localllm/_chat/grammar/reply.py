@@ -42,7 +42,7 @@ class _ReplyGrammar:
         self._plan, self._tools = plan, plan.tools
         self._syntax = syntax
         self._controls = controls
-        self._lark = Lark(controls)
+        self._lark = Lark(controls, (source.text for source in plan.sources or ()))
         self._calls = syntax.calls if plan.may_call else ()
         self._has_bare_prose = plan.has_bare_prose(syntax)
         self._argument_rules: dict[tuple[ArgumentSyntax, str, bool], str] = {}

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from ..schema.shapes import ANYTHING, Form, Shape
 from ..syntax import TaggedArguments
-from .lark import Lark, either, in_class
+from .lark import Lark, either, in_class, quoted
+from .quotes import bare_strings
 from .values import ValueGrammar
 
 _ENDS_OF_KEY = r"\x22<>\n"
@@ -39,8 +40,9 @@ class TaggedGrammar:
         lark, syntax = self._lark, self._syntax
         strings = shape.of_type("string")
         others = [form for form in shape.forms if form.type != "string"]
-        takes_any_text = any(not form.constants for form in strings)
-        options = [self._string(strings, takes_any_text)] if strings else []
+        known = bare_strings(lark, strings)
+        takes_any_text = bool(strings) and not known
+        options = [self._string(known)] if strings else []
         by_opener: dict[str, list[Form]] = {}
         for form in [] if takes_any_text and syntax.is_untyped else others:
             kinds = _NUMBERS if form.type in _NUMBERS else [form.type]
@@ -53,16 +55,17 @@ class TaggedGrammar:
         ]
         return lark.rule(either(options))
 
-    def _string(self, forms: Sequence[Form], takes_any_text: bool) -> str:
+    def _string(self, known: list[str]) -> str:
+        """Return the grammar of a string that is one of the `known` lexemes, or else any text."""
         lark, syntax, closer = self._lark, self._syntax, self._closer
         before, _, after = syntax.value_close.partition(closer)
-        if takes_any_text:
+        if not known:
             text = f"{lark.until(closer)} {self._after_false_close()}"
         else:
-            texts = [constant for form in forms for constant in form.constants]
             if wrap := syntax.verbatim:
-                texts += [wrap.open + constant + wrap.close for constant in texts]
-            text = lark.one_of_until([constant + before for constant in texts], closer)
+                known = known + [f"{quoted(wrap.open)} {k} {quoted(wrap.close)}" for k in known]
+            padding = quoted(before) if before else ""
+            text = lark.one_of_until([f"{lexeme} {padding}" for lexeme in known], closer)
         return f"{lark.literal(syntax.string_open)} {text} {lark.literal(after)}"
 
     def _after_false_close(self) -> str:

@@ -7,10 +7,12 @@ keys, has no exponents within bounds, and reads patterns and formats more narrow
 from collections.abc import Callable, Sequence
 
 from ..call_writer import to_json
+from ..schema.quotes import is_quote
 from ..schema.shapes import ANYTHING, Form, Shape
 from ..syntax import ArgumentSyntax, BraceArguments, JsonArguments, PythonArguments
 from .lark import Lark, either, optional, quoted
 from .numbers import number_grammar
+from .quotes import bare_strings, marked_quote
 from .strings import JSON, PYTHON, any_string, known_strings, string_lexeme
 
 _MOST_TRACKED = 64  # llguidance remembers the keys seen in the bits of one word.
@@ -144,11 +146,14 @@ class ValueGrammar:
                 return number_grammar(form)
             case "string" if isinstance(syntax, BraceArguments):
                 # Without escapes, its pattern and length are left to validation.
-                quote, known = syntax.quote, form.constants
+                quote, known = syntax.quote, bare_strings(lark, [form])
                 text = lark.one_of_until(known, quote) if known else lark.until(quote)
                 return f"{lark.literal(quote)} {text}"
             case "string":
-                return lark.terminal(string_lexeme(form, self._quotings))
+                lexeme = string_lexeme(form, self._quotings)
+                if is_quote(form) and lark.quotable:
+                    lexeme = f"{marked_quote(lark, self._quotings)} & {lexeme}"
+                return lark.terminal(lexeme)
         values = form.constants or ([True, False] if form.type == "boolean" else [None])
         # Outside JSON, models and templates mix its spellings with Python's.
         spellings = [to_json] if isinstance(syntax, JsonArguments) else [to_json, repr]

@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import islice, product
 from typing import Any, NoReturn
 
@@ -16,6 +17,7 @@ from ..syntax import (
     PythonArguments,
     TaggedArguments,
 )
+from ..turns import Extent, Path
 from .cursor import Cursor, MalformedError
 from .elements import read_elements
 
@@ -69,25 +71,32 @@ class _Literals:
         self._cursor = cursor
         self._quote = quote
 
-    def members(self, colon: str, closer: str) -> dict[str, Any]:
-        def member() -> tuple[str, Any]:
-            key = self._string()
-            if key is None:
-                return self._bare_key(colon), self.value()
-            self._cursor.expect(colon)
-            return key, self.value()
+    def members(self, colon: str, closer: str, path: Path = ()) -> dict[str, Any]:
+        def member(_index: int) -> tuple[str, Any]:
+            if (key := self._string()) is None:
+                key = self._bare_key(colon)
+            else:
+                self._cursor.expect(colon)
+            return key, self.value((*path, key))
 
         return dict(self._items(member, closer))
 
-    def value(self) -> Any:
+    def value(self, path: Path = ()) -> Any:
+        cursor = self._cursor
+        cursor.skip_space()
+        start, value = cursor.position, self._value(path)
+        cursor.spans[path] = start, cursor.position
+        return value
+
+    def _value(self, path: Path) -> Any:
         cursor = self._cursor
         if (string := self._string()) is not None:
             return string
         if cursor.take("{"):
-            return self.members(":", "}")
+            return self.members(":", "}", path)
         for opener, closer in ("[]", "()"):
             if cursor.take(opener):
-                return self._items(self.value, closer)
+                return self._items(lambda index: self.value((*path, index)), closer)
         if word := cursor.match(_WORD):
             return _WORDS[word]
         if number := cursor.match(_NUMBER):
@@ -101,10 +110,10 @@ class _Literals:
             key += colon + more.removesuffix(colon)
         return key.strip()
 
-    def _items(self, read: Callable[[], Any], closer: str) -> list[Any]:
-        items = []
+    def _items(self, read: Callable[[int], Any], closer: str) -> list[Any]:
+        items: list[Any] = []
         while not self._cursor.take(closer):
-            items.append(read())
+            items.append(read(len(items)))
             if not self._cursor.take(",") and not self._cursor.sees(closer):
                 raise MalformedError(f"expected {closer!r}")
         return items
@@ -140,8 +149,9 @@ def _read_tagged(
             cursor.until(closer)
         # Only the padding that the syntax itself adds is not part of a string.
         text = cursor.text[start : cursor.position - len(closer)]
-        text = text.removeprefix(_trailing_space(syntax.string_open))
+        start += len(text) - len(text := text.removeprefix(_trailing_space(syntax.string_open)))
         text = text.removesuffix(syntax.value_close.partition(closer)[0])
+        cursor.spans |= _spans_inside(text, (key,), start)
         if (wrap := syntax.verbatim) and text.startswith(wrap.open) and text.endswith(wrap.close):
             readings[key] = [text.removeprefix(wrap.open).removesuffix(wrap.close)]
         elif syntax.is_untyped:
@@ -155,6 +165,15 @@ def _read_tagged(
         way for way in (first, *others) if others and schema and not schema.problem_with(way)
     )
     return next(fitting, first)
+
+
+def _spans_inside(text: str, path: Path, start: int) -> dict[Path, Extent]:
+    """Return the span of an unquoted value at `start`, and those of any literals inside it."""
+    inner = Cursor(text)
+    with suppress(MalformedError, ValueError, SyntaxError, RecursionError):
+        _Literals(inner, quote=None).value(path)
+    spans = {at: (start + first, start + end) for at, (first, end) in inner.spans.items()}
+    return spans | {path: (start, start + len(text) + 1)}
 
 
 def _trailing_space(literal: str) -> str:

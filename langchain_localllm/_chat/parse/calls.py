@@ -11,6 +11,7 @@ from ..syntax import CallSyntax, JsonArguments
 from ..turns import Call
 from .arguments import read_arguments, read_json_object
 from .cursor import Cursor, MalformedError
+from .leaves import json_spans
 
 # A colon and a word continue an MCP tool's name. A colon and a digit are Kimi's call number.
 ANY_NAME = r"[\w./-]{1,128}(?::[^\W\d][\w./-]{0,128}){0,4}"
@@ -118,12 +119,15 @@ class _SectionReader:
         syntax = syntax.for_tool(self._name)
         cursor.expect(syntax.name_close)
         self._section.open_arguments = syntax, (start := cursor.position)
+        cursor.spans.clear()
         arguments = read_arguments(syntax, cursor, self._tools.schemas.get(self._name))
-        written = cursor.text[start : cursor.position].lstrip()
+        written = cursor.text[start : cursor.position]
         cursor.expect(syntax.call_close)
         cursor.take(syntax.wrapper[1])
-        is_json = isinstance(syntax.arguments, JsonArguments)
-        return Call(self._name, arguments, json=written if is_json else "")
+        if isinstance(syntax.arguments, JsonArguments):
+            return Call(self._name, arguments, json=written.lstrip(), written=written)
+        spans = {path: (a - start, b - start) for path, (a, b) in cursor.spans.items()}
+        return Call(self._name, arguments, written=written, spans=spans)
 
     def _read_in_another_key_order(self, start: int) -> Call | None:
         """Read a call that is one JSON object, with its keys in any order and its id optional."""
@@ -134,7 +138,8 @@ class _SectionReader:
         if not (before and between and ahead.take(before[1])):
             return None
         try:
-            fields = read_json_object(ahead)
+            begin, fields = ahead.position, read_json_object(ahead)
+            written = ahead.text[begin : ahead.position]
             ahead.expect(syntax.call_close.partition("}")[2])
         except MalformedError:
             return None
@@ -144,7 +149,8 @@ class _SectionReader:
         self._cursor.position = ahead.position
         own_keys = re.findall(r'"(\w+)":', syntax.call_open + syntax.name_close + syntax.call_close)
         self._section.has_extra_keys |= bool(fields.keys() - {*own_keys, "id", "type"})
-        return Call(name, arguments)
+        spans = {p[1:]: span for p, span in json_spans(written).items() if p[:1] == (between[1],)}
+        return Call(name, arguments, written=written, spans=spans)
 
     def _problem_with(self, call: Call) -> str | None:
         if not self._tools.schemas:

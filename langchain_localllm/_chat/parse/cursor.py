@@ -8,6 +8,7 @@ from functools import lru_cache
 import regex
 
 from ..syntax import ATOM, ID, INDEX, NAME
+from ..turns import Extent, Path
 
 _SLOTS = {ID: r"[\w.-]+", INDEX: r"[0-9]+", NAME: r'[^"<>\n]+?'}
 
@@ -33,6 +34,9 @@ class Cursor:
     def __init__(self, text: str, position: int = 0) -> None:
         self.text = text
         self.position = position
+        self.spans: dict[Path, Extent] = {}
+        """Where the values stand that were read, other than as JSON. An unquoted text's span has
+        one more character, with which the model ended it."""
 
     def sees(self, literal: str) -> bool:
         """Whether `literal` comes next. The position does not change."""

@@ -14,7 +14,9 @@ from typing import Any, TypeVar
 from ..schema.schema import Schema
 from ..schema.shapes import ANYTHING, Form, Shape
 from ..syntax import ElementArguments, json_type
+from ..turns import Extent, Path
 from .cursor import Cursor
+from .leaves import json_spans
 
 _MOST_READINGS = 64
 _Value = TypeVar("_Value")
@@ -27,8 +29,15 @@ def read_elements(
     syntax: ElementArguments, call_close: str, cursor: Cursor, schema: Schema | None
 ) -> dict[str, Any]:
     """Read a call's arguments. If no reading fits the schema, return the most likely one."""
-    reader = _ElementReader(syntax)
-    elements = reader.split(cursor, call_close)
+    reader, start = _ElementReader(syntax), cursor.position
+    arguments = _likeliest(reader, reader.split(cursor, call_close), schema)
+    cursor.spans |= reader.spans(arguments, cursor.text[start : cursor.position], start, ())
+    return arguments
+
+
+def _likeliest(
+    reader: "_ElementReader", elements: Sequence[Element], schema: Schema | None
+) -> dict[str, Any]:
     forms = (schema.shape if schema else ANYTHING).of_type("object")
     readings = _limited(chain.from_iterable(reader.objects(elements, form) for form in forms))
     if len(readings) > 1 and schema:
@@ -60,6 +69,23 @@ class _ElementReader:
             elements.append((tag[1], cursor.text[tag.end() : close.start()]))
             cursor.position = close.end()
         return elements
+
+    def spans(self, value: Any, text: str, start: int, path: Path) -> dict[Path, Extent]:
+        """Return where a value that was read from `text` stands, and each value inside it."""
+        spans = {path: (start, start + len(text) + 1)}
+        if not (isinstance(value, dict | list) and value):
+            return spans
+        if not (elements := self.split(Cursor(text))):  # It is JSON, or only omitted nulls.
+            inside = json_spans(text).items()
+            return {(*path, *at): (start + a, start + b) for at, (a, b) in inside} | spans
+        at = 0
+        for index, (name, inner) in enumerate(elements):
+            opening, closing = f"<{name}>", f"{self._syntax.prefix}</{name}>"
+            at = text.index(opening, at) + len(opening)
+            step: Any = index if isinstance(value, list) else name
+            spans |= self.spans(value[step], inner, start + at, (*path, step))
+            at += len(inner) + len(closing)
+        return spans
 
     def best_reading(self, text: str, shapes: Sequence[Shape]) -> Any:
         return next(value for shape in (*shapes, ANYTHING) for value in self._read(text, shape))

@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..schema.unlisted import KeyFilter
 from ..syntax import ReplyStart, ReplySyntax
 from ..turns import Call
 from .calls import InvalidCall
+from .leaves import Leaf, json_spans, leaves_of
 from .parser import CUT_OFF, CallSoFar, Part, Reasoning, ReplyParser, Text
 from .partial import invalid_json_suffix
 
@@ -35,6 +36,7 @@ class MessageParser:
         self._call_records: list[dict[str, Any]] = []
         self._cut_reason = CUT_OFF
         self._open: tuple[str, str] | None = None  # The streaming call's id and arguments so far.
+        self._raw: list[str] = []
         self._texts: list[str] = []
         self._thoughts: list[str] = []
         self._calls: list[tuple[str, Call | InvalidCall]] = []
@@ -64,6 +66,7 @@ class MessageParser:
 
     def feed(self, text: str) -> list[AIMessageChunk]:
         """Take the reply's next text, and return the chunks that are now certain."""
+        self._raw.append(text)
         began_reasoning = self._parser.is_reasoning
         parts = self._parser.feed(text)
         has_thought = any(isinstance(part, Reasoning) for part in parts)
@@ -84,6 +87,35 @@ class MessageParser:
                 f"The reply does not fit the schema: {problem}", llm_output=text
             )
         return chunks
+
+    def leaves(self) -> list[Leaf]:
+        """Return the leaves of a finished reply's constrained answer, or of its valid calls.
+
+        A call's pointers begin with its index among the valid calls.
+        """
+        text, calls = "".join(self._texts), [c for _, c in self._calls if isinstance(c, Call)]
+        if self._calls or not (text and self._plan.answer):
+            return self._leaves_of_calls(calls)
+        offsets = self.text_offsets
+        if not (answer := self._plan.json_answer):
+            return [Leaf("", text, (offsets[0], offsets[-1] + 1))]
+        try:
+            value = json.loads(text)
+        except (ValueError, RecursionError):  # It was cut off.
+            return []
+        return list(leaves_of(value, answer.schema.shape, json_spans(text), offsets))
+
+    def _leaves_of_calls(self, calls: Sequence[Call]) -> list[Leaf]:
+        raw, leaves = "".join(self._raw), list[Leaf]()
+        end = len(raw)
+        # From the end, since reasoning or prose may hold a draft of the same call.
+        for index, call in reversed(list(enumerate(calls))):
+            if call.arguments:
+                end = raw.rindex(call.written, 0, end)
+                spans = json_spans(call.written) if call.spans is None else call.spans
+                shape, offsets = self._shape(call.name), range(end, len(raw))
+                leaves[:0] = leaves_of(call.arguments, shape, spans, offsets, f"/{index}")
+        return leaves
 
     def message(self, **fields: Any) -> AIMessage:
         reasoning = "".join(self._thoughts)

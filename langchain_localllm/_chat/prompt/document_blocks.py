@@ -11,10 +11,11 @@ from .image_blocks import decode_base64
 def document_in(block: Mapping[str, Any]) -> str:
     """Return the document under its title and context. A ValueError says why it cannot be read."""
     labels = [f"{key.title()}: {block[key]}" for key in ("title", "context") if block.get(key)]
-    return "\n".join([*labels, _text_in(block)])
+    return "\n".join([*labels, text_in(block)])
 
 
-def _text_in(block: Mapping[str, Any]) -> str:
+def text_in(block: Mapping[str, Any]) -> str:
+    """Return the document alone, without its title and context."""
     media_type = str(block.get("mime_type"))
     if block.get("text"):
         return _checked(block["text"])

@@ -15,7 +15,7 @@ from langchain_localllm._runtime.vocabulary import check_size
 
 from ..call_writer import to_json
 from ..turns import Call, Turn
-from .document_blocks import document_in
+from .document_blocks import document_in, text_in
 from .escaping import Escaper, image_code
 from .image_blocks import MOST_IMAGES, image_in, is_image
 
@@ -25,6 +25,7 @@ _ROLES = {
     **dict.fromkeys(("ai", "assistant"), "assistant"),
     **dict.fromkeys(("tool", "function"), "tool"),
 }
+_TEXTS = ("text", "input_text", "output_text")
 _MEDIA = ("image", "audio", "video", "file", "document", "input_audio", "input_file")
 _CALLS = ("tool_call", "tool_call_chunk", "invalid_tool_call", "tool_use", "function_call")
 
@@ -45,6 +46,24 @@ def to_turns(
 def to_text_turns(message: BaseMessage, advice: str) -> list[Turn]:
     """Return a message's turns, unescaped. An image is refused with `advice`."""
     return [turn for turn, _ in _read([message], _ImageReader(advice))]
+
+
+def quotable_texts(message: BaseMessage) -> Iterator[tuple[int, str, bool]]:
+    """Yield the index and text of each block from a user or a tool, and whether `.text` has it."""
+    if (role := _role_of(message)) not in ("user", "tool"):
+        return
+    for index, block in enumerate(_blocks(message.content)):
+        kind = block.get("type")
+        if kind in _TEXTS and "text" in block:
+            yield index, block["text"], kind == "text"
+        elif kind == "text-plain":
+            with suppress(ValueError):  # The prompt leaves it out too.
+                yield index, text_in(block), False
+        elif kind == "tool_result":
+            result = ToolMessage(block.get("content", ""), tool_call_id="")
+            yield index, "\n".join(text for _, text, _ in quotable_texts(result)), False
+        elif role == "tool" and not is_media(block):
+            yield index, to_json(block), False
 
 
 def is_media(block: Mapping[str, Any]) -> bool:
@@ -107,7 +126,7 @@ def _turns_of(message: BaseMessage, reader: _ImageReader) -> Iterator[tuple[Turn
     blocks = _blocks(message.content)
     for block in [*blocks, *_blocks_in_kwargs(message, blocks)]:
         kind = block.get("type")
-        if kind in ("text", "input_text", "output_text") and "text" in block:
+        if kind in _TEXTS and "text" in block:
             texts.append(block["text"])
         elif kind == "text-plain":
             texts.append(_document(block, reader.message, is_result=role == "tool"))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from copy import copy
 from functools import lru_cache
 from typing import Any
 
@@ -11,6 +12,7 @@ from langchain_core.exceptions import ModelInvalidRequestError
 
 from .dialects import to_draft_2020
 from .nodes import Node, resolve, subschemas, without_nulls
+from .quotes import QUOTE_FORMAT
 from .shapes import Catalog
 
 
@@ -25,6 +27,8 @@ class Schema:
         check_schema(root)
         self._validator = Validator(root)
         self.shape = Catalog(root).shape([root])
+        self.has_quotes = any(node.get("format") == QUOTE_FORMAT for node in subschemas(root))
+        self._quotable: Sequence[str] | None = None
 
     @staticmethod
     def of(source: Mapping[str, Any]) -> Schema:
@@ -33,9 +37,15 @@ class Schema:
         except (TypeError, ValueError, RecursionError) as error:
             raise ModelInvalidRequestError(f"A schema must be plain JSON: {error}") from None
 
+    def quoting(self, texts: Sequence[str]) -> Schema:
+        """Return a copy that accepts a `Quote` only if it stands in one of `texts`."""
+        bound = copy(self)
+        bound._quotable = texts
+        return bound
+
     def problem_with(self, value: Any) -> str | None:
         """Return why `value` does not fit the schema, or None if it does."""
-        return self._validator.problem_with(value)
+        return self._validator.problem_with(value, quotable=self._quotable)
 
     def accepts_property(self, key: str, value: Any) -> bool:
         """Whether `value` is valid under `key`. Branches that list the key decide, if any do."""

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from fractions import Fraction
 from typing import Any
@@ -16,11 +16,13 @@ from langchain_localllm._runtime.vocabulary import any_of
 
 from .nodes import Node, map_subschemas, subschemas
 from .patterns import compiled, is_pattern
+from .quotes import QUOTE_FORMAT
 from .string_formats import CHECKED_FORMATS
 
 _SECONDS = 2.0
 _DRAFT = jsonschema.Draft202012Validator
 _deadline: ContextVar[float] = ContextVar("deadline")
+_quotable: ContextVar[Sequence[str] | None] = ContextVar("quotable")
 
 Errors = Iterator[Exception]
 
@@ -41,8 +43,14 @@ class Validator:
         keywords = {name: _timed(check) for name, check in (_DRAFT.VALIDATORS | own).items()}
         self._draft = jsonschema.validators.extend(_DRAFT, keywords)  # type: ignore[no-untyped-call]
 
-    def problem_with(self, value: Any, part: Any = None) -> str | None:
-        """Return why `value` does not fit the schema, or the given `part` of it, or else None."""
+    def problem_with(
+        self, value: Any, part: Any = None, quotable: Sequence[str] | None = None
+    ) -> str | None:
+        """Return why `value` does not fit the schema, or the given `part` of it, or else None.
+
+        If `quotable` is given, each `Quote` must stand in one of those texts.
+        """
+        _quotable.set(quotable)
         _deadline.set(time.thread_time() + _SECONDS)
         try:
             root = self._with_literal_keys(self._schema, value)
@@ -109,6 +117,9 @@ def _pattern(_validator: Any, pattern: str, value: Any, _schema: Node) -> Errors
 def _format(_validator: Any, name: str, value: Any, _schema: Node) -> Errors:
     if not isinstance(value, str):
         return
+    texts = _quotable.get() if name == QUOTE_FORMAT else None
+    if texts is not None and not (value.strip(" ") and any(value in text for text in texts)):
+        yield jsonschema.ValidationError(f"{value!r} is not in the user's or the tools' text")
     if not (is_pattern(value) if name == "regex" else _finds(CHECKED_FORMATS.get(name, ""), value)):
         yield jsonschema.ValidationError(f"{value!r} is not a valid {name}")
 

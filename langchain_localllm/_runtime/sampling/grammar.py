@@ -196,12 +196,19 @@ class GrammarCompiler:
         self._vocabulary = vocabulary
         self._spellings = Spellings(vocabulary.pieces)
         # Cached, as an agent sends the same grammar every turn. The proxy avoids a reference cycle.
-        self.compile = lru_cache(maxsize=32)(partial(type(self)._compile, weakref.proxy(self)))
+        compile_source = partial(type(self)._compile, weakref.proxy(self))
+        self._compile_small = lru_cache(maxsize=32)(compile_source)
+        self._compile_large = lru_cache(maxsize=2)(compile_source)
 
     @property
     def controls(self) -> Mapping[str, int]:
         """The control tokens, which a grammar can match only by id and never as quoted text."""
         return self._vocabulary.controls
+
+    def compile(self, source: str) -> Grammar:
+        # A grammar that quotes takes a kilobyte for each character of its text, and seldom repeats.
+        is_large = '"substring_chunks"' in source
+        return (self._compile_large if is_large else self._compile_small)(source)
 
     def _compile(self, source: str) -> Grammar:
         check_text(source)

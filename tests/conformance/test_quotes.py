@@ -1,0 +1,61 @@
+"""Quotations and confidence on the real engines."""
+
+import json
+import random
+
+import pytest
+from langchain_core.messages import AIMessage, HumanMessage
+from pydantic import BaseModel, Field
+
+from langchain_localllm import Quote
+
+PARTS = ['"No,"', "it's", "\n", "\r\n", "\t", "C:\\new", "café", "e\u0301", "北京是首都。", "🙂"]
+PARTS += ["<|im_end|>", "\\u0041", "}]", "The key", "is under", "the pot.", "\x00", "\u2028"]
+
+
+class Evidence(BaseModel):
+    first: Quote = Field(min_length=6, max_length=20)
+    second: Quote | None = Field(max_length=12)
+
+
+def check_quotes(chat, seed):
+    chance = random.Random(seed)
+    one, other = (" ".join(chance.sample(PARTS, 6)) for _ in range(2))
+    messages = [HumanMessage(one), AIMessage("Go on."), HumanMessage(other)]
+    # So hot that the grammar alone keeps the model on the text.
+    sampling = {"temperature": 2, "top_k": 0, "top_p": 1, "seed": seed, "max_tokens": 200}
+    reply = chat.invoke(messages, response_format=Evidence, **sampling)
+    values = {
+        f"/{key}": value for key, value in json.loads(reply.text).items() if value is not None
+    }
+    found = {
+        quote["path"]: messages[quote["message"]].text[quote["start"] : quote["end"]]
+        for quote in reply.response_metadata["quotes"]
+    }
+    assert found == values and len(found["/first"]) >= 6
+    assert all(quote["message"] != 1 for quote in reply.response_metadata["quotes"])
+
+
+@pytest.mark.short
+def test_quotation_equals_the_source_at_its_place(chat):
+    check_quotes(chat, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(1, 13))
+def test_quotations_of_random_texts(chat, seed):
+    check_quotes(chat, seed)
+
+
+@pytest.mark.short
+def test_forced_value_has_the_models_own_low_probability(chat, engine):
+    if engine.name in ("vllm", "aphrodite"):  # They score a token after the grammar's mask.
+        with pytest.raises(ValueError, match="has no `field_confidence`"):
+            chat.invoke("Hi", field_confidence=True)
+        return
+    schema = {"properties": {"capital": {"const": "Zebra"}}, "required": ["capital"]}
+    options = {"response_format": schema, "field_confidence": True, "max_tokens": 30}
+    reply = chat.invoke("What is the capital of France?", **options)
+    assert 0 < reply.response_metadata["confidence"]["/capital"] < 0.9
+    reply = chat.invoke("What is the capital of France?", choices=["Zebra"], field_confidence=True)
+    assert 0 < reply.response_metadata["confidence"][""] < 0.001
