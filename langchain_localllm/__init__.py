@@ -9,6 +9,7 @@ from ._version import __version__
 
 if TYPE_CHECKING:
     from ._chat.chat_format import ChatFormat
+    from ._chat.schema.quotes import Quote
     from ._langchain.decisions import DecisionModel
     from ._langchain.loader import load_chat_model
     from ._langchain.models.ctransformers import (
@@ -58,6 +59,7 @@ __all__ = [
     "LlamaCppEmbeddings",
     "MLXPipeline",
     "OutputLengthError",
+    "Quote",
     "RepetitionLimits",
     "Reranker",
     "__version__",
@@ -70,6 +72,7 @@ __all__ = [
 # Each module, and a pattern of its public names. It is imported when one of them is first used.
 _MODULES = {
     "_chat.chat_format": "ChatFormat",
+    "_chat.schema.quotes": "Quote",
     "_langchain.decisions": "DecisionModel",
     "_langchain.loader": "load_chat_model",
     "_langchain.models.ctransformers": ".*CTransformers.*",

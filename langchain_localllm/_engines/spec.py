@@ -153,7 +153,7 @@ RARE_SAMPLERS = frozenset(
         *("dry_multiplier", "dry_base", "dry_allowed_length", "dry_range", "dry_sequence_breakers"),
     )
 )
-SCHEDULER_OPTIONS = RARE_SAMPLERS | {"last_n_tokens"}
+SCHEDULER_OPTIONS = RARE_SAMPLERS | {"last_n_tokens", "field_confidence"}
 """The options that every `Runner` honours, since our own sampler applies them."""
 
 

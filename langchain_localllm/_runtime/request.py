@@ -143,6 +143,8 @@ class Request:
     """Whether to draft an outline's opening during the prefill, before any token is sampled."""
     scores_opening: bool = False
     """Whether the first tokens need scores and alternatives, even if none is reported."""
+    scores_values: bool = False
+    """Whether every token needs a score and alternatives, for the confidence of each value."""
     given_reply: int = 0
     """How many of the prompt's last tokens belong to the reply, which an encoder must not see."""
     cache_salt: str | None = None
@@ -156,9 +158,14 @@ class Request:
 
     def alternatives_at(self, position: int) -> int | None:
         """Return how many top log-probabilities a reply's position needs, or None for no score."""
-        if self.scores_opening and position < _OPENING_TOKENS:
+        if self.scores_values or (self.scores_opening and position < _OPENING_TOKENS):
             return max(self.sampling.logprobs or 0, _OPENING_ALTERNATIVES)
         return self.sampling.logprobs
+
+    @property
+    def scores_every_token(self) -> bool:
+        """Whether even a token that the grammar forces needs its logits."""
+        return self.scores_values or self.sampling.logprobs is not None
 
     def copies(self, count: int) -> list[Request]:
         """Return `count` copies of this request, each with its own seed if it has one."""

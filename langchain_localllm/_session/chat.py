@@ -75,6 +75,7 @@ class ChatRun(Run[ChatGenerationChunk]):
                 reasoning=chat.reasoning,
                 outlines=chat.outlines,
                 opens_as_outlined=chat.opens_as_outlined,
+                scores_values=bool(getattr(options, "field_confidence", False)),
             )
 
         def opinion_request(review: CallReview, written: list[SampledToken]) -> Request:

@@ -25,7 +25,7 @@ _NOT_WITH_BEAMS = (
 )
 _DEFAULTS = {
     **vars(SamplingParams()),
-    **dict.fromkeys(("early_stopping", "lora", "speculate"), False),
+    **dict.fromkeys(("early_stopping", "lora", "speculate", "field_confidence"), False),
     "length_penalty": 1,
 }
 

@@ -190,6 +190,8 @@ class ChatOptions(GenerationOptions):
     """True counts a call inside a Markdown code fence as a call. Unset, it stays text."""
     return_prompt: bool | None = None
     """True puts the text that the model read in `response_metadata["prompt"]`."""
+    field_confidence: bool | None = None
+    """True puts the model's probability of each value in `response_metadata["confidence"]`."""
 
 
 class ChatCall(ChatOptions):

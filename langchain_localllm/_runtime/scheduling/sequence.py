@@ -40,7 +40,7 @@ class SequenceState:
             return draft, frozenset()
         draft, forced = matcher.constrain_draft(draft, limit)
         # A reasoning budget may force other tokens than the grammar does, so keep every row then.
-        needs_logits = self.reply.may_close_reasoning or request.sampling.logprobs is not None
+        needs_logits = self.reply.may_close_reasoning or request.scores_every_token
         return draft, frozenset() if needs_logits else forced
 
     def advance(self, rows: Sequence[Logits], draft: Sequence[int]) -> tuple[list[Delta], int]:
@@ -64,7 +64,7 @@ class SequenceState:
     def _decode(self, logits: Logits) -> list[Delta]:
         deltas = [self._append(self._choose(logits))]
         # A forced token needs no logits, unless its log-probability is to be reported.
-        if self.request.sampling.logprobs is None:
+        if not self.request.scores_every_token:
             while not deltas[-1].is_final and self._is_forced():
                 deltas.append(self._append(SampledToken(self._forced.popleft())))
         return deltas
