@@ -8,6 +8,9 @@ from langchain_core.messages import AIMessage, HumanMessage
 from pydantic import BaseModel, Field
 
 from langchain_localllm import Quote
+from langchain_localllm._chat.schema.quotes import MOST_QUOTABLE
+from tests.support.calls import PLAIN
+from tests.support.processes import ROOT
 
 PARTS = ['"No,"', "it's", "\n", "\r\n", "\t", "C:\\new", "café", "e\u0301", "北京是首都。", "🙂"]
 PARTS += ["<|im_end|>", "\\u0041", "}]", "The key", "is under", "the pot.", "\x00", "\u2028"]
@@ -39,6 +42,18 @@ def check_quotes(chat, seed):
 @pytest.mark.short
 def test_quotation_equals_the_source_at_its_place(chat):
     check_quotes(chat, 0)
+
+
+@pytest.mark.short
+def test_text_of_the_largest_size_can_be_quoted(engine):
+    """The template shows the model little of it, since only the grammar is under test."""
+    pages = sorted((ROOT / "docs").glob("*.md"))
+    text = "".join(page.read_text("utf-8") for page in pages)[:MOST_QUOTABLE]
+    with engine.chat(chat_template=PLAIN.replace("m.content", "m.content[:50]")) as chat:
+        reply = chat.invoke(text, response_format=Evidence, max_tokens=100)
+    first = reply.response_metadata["quotes"][0]
+    assert len(text) == MOST_QUOTABLE
+    assert text[first["start"] : first["end"]] == json.loads(reply.text)["first"]
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ def bare_strings(lark: Lark, forms: Sequence[Form]) -> list[str]:
         if form.constants:
             lexemes += map(quoted, form.constants)
         elif is_quote(form) and lark.quotable:
-            lexemes.append(lark.terminal(f"{_runs(lark, str)} & /(?s:.*[^ ].*)/"))
+            lexemes.append(lark.terminal(f"{_runs(lark, str)} & ~/ */"))
         else:
             return []
     return lexemes
@@ -44,7 +44,7 @@ def marked_quote(lark: Lark, quotings: Sequence[Quoting]) -> str:
                 runs[spelled] = _runs(lark, dict(zip(characters, spelled, strict=True)).__getitem__)
             if spelled in runs:
                 options.append(f"{quoted(quoting.quote)} {runs[spelled]} {quoted(quoting.quote)}")
-    return f"({either(options)} & /(?s:.+[^ ].+)/)"
+    return f"({either(options)} & ~/. *./)"
 
 
 def _escaped(character: str, quoting: Quoting, ascii_only: bool) -> str:

@@ -152,7 +152,8 @@ class ValueGrammar:
             case "string":
                 lexeme = string_lexeme(form, self._quotings)
                 if is_quote(form) and lark.quotable:
-                    lexeme = f"{marked_quote(lark, self._quotings)} & {lexeme}"
+                    rules = "" if lexeme == any_string(self._quotings) else f" & {lexeme}"
+                    lexeme = marked_quote(lark, self._quotings) + rules
                 return lark.terminal(lexeme)
         values = form.constants or ([True, False] if form.type == "boolean" else [None])
         # Outside JSON, models and templates mix its spellings with Python's.

@@ -19,7 +19,7 @@ from ..vocabulary import Vocabulary, check_text
 
 if TYPE_CHECKING:
     import numpy as np
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
     from numpy.typing import NDArray
 
     Mask = NDArray[np.bool_]
@@ -29,6 +29,19 @@ _PUNCTUATION = re.compile(rb"[!-/:-@\[-`{-~]*")
 IF_SURE = " // if the model is sure: "
 """In a Lark rule, separates the usual body from a wider one. Other engines read it as a comment."""
 _USUAL_BODY = re.compile(rf"^(r\d+: )r\d+{IF_SURE}", re.MULTILINE)
+_QUOTES = "substring_chunks"
+
+
+def limits_for(source: str) -> LLParserLimits:
+    """Return the limits on llguidance's work for a grammar."""
+    from llguidance import LLParserLimits
+
+    if _QUOTES not in source:
+        return LLParserLimits(verbose_errors=False)
+    # A quotation's first mask builds a lexer state for each start of a token that the text holds.
+    return LLParserLimits(
+        verbose_errors=False, step_lexer_fuel=10_000_000, max_lexer_states=1_000_000
+    )
 
 
 class Spellings:
@@ -207,8 +220,7 @@ class GrammarCompiler:
 
     def compile(self, source: str) -> Grammar:
         # A grammar that quotes takes a kilobyte for each character of its text, and seldom repeats.
-        is_large = '"substring_chunks"' in source
-        return (self._compile_large if is_large else self._compile_small)(source)
+        return (self._compile_large if _QUOTES in source else self._compile_small)(source)
 
     def _compile(self, source: str) -> Grammar:
         check_text(source)
@@ -217,10 +229,9 @@ class GrammarCompiler:
         return Grammar(source, self._matcher_of(source), self._spellings, wide)
 
     def _matcher_of(self, source: str) -> LLMatcher:
-        from llguidance import LLMatcher, LLParserLimits
+        from llguidance import LLMatcher
 
-        limits = LLParserLimits(verbose_errors=False)
-        build = partial(LLMatcher, self._tokenizer, source, log_level=0, limits=limits)
+        build = partial(LLMatcher, self._tokenizer, source, log_level=0, limits=limits_for(source))
         matcher = on_large_stack(build)  # It recurses once for each rule in a chain.
         if matcher.is_error():
             raise ModelInvalidRequestError(
