@@ -1,10 +1,25 @@
 """Every cookbook script runs on a real model."""
 
+import ast
+import json
 import os
+import signal
+import sqlite3
 
 import pytest
 
-from cookbook import agent, approval, chain, extraction, handler, rag, receipt, summary
+from cookbook import (
+    agent,
+    approval,
+    chain,
+    extraction,
+    folder_qa,
+    handler,
+    rag,
+    receipt,
+    records,
+    summary,
+)
 from tests.support import pictures
 from tests.support.models import (
     CACHE,
@@ -17,7 +32,7 @@ from tests.support.models import (
     checkpoint,
     gguf,
 )
-from tests.support.processes import assert_runs
+from tests.support.processes import assert_runs, run_python
 
 
 @pytest.fixture
@@ -48,6 +63,71 @@ def test_receipt(output_of, tmp_path):
 
 def test_rag(output_of):
     assert "flowerpot" in output_of(rag, gguf(SMALL), checkpoint(EMBEDDER), checkpoint(RERANKER))
+
+
+@pytest.fixture
+def notes(tmp_path):
+    house = "# House\n\nRecycling is collected on Thursdays.\n\nThe boiler is in the cellar.\n"
+    house += "The spare key is under the blue flowerpot.\n"
+    (tmp_path / "house.md").write_text(house, "utf-8-sig", newline="\r\n")
+    (tmp_path / "bread.txt").write_text("The key to a good loaf is a hot oven.")
+    return tmp_path
+
+
+@pytest.mark.slow
+def test_folder_qa_quotes_its_source(output_of, notes):
+    models = gguf(NATIVE_TOOLS), checkpoint(RERANKER)
+    answer, evidence, *_ = output_of(folder_qa, notes, "Where is the spare key?", *models).split(
+        "\n"
+    )
+    file, line, quotation = evidence.split(":", 2)
+    quotation, lines = ast.literal_eval(quotation.strip()), (notes / file).read_text().split("\n")
+    assert "flowerpot" in answer and "flowerpot" in quotation
+    assert quotation.split("\n")[0] in lines[int(line) - 1]
+
+
+def test_folder_qa_says_when_the_documents_do_not_know(output_of, notes):
+    output = output_of(folder_qa, notes, "Who wrote Hamlet?", gguf(SMALL), checkpoint(RERANKER))
+    assert output.strip() == folder_qa.NOT_FOUND
+
+
+def rows_in(folder, name):
+    return [json.loads(line) for line in (folder / f"{name}.jsonl").read_text().splitlines()]
+
+
+def test_records_sets_unsure_rows_aside_and_redoes_none(output_of, tmp_path, requests):
+    texts = [extraction.DOCUMENTS[0], "What a lovely day."]
+    for count in (1, 2):
+        (file := tmp_path / "texts.txt").write_text("\n".join(texts[:count]))
+        output_of(records, file, tmp_path, gguf(SMALL))
+    assert len(requests) == 2
+    rows = {row["text"]: row for name in ("sure", "unsure") for row in rows_in(tmp_path, name)}
+    assert rows[texts[0]]["record"]["city"] == "Bergen"
+    assert rows[texts[1]] in rows_in(tmp_path, "unsure")
+    assert rows[texts[0]]["confidence"] > rows[texts[1]]["confidence"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name == "nt", reason="It sends SIGKILL.")
+def test_records_goes_on_after_a_kill(tmp_path):
+    texts = [f"Order {n}" for n in range(1000)]
+    (file := tmp_path / "texts.txt").write_text("\n".join(texts))
+    setup = """
+        import os
+        from cookbook import records
+        from tests.support.calls import PLAIN
+        from tests.support.scripted import scripted_chat
+        chat = scripted_chat(PLAIN, '{"city": "A", "product": "B", "quantity": 1}')
+        records.load_chat_model = lambda _, **options: chat.model_copy(update=options)
+        prompts, row_of = chat.script.prompts, records.row_of
+    """
+    kill = "records.row_of = lambda r: row_of(r) if len(prompts) < 400 else os.kill(os.getpid(), 9)"
+    run = f"records.main({str(file)!r}, {str(tmp_path)!r}); print(len(prompts))"
+    assert run_python(setup, kill, run).returncode == -signal.SIGKILL
+    [[saved]] = sqlite3.connect(tmp_path / "progress.db").execute("SELECT COUNT(*) FROM done")
+    assert 0 < saved < 400
+    assert int(assert_runs(setup, run).stdout.split()[-1]) == 1000 - saved
+    assert [row["text"] for row in rows_in(tmp_path, "sure")] == texts
 
 
 def test_summary(output_of):
