@@ -4,6 +4,7 @@ import json
 import random
 
 import pytest
+from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.messages import AIMessage, HumanMessage
 from pydantic import BaseModel, Field
 
@@ -65,7 +66,7 @@ def test_quotations_of_random_texts(chat, seed):
 @pytest.mark.short
 def test_forced_value_has_the_models_own_low_probability(chat, engine):
     if engine.name in ("vllm", "aphrodite"):  # They score a token after the grammar's mask.
-        with pytest.raises(ValueError, match="has no `field_confidence`"):
+        with pytest.raises(ModelInvalidRequestError, match="has no `field_confidence`"):
             chat.invoke("Hi", field_confidence=True)
         return
     schema = {"properties": {"capital": {"const": "Zebra"}}, "required": ["capital"]}
