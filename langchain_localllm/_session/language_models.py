@@ -256,7 +256,11 @@ class ChatSession(LanguageSession[ChatSettings]):
         from .scoring import ScoringRun
 
         lora = self._find_lora(self.anchored_settings)
-        return ScoringRun(self.lease(), self.formatter(), questions, self.settings, lora)
+        masked = "field_confidence" not in self.engine.honours
+        lease, formatter = self.lease(), self.formatter()
+        return ScoringRun(
+            lease, formatter, questions, self.settings, lora, scores_after_mask=masked
+        )
 
     def count_tokens(self, messages: Sequence[BaseMessage], given: Mapping[str, Any]) -> int:
         """Return the length of the prompt that `start` would make."""

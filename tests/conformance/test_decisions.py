@@ -17,7 +17,28 @@ CAPITAL = "What is the capital of France?"
 
 
 @pytest.mark.short
-def test_probabilities_are_the_models_own_and_the_text_is_read_once(engine):
+def test_probabilities_are_the_models_own(engine):
+    """They are compared with a reply under no grammar, since vLLM reports masked ones."""
+    if not engine.follows_instructions:
+        pytest.skip("This model never answers Yes or No by itself.")
+    text, expected = "The soup was cold, and I want my money back.", {}
+    asked = ["Is this about football?", "Is the customer unhappy?", "Was the soup cold?"]
+    questions = {str(index): Noul(instructions=one) for index, one in enumerate(asked)}
+    with engine.chat(**engine.exact()) as chat, DecisionModel(chat) as decider:
+        found = decider.invoke({"state": text, "questions": questions}).nouls
+        for name, question in questions.items():
+            reply = chat.invoke(
+                scoring_prompt(name, question).messages(text), max_tokens=1, logprobs=100
+            )
+            [first] = reply.response_metadata["raw_logprobs"]["content"]
+            top = {one["token"]: math.exp(one["logprob"]) for one in first["top_logprobs"]}
+            expected[name] = top["Yes"] / (top["Yes"] + top["No"])
+    assert {name: one.noul for name, one in found.items()} == pytest.approx(expected, abs=0.02)
+    assert any(abs(p - 0.5) > 0.05 for p in expected.values())  # Masked, each would be one half.
+
+
+@pytest.mark.short
+def test_the_order_of_options_does_not_matter_and_the_text_is_read_once(engine):
     text = "France is a country in Europe. " * 8
     questions = {
         "one": Choice(instructions=CAPITAL, criteria=dict.fromkeys(["Paris", "Buenos Aires"])),
@@ -27,13 +48,7 @@ def test_probabilities_are_the_models_own_and_the_text_is_read_once(engine):
     with engine.chat(**engine.exact()) as chat, DecisionModel(chat) as decider:
         found = decider.invoke({"state": text, "questions": questions})
         messages = scoring_prompt("yes", questions["yes"]).messages(text)
-        yes, no = (
-            chat.invoke(messages, choices=[reply], logprobs=True).response_metadata["logprobs"]
-            for reply in ("Yes", "No")
-        )
         prompt_tokens = chat.get_num_tokens_from_messages(messages)
-    odds = sum(e["logprob"] for e in yes["content"]) - sum(e["logprob"] for e in no["content"])
-    assert found.nouls["yes"].noul == pytest.approx(1 / (1 + math.exp(-odds)), abs=0.02)
     one, other = found.choices["one"], found.choices["other"]
     assert one.probabilities == pytest.approx(other.probabilities, abs=0.02)
     if engine.name in ("llamacpp", "transformers"):
