@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from langchain_core.exceptions import OutputParserException
+from langchain_core.messages import HumanMessage
 from langchain_core.tools import tool as as_tool
 from pydantic import (
     AwareDatetime,
@@ -234,6 +235,26 @@ def test_only_a_model_that_is_sure_of_an_unlisted_key_writes_it(chat, sureness):
     kinds = {record["kind"] for record in reply.response_metadata["interventions"]}
     assert json.loads(reply.text) == {"n": 1}
     assert kinds == {"dropped_key" if sureness is str else "steered"}
+
+
+def test_a_model_that_meant_to_write_other_text_gets_no_unlisted_key(chat):
+    vocabulary = chat._session.lease().info.vocabulary
+    run = chat._session.start([HumanMessage("Go.")], {"response_format": _object("n", n=INT)})
+    compiled = run._replies[0].request.grammar
+    brace, quote, other = (vocabulary.encode(text)[0] for text in '{"z')
+    for preferred, may_widen in ((" ", True), ("H", False)):
+        matcher = compiled.start(())
+        matcher.note_opening(vocabulary.encode(preferred)[0], brace)
+        matcher.accept(brace)
+        matcher.accept(quote)
+        assert not matcher.allowed()[other] and matcher.allows_if_sure(other) == may_widen
+
+
+def test_an_answer_cannot_copy_its_schema(chat):
+    chat.script.replies[0] = json.dumps({"properties": {"n": INT}, "n": 1})
+    reply = chat.invoke("Go.", response_format=_object("n", n=INT), max_tokens=60, logprobs=True)
+    written = "".join(e["token"] for e in reply.response_metadata["raw_logprobs"]["content"])
+    assert written.startswith("{") and '"properties' not in written
 
 
 def test_a_model_that_writes_only_unlisted_keys_is_brought_to_a_required_one():

@@ -19,6 +19,9 @@ _MOST_TRACKED = 64  # llguidance remembers the keys seen in the bits of one word
 _MOST_COUNTED = 1000
 # Unlisted keys are dropped. A model that opens with more has lost the schema, and may never end.
 _MOST_UNLISTED_FIRST = 2
+# The prompt shows an answer's schema, and a model that writes these keys is copying it. Longer keys
+# are ruled out too, or the model would be let in and then made to misspell one.
+_SCHEMA_KEY = r'/"(properties|\$defs)(?s:.*)/'
 _ENDS_OF_BRACE_KEY = r":,{}\[\]\x22<>\n"
 
 Member = Callable[[Sequence[str], bool, Shape], str]
@@ -133,6 +136,8 @@ class ValueGrammar:
             return lark.terminal(known_strings(names, quotings))
         patterns: Sequence[str | None] = form.key_patterns or [None]
         allowed = either(lark.terminal(any_string(quotings, pattern)) for pattern in patterns)
+        if self._keeps_order and form.lists_its_keys:
+            allowed = f"{allowed} & ~{_SCHEMA_KEY}"
         return lark.terminal(f"{allowed} & ~{known_strings(names, quotings)}" if names else allowed)
 
     def _form(self, form: Form) -> str:

@@ -100,6 +100,9 @@ class GrammarMatcher:
         """Whether a token outside the mask may come all the same, if the model is sure of it."""
         return False
 
+    def note_opening(self, preferred: int, written: int) -> None:
+        """Learn that the model would have begun its reply with a token that is forbidden."""
+
     def forced(self) -> list[int]:
         """Return the tokens that must come next, split as the tokenizer would split their text."""
         return [] if self._matcher.is_accepting() else self._forced_run()[0]
@@ -168,12 +171,18 @@ class WideningMatcher(GrammarMatcher):
     def __init__(self, wide: LLMatcher, narrow: GrammarMatcher) -> None:
         super().__init__(wide, narrow._spellings, narrow._stop_tokens)
         self._narrow: GrammarMatcher | None = narrow
+        self._may_widen = True
 
     def allowed(self) -> Mask:
         return self._narrow.allowed() if self._narrow else super().allowed()
 
     def allows_if_sure(self, token: int) -> bool:
-        return bool(self._narrow and self._matcher.validate_tokens([token]))
+        return bool(self._may_widen and self._narrow and self._matcher.validate_tokens([token]))
+
+    def note_opening(self, preferred: int, written: int) -> None:
+        """Stay narrow. A model that meant something else is sure only of what it copies."""
+        wanted, got = (b"".join(self._spellings.pieces[t].split()) for t in (preferred, written))
+        self._may_widen = wanted.startswith(got) or got.startswith(wanted)
 
     def constrain_draft(self, draft: list[int], limit: int) -> tuple[list[int], frozenset[int]]:
         draft = self._narrow.constrain_draft(draft, limit)[0] if self._narrow else draft

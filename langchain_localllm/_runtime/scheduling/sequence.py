@@ -33,7 +33,7 @@ class SequenceState:
         return self.request.stopping.max_tokens - len(self.reply.tokens)
 
     def draft(self, limit: int) -> tuple[list[int], frozenset[int]]:
-        """Return up to `limit` draft tokens, and the indexes of forced ones, needing no logits."""
+        """Return up to `limit` draft tokens, and the indexes of those that the grammar forces."""
         request, matcher = self.request, self.reply.matcher
         draft = self.drafter.propose(self.tokens, limit)
         if not matcher:
@@ -85,6 +85,9 @@ class SequenceState:
         return self._sampler.choose(logits, reply.matcher, banned)
 
     def _append(self, choice: SampledToken) -> Delta:
+        is_first, matcher = len(self.tokens) == len(self.request.prompt), self.reply.matcher
+        if is_first and matcher and choice.forbidden is not None:
+            matcher.note_opening(choice.forbidden, choice.token)
         self.tokens.append(choice.token)
         self.cache_keys.append(choice.token)
         self._sampler.accept(choice.token)
