@@ -114,7 +114,8 @@ def _cached_paths() -> dict[str, Path]:
     from huggingface_hub import constants, scan_cache_dir
 
     found: dict[str, Path] = {}
-    repos = scan_cache_dir().repos if Path(constants.HF_HUB_CACHE).is_dir() else ()
+    cache = Path(constants.HF_HUB_CACHE)
+    repos = scan_cache_dir(cache).repos if cache.is_dir() else ()
     for repo in (repo for repo in repos if repo.repo_type == "model"):
         # The last one wins: the main branch, or else the newest revision.
         for revision in sorted(repo.revisions, key=lambda r: ("main" in r.refs, r.last_modified)):

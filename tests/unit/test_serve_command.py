@@ -1,12 +1,11 @@
 """What `localllm serve` makes of its arguments and its config. No test here opens a socket."""
 
 import os
-from functools import partial
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from huggingface_hub import constants, errors, hf_hub_download, scan_cache_dir
+from huggingface_hub import constants, errors, hf_hub_download
 
 from langchain_localllm._cli.commands import main
 from langchain_localllm._engines.sizes import weights_size
@@ -45,9 +44,6 @@ def serve(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", {**os.environ, "MALLOC_ARENA_MAX": "8"})
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(
-        "huggingface_hub.scan_cache_dir", partial(scan_cache_dir, tmp_path / "cache")
-    )
     monkeypatch.delenv("LOCALLLM_API_KEY", raising=False)
     monkeypatch.chdir(tmp_path)
     for name in ("a.gguf", "b.gguf"):
