@@ -19,7 +19,8 @@ WILD = {**UNFILTERED, "temperature": 2, "seed": 1, "max_tokens": 4}
 
 
 def tokens_of(result):
-    return [entry["token"] for entry in result["logprobs"]["content"]]
+    """The tokens as the model wrote them, with any space that a reply's text leaves out."""
+    return [entry["token"] for entry in result["raw_logprobs"]["content"]]
 
 
 def is_refused(llm, **options):

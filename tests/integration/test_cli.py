@@ -14,6 +14,7 @@ from click.testing import CliRunner
 from langchain_localllm._cli.commands import main
 from langchain_localllm._hub.cache import _files_to_load
 from tests.support.models import EMBEDDER, RERANKER, SMALL, checkpoint, gguf
+from tests.support.rerankers import one_type_gguf
 from tests.support.scripted import scripted_chat
 from tests.support.templates import THINKER
 
@@ -36,10 +37,12 @@ def test_info():
     assert all(fact in shown for fact in ("512 tokens", "GB of host memory", "<tool_call>"))
 
 
-@pytest.mark.parametrize("files", [checkpoint, partial(gguf, kind="f32")], ids=["folder", "gguf"])
-def test_info_on_an_embedder_and_a_reranker(files):
-    assert "embeddings, of 384 dimensions" in run("info", files(EMBEDDER)).stdout
-    assert re.search(r"Kind +reranker\nContext +512 tokens", run("info", files(RERANKER)).stdout)
+@pytest.mark.parametrize("is_gguf", [False, True], ids=["folder", "gguf"])
+def test_info_on_an_embedder_and_a_reranker(is_gguf):
+    embedder = gguf(EMBEDDER, "f32") if is_gguf else checkpoint(EMBEDDER)
+    reranker = one_type_gguf() if is_gguf else checkpoint(RERANKER)
+    assert "embeddings, of 384 dimensions" in run("info", embedder).stdout
+    assert re.search(r"Kind +reranker\nContext +512 tokens", run("info", reranker).stdout)
 
 
 def test_mistakes_get_a_message():
