@@ -85,7 +85,7 @@ class _Parser(Runnable[AIMessage, Any]):
     def __init__(
         self, schema: Any, answer: JsonAnswer | None, include_raw: bool, rebuild: _CallOnUnpickle
     ) -> None:
-        """If `answer` is None, the data is read from a tool call."""
+        """Parse the reply's text as `answer`, or its tool call if `answer` is None."""
         self.name = "StructuredOutputParser"
         self._class = schema if _gives_instances(schema) else None
         self._answer = answer

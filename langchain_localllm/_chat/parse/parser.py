@@ -215,7 +215,7 @@ class ReplyParser:
         return bool(match)
 
     def _constrained(self) -> bool:
-        """Pass on a constrained answer. A closer is markup only at the very end."""
+        """Emit a constrained answer as text. Its closing marker is dropped only at the very end."""
         syntax = self._syntax
         if syntax.preamble and syntax.shares_text_channel and not self._has_text:
             is_empty = self._take_marker(syntax.preamble.close)  # Calls follow an empty text.
@@ -294,7 +294,7 @@ class ReplyParser:
         return None if marker.startswith(stripped) and not self._ended else False
 
     def _take_shadowed_call(self) -> bool | None:
-        """Begin calls if the buffer opens one that begins as a channel does. None until known."""
+        """Begin a call whose marker starts like a channel's. Return None while that is unknown."""
         for head in self._shadowed_calls:
             if self._buffer.lstrip().startswith(head):
                 self._begin_calls()

@@ -14,7 +14,7 @@ class TokenizerVocabulary(Vocabulary):
     def __init__(
         self, tokenizer: Any, size: int, end_ids: Collection[int], *, encodes: bool = False
     ) -> None:
-        """`size` is the width of the logits, which is often rounded up from the token count."""
+        """Read a tokenizer's pieces, padded to `size`: the logits' width, often rounded up."""
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise ModelInvalidRequestError(
                 f"{type(tokenizer).__name__} is not built on the tokenizers library, which "
