@@ -39,17 +39,6 @@ def write_calls(syntax: CallSyntax, calls: Sequence[Call], first_index: int = 0)
     return (syntax.section_open + syntax.separator.join(written) + syntax.section_close).strip()
 
 
-def write_literal(syntax: ArgumentSyntax, value: Any) -> str:
-    """Return one value as this syntax spells it."""
-    match syntax:
-        case PythonArguments():
-            return _python(value)
-        case BraceArguments():
-            return _braces(value, syntax.quote)
-        case _:
-            return to_json(value)
-
-
 def _write_arguments(syntax: ArgumentSyntax, arguments: Mapping[str, Any]) -> str:
     match syntax:
         case JsonArguments():

@@ -140,8 +140,8 @@ def session_of(model: LocalModel) -> Any:
 def runs_on(engine: EngineSpec, aliases: Aliases | None = None) -> Callable[[Class], Class]:
     """Return a class decorator that sets the engine, and the arguments of other libraries' classes.
 
-    An argument that is only renamed stays an attribute too. The usage that all engines share is
-    appended to the docstring, from that of the base class, so that `help()` shows all of it.
+    An argument that is only renamed stays an attribute too. The docstring gains the engine's
+    install line and the base class's usage, so that `help()` shows a whole first lesson.
     """
 
     def forward_to(name: str) -> property:
@@ -156,7 +156,9 @@ def runs_on(engine: EngineSpec, aliases: Aliases | None = None) -> Callable[[Cla
             cls._aliases = with_servers_arguments(cls._aliases, cls.__pydantic_fields__)
         base = next(base for base in cls.__mro__ if "_session_class" in vars(base))
         usage = inspect.cleandoc(base.__doc__ or "").partition("\n\n")[2]
-        cls.__doc__ = f"{inspect.cleandoc(cls.__doc__ or '')}\n\n{usage}"
+        summary, _, own = inspect.cleandoc(cls.__doc__ or "").partition("\n\n")
+        install = f'Install:\n    In a clone of the project: `pip install ".[{engine.name}]"`'
+        cls.__doc__ = "\n\n".join(filter(None, (summary, install, own, usage)))
         return public(cls) if cls.__module__.startswith(f"{__package__}.") else cls
 
     return decorate

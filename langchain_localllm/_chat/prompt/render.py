@@ -38,10 +38,6 @@ class TemplateFormat:
     markup: str
     """All text in which to look for the markers that this format uses."""
 
-    @property
-    def is_instructed(self) -> bool:
-        return not (self.tool_display or self.family.present)
-
     def render(
         self, turns: Sequence[Turn], tools: Sequence[ToolDefinition], variables: Mapping[str, Any]
     ) -> str:

@@ -20,9 +20,6 @@ class _Fields(spec.CTransformersOptions): ...
 class CTransformers(LocalLLM, _Fields):
     """Text completion with an old GGML model, in this process.
 
-    Install:
-        In a clone of the project: `pip install ".[ctransformers]"`
-
     Construct:
         ```python
         from langchain_localllm import CTransformers
@@ -52,9 +49,6 @@ class CTransformers(LocalLLM, _Fields):
 class ChatCTransformers(LocalChatModel, _Fields):
     """Chat, tools and structured output with an old GGML model, in this process.
 
-    Install:
-        In a clone of the project: `pip install ".[ctransformers]"`
-
     Construct:
         ```python
         from langchain_localllm import ChatCTransformers
@@ -76,9 +70,6 @@ class _EmbeddingFields(spec.CTransformersEmbeddingOptions): ...
 @runs_on(spec.CTRANSFORMERS, community.CTRANSFORMERS_EMBEDDINGS)
 class CTransformersEmbeddings(LocalEmbeddings, _EmbeddingFields):
     """The last token's hidden state in an old GGML Llama or Falcon model.
-
-    Install:
-        In a clone of the project: `pip install ".[ctransformers]"`
 
     Construct:
         ```python

@@ -18,9 +18,6 @@ class _Fields(spec.LlamaCppOptions): ...
 class LlamaCpp(LocalLLM, _Fields):
     """Text completion with a GGUF model, in this process.
 
-    Install:
-        In a clone of the project: `pip install ".[llamacpp]"`
-
     Construct:
         ```python
         from langchain_localllm import LlamaCpp
@@ -38,9 +35,6 @@ class LlamaCpp(LocalLLM, _Fields):
 @runs_on(spec.LLAMA_CPP, community.CHAT_LLAMA_CPP)
 class ChatLlamaCpp(LocalChatModel, _Fields):
     """Chat, tools and structured output with a GGUF model, in this process.
-
-    Install:
-        In a clone of the project: `pip install ".[llamacpp]"`
 
     Construct:
         ```python
@@ -64,9 +58,6 @@ class _EmbeddingFields(spec.LlamaCppEmbeddingOptions): ...
 class LlamaCppEmbeddings(LocalEmbeddings, _EmbeddingFields):
     """Embeddings from a GGUF model, in this process.
 
-    Install:
-        In a clone of the project: `pip install ".[llamacpp]"`
-
     Construct:
         ```python
         from langchain_localllm import LlamaCppEmbeddings
@@ -87,9 +78,6 @@ class _EncoderFields(spec.LlamaCppEncoderOptions): ...
 @runs_on(spec.LLAMA_CPP)
 class LlamaCppCrossEncoder(LocalCrossEncoder, _EncoderFields):
     """Scores (query, document) pairs with a GGUF reranker, in this process.
-
-    Install:
-        In a clone of the project: `pip install ".[llamacpp]"`
 
     Construct:
         ```python

@@ -34,9 +34,6 @@ class _Fields(spec.MlxOptions):
 class MLXPipeline(LocalLLM, _Fields):
     """Text completion on MLX, the engine of Apple silicon, in this process.
 
-    Install:
-        In a clone of the project: `pip install ".[mlx]"`
-
     Construct:
         ```python
         from langchain_localllm import MLXPipeline
@@ -54,9 +51,6 @@ class MLXPipeline(LocalLLM, _Fields):
 @runs_on(spec.MLX, mlx.CHAT_MLX)
 class ChatMLX(LocalChatModel, _Fields):
     """Chat, tools and structured output on MLX, the engine of Apple silicon, in this process.
-
-    Install:
-        In a clone of the project: `pip install ".[mlx]"`
 
     Construct:
         ```python

@@ -50,9 +50,6 @@ class _Fields(spec.TransformersOptions):
 class HuggingFacePipeline(LocalLLM, _Fields):
     """Text completion with a transformers model, in this process.
 
-    Install:
-        In a clone of the project: `pip install ".[transformers]"`
-
     Construct:
         ```python
         from langchain_localllm import HuggingFacePipeline
@@ -70,9 +67,6 @@ class HuggingFacePipeline(LocalLLM, _Fields):
 @runs_on(spec.TRANSFORMERS, huggingface.CHAT_HUGGING_FACE)
 class ChatHuggingFace(LocalChatModel, _Fields):
     """Chat, tools and structured output with a transformers model, in this process.
-
-    Install:
-        In a clone of the project: `pip install ".[transformers]"`
 
     Construct:
         ```python
@@ -115,9 +109,6 @@ class _EmbeddingFields(spec.SentenceTransformersOptions, EmbeddingSettings):
 class HuggingFaceEmbeddings(_EmbeddingFields, LocalEmbeddings):
     """Embeddings from a sentence-transformers model, in this process.
 
-    Install:
-        In a clone of the project: `pip install ".[transformers]"`
-
     Construct:
         ```python
         from langchain_localllm import HuggingFaceEmbeddings
@@ -146,9 +137,6 @@ class _EncoderFields(spec.EncoderOptions): ...
 @runs_on(spec.TRANSFORMERS, huggingface.HUGGING_FACE_EMBEDDINGS)
 class HuggingFaceCrossEncoder(_EncoderFields, LocalCrossEncoder):
     """Scores (query, document) pairs with a sentence-transformers cross-encoder, in this process.
-
-    Install:
-        In a clone of the project: `pip install ".[transformers]"`
 
     Construct:
         ```python

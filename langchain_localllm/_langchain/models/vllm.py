@@ -17,9 +17,6 @@ class _VllmFields(spec.VllmOptions): ...
 class VLLM(LocalLLM, _VllmFields):
     """Text completion on vLLM, in this process.
 
-    Install:
-        In a clone of the project: `pip install ".[vllm]"`
-
     Construct:
         ```python
         from langchain_localllm import VLLM
@@ -38,9 +35,6 @@ class VLLM(LocalLLM, _VllmFields):
 @runs_on(spec.VLLM, community.VLLM)
 class ChatVLLM(LocalChatModel, _VllmFields):
     """Chat, tools and structured output on vLLM, in this process.
-
-    Install:
-        In a clone of the project: `pip install ".[vllm]"`
 
     Construct:
         ```python
@@ -65,9 +59,6 @@ class _AphroditeFields(spec.AphroditeOptions): ...
 class Aphrodite(LocalLLM, _AphroditeFields):
     """Text completion on Aphrodite, in this process.
 
-    Install:
-        In a clone of the project: `pip install ".[aphrodite]"`
-
     Construct:
         ```python
         from langchain_localllm import Aphrodite
@@ -86,9 +77,6 @@ class Aphrodite(LocalLLM, _AphroditeFields):
 @runs_on(spec.APHRODITE, community.VLLM)
 class ChatAphrodite(LocalChatModel, _AphroditeFields):
     """Chat, tools and structured output on Aphrodite, in this process.
-
-    Install:
-        In a clone of the project: `pip install ".[aphrodite]"`
 
     Construct:
         ```python
