@@ -145,11 +145,6 @@ class EmbeddingSession(_EncoderSession[EmbeddingSettings]):
             rows = [row / max(float(np.linalg.norm(row)), 1e-12) for row in rows]
         return [row.tolist() for row in rows], tokens
 
-    async def aembed(
-        self, texts: Sequence[str], *, is_query: bool, dimensions: int | None = None
-    ) -> tuple[list[list[float]], int]:
-        return await self.arun(partial(self.embed, texts, is_query=is_query, dimensions=dimensions))
-
     def count_tokens(self, text: str) -> int:
         """Return a text's own tokens, without a prefix or the model's markers."""
         count, _ = self._counter(self._acquire(), {"prefix": ""})
@@ -174,9 +169,6 @@ class CrossEncoderSession(_EncoderSession[EncoderSettings]):
         inputs, options = [*map(_checked_pair, pairs)], {"as_probability": as_probability}
         rows, tokens = self.run(partial(self._encode, inputs, PairReader, options, "Scoring"))
         return [float(row[0]) for row in rows], tokens
-
-    async def ascore(self, pairs: Sequence[tuple[str, str]]) -> tuple[list[float], int]:
-        return await self.arun(partial(self.score, pairs))
 
 
 def _finite_matrix(rows: Any) -> Any:

@@ -94,7 +94,7 @@ class FakeCrossEncoder(LocalCrossEncoder, _Fields):
         return self.score([("a", "b")] * count)
 
     async def acall(self, count):
-        return (await self._session.ascore([("a", "b")] * count))[0]
+        return await self._session.arun(lambda: self.call(count))
 
 
 @pytest.fixture(params=[FakeEmbeddings, FakeCrossEncoder])
