@@ -39,7 +39,9 @@ def test_weights_go_and_come_back(cls, tmp_path):
 def test_eviction_counts_the_weights_and_frees_them(cls, monkeypatch):
     monkeypatch.setattr("langchain_localllm._session.session.POOL", own := pool.ModelPool())
     path = gguf(SMALL) if cls is ChatLlamaCpp else gguf(EMBEDDER, "f32")
-    with cls(model=path, n_ctx=256) as model:
+    # A plan counts the peak of a KV cache that grows, which would dwarf these weights.
+    fixed = {"max_batch_size": 1, "prefix_cache_bytes": 0} if cls is ChatLlamaCpp else {}
+    with cls(model=path, n_ctx=256, **fixed) as model:
         loaded = weakref.ref(model._session._acquire().model)
         assert 0.9 < own.evict(1) / path.stat().st_size < 4 and loaded() is None
 

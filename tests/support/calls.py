@@ -104,9 +104,12 @@ def after_reasoning(chat_format):
     return "Let me see." + syntax.reasoning.close if start.reasoning == "open" else ""
 
 
+_USUAL_TOOLSET = Toolset.of(TOOLS)  # Made once, since each split of a text is parsed anew.
+
+
 def parse_in_pieces(chat_format, pieces, tools=TOOLS, prompt="", *, cut=False, **options):
     syntax = format_of(chat_format).syntax
-    plan = ReplyPlan(Toolset.of(tools), **options)
+    plan = ReplyPlan(_USUAL_TOOLSET if tools is TOOLS else Toolset.of(tools), **options)
     parser = MessageParser(plan, syntax, ReplyStart.after(prompt, syntax))
     for piece in pieces:
         parser.feed(piece)

@@ -1,5 +1,6 @@
 """For each field of the old classes: a value, and how its effect shows."""
 
+import os
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
@@ -242,7 +243,7 @@ CASES = {
         "model_path": Effect(
             Made(lambda _: LLAMA_CPP.other_model()), lambda run: len(run.result) == 64
         ),
-        "n_ctx": Effect(4, lambda run: run.warnings),
+        "n_ctx": Effect(4, lambda run: run.differs),
         "n_batch": loaded(1024, "n_batch"),
         "seed": Harmless(3),
         "device": loaded("cpu", "n_gpu_layers", 0),
@@ -280,7 +281,7 @@ CASES = {
         "model_name": Effect(
             Made(lambda _: str(checkpoint(SMALL))), lambda run: len(run.result) == 576
         ),
-        "cache_folder": loaded("models", "cache_folder"),
+        "cache_folder": loaded("models", "cache_folder", os.path.abspath("models")),
         "model_kwargs": Effect(
             {"device": "cpu", "truncate_dim": 8}, lambda run: len(run.result) == 8
         ),

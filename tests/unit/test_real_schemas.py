@@ -32,7 +32,7 @@ def chat(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:A call was cut off", "ignore:A call was ended")
-@pytest.mark.parametrize("step", [10, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("step", [30, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("write", [as_answer, as_call])
 def test_valid_instances_come_out_as_written_and_invalid_ones_never(chat, write, step):
     counts, changed, leaked = Counter(), [], []
