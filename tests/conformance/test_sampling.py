@@ -250,8 +250,9 @@ def test_n_generations_also_under_a_streaming_handler(llm, chat):
         "total_tokens": read + 24,
     }
     streaming = chat.model_copy(update={"streaming": True})
+    longer = {**WILD, "max_tokens": 12}  # Two samples can share the likeliest few tokens.
     [generations] = streaming.generate_prompt(
-        [chat._convert_input("Hi")], n=3, callbacks=[Tokens()], **WILD
+        [chat._convert_input("Hi")], n=3, callbacks=[Tokens()], **longer
     ).generations
     streaming.close()
     assert len({generation.text for generation in generations}) == 3
