@@ -36,6 +36,7 @@ _DEFAULTS: dict[str, dict[str, object]] = {
     "context": {"n_seq_max": 1, "yarn_ext_factor": -1, "type_k": 1, "type_v": 1}
     | {"embeddings": False, "offload_kqv": True, "op_offload": True},
 }
+_POINTERS = (ctypes.c_void_p, ctypes._Pointer)
 _OTHER_LIBRARY = "LLAMA_CPP_LIB_PATH"
 
 
@@ -96,10 +97,19 @@ def _series(version: str) -> list[str]:
 
 
 def _moved_structs() -> list[str]:
+    """Name the structs whose known defaults and null pointers are not where the binding expects.
+
+    Past the end of a shorter struct lies old stack memory, where almost any byte reads as True.
+    So bytes are compared, not values.
+    """
     moved = []
     for kind, defaults in _DEFAULTS.items():
-        returned = ggml.function("llama", f"llama_{kind}_default_params", _AnyStruct)()
-        read = getattr(lib, f"llama_{kind}_params").from_buffer(returned)
-        if any(getattr(read, name) != value for name, value in defaults.items()):
-            moved.append(f"llama_{kind}_params")
+        struct = getattr(lib, name := f"llama_{kind}_params")
+        found = bytes(ggml.function("llama", f"llama_{kind}_default_params", _AnyStruct)())
+        expected = bytes(struct(**defaults))
+        pointers = [field for field, of in struct._fields_ if issubclass(of, _POINTERS)]
+        fields = [getattr(struct, field) for field in (*defaults, *pointers)]
+        places = [slice(field.offset, field.offset + field.size) for field in fields]
+        if any(found[place] != expected[place] for place in places):
+            moved.append(name)
     return moved
