@@ -36,9 +36,12 @@ def test_weights_go_and_come_back(cls, tmp_path):
 
 
 @pytest.mark.parametrize("cls", [ChatLlamaCpp, LlamaCppEmbeddings])
-def test_eviction_counts_the_weights_and_frees_them(cls, monkeypatch):
+def test_eviction_counts_the_weights_and_frees_them(cls, monkeypatch, tmp_path):
     monkeypatch.setattr("langchain_localllm._session.session.POOL", own := pool.ModelPool())
-    path = gguf(SMALL) if cls is ChatLlamaCpp else gguf(EMBEDDER, "f32")
+    # A copy, since weights that another test's model holds would not be freed.
+    path = Path(
+        shutil.copy(gguf(SMALL) if cls is ChatLlamaCpp else gguf(EMBEDDER, "f32"), tmp_path)
+    )
     # A plan counts the peak of a KV cache that grows, which would dwarf these weights.
     fixed = {"max_batch_size": 1, "prefix_cache_bytes": 0} if cls is ChatLlamaCpp else {}
     with cls(model=path, n_ctx=256, **fixed) as model:
