@@ -94,6 +94,16 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
+class DraftHead(Protocol):
+    """A model's own multi-token head. It follows the slots of the runner that it belongs to."""
+
+    def propose(self, slot: int, tokens: list[int], limit: int) -> list[int]:
+        """Return up to `limit` tokens to follow `tokens`, or none if the head is unsure.
+
+        The slot holds a prefix of `tokens`. While decoding, that is usually all but the last.
+        """
+
+
 @runtime_checkable
 class RewindsCache(Protocol):
     """A runner that can truncate a slot, which enables the prefix cache and draft tokens."""

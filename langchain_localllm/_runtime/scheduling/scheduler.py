@@ -19,12 +19,13 @@ from .runner import (
     BatchEntry,
     CacheFullError,
     DeviceFailedError,
+    DraftHead,
     Rows,
     Runner,
     SavesCache,
 )
 from .sequence import SequenceState
-from .speculative import Drafter, DraftModel, ModelDrafter, PromptLookupDrafter
+from .speculative import Drafter, DraftModel, Guess, ModelDrafter, PromptLookupDrafter
 
 # A prefill yields to later requests that are this many times shorter, for at most this many steps.
 _YIELD_RATIO, _MAX_STEPS_YIELDED = 4, 32
@@ -37,11 +38,13 @@ class Scheduler:
         vocabulary: Vocabulary,
         draft_runner: Runner | None = None,
         disk: DiskCache | None = None,
+        draft_head: DraftHead | None = None,
     ) -> None:
         self._runner = runner
         self._config = runner.config
         self._vocabulary = vocabulary
         self._draft_model = draft_runner and DraftModel(draft_runner, len(vocabulary.pieces))
+        self._draft_head = draft_head
         self._cache = PrefixCache(runner)
         self._pace = PrefillPace(self._config)
         self._persistence = None
@@ -120,11 +123,20 @@ class Scheduler:
         return events
 
     def _new_sequence(self, request: Request) -> SequenceState:
-        model = self._draft_model
-        drafter: Drafter = ModelDrafter(model, request) if model else PromptLookupDrafter()
+        guess = self._guesser(request)
+        drafter: Drafter = ModelDrafter(guess) if guess else PromptLookupDrafter()
         if request.outlines:
             drafter = OutlineDrafter(request, self._vocabulary, drafter)
         return SequenceState(request, self._runner.prepare(request), drafter, self._vocabulary)
+
+    def _guesser(self, request: Request) -> Guess | None:
+        """Return the function that drafts for a request with a draft model or head, if any."""
+        if head := self._draft_head:
+            return lambda tokens, limit: head.propose(self._slot_of(request), tokens, limit)
+        return self._draft_model.guesser(request) if self._draft_model else None
+
+    def _slot_of(self, request: Request) -> int:
+        return next(slot for slot, own in self._running.items() if own.request is request)
 
     def _requeue(self, request: Request, sequence: SequenceState) -> None:
         self._waiting[request] = sequence

@@ -1,5 +1,7 @@
 """Speculative decoding: drafts of a reply's next tokens, which one forward pass verifies."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -12,6 +14,9 @@ from .runner import BatchEntry, Runner
 _NGRAM = 3
 _MAX_MATCH = 64
 _MIN_PROBABILITY = 0.6
+
+Guess = Callable[[list[int], int], list[int]]
+"""Takes a sequence's tokens and a limit, and returns a model's guess at the next ones."""
 
 
 class Drafter(Protocol):
@@ -68,6 +73,12 @@ class DraftModel:
         self._slot = self._cache.acquire({}, None)
         self._salt: str | None = None
 
+    def guesser(self, request: Request) -> Guess:
+        plain = Request(  # No LoRA or image.
+            Prompt(), request.sampling, request.stopping, cache_salt=request.cache_salt
+        )
+        return partial(self.propose, request=plain)
+
     def propose(self, tokens: list[int], limit: int, request: Request) -> list[int]:
         """Decode greedily while confident. Return no tokens until a long text is prefilled."""
         slot = self._slot
@@ -91,11 +102,8 @@ class DraftModel:
 class ModelDrafter:
     """Drafts by prompt lookup, and with a draft model where that finds nothing."""
 
-    def __init__(self, model: DraftModel, request: Request) -> None:
-        self._model = model
-        self._request = Request(  # No LoRA or image.
-            Prompt(), request.sampling, request.stopping, cache_salt=request.cache_salt
-        )
+    def __init__(self, guess: Guess) -> None:
+        self._guess = guess
         self._lookup = PromptLookupDrafter()
         self._looked_up = False
         self._draft_length = 4
@@ -107,7 +115,7 @@ class ModelDrafter:
         self._cooldown = max(0, self._cooldown - 1)
         if draft or self._cooldown:
             return draft
-        return self._model.propose(tokens, min(limit, self._draft_length), self._request)
+        return self._guess(tokens, min(limit, self._draft_length))
 
     def record(self, proposed: int, accepted: int) -> None:
         if self._looked_up:
