@@ -118,8 +118,8 @@ def list_cached() -> None:
     """List the models in the cache, with their sizes."""
     from langchain_localllm._hub.cache import cached_models
 
-    models = sorted(cached_models())
-    for name, size in models:
+    models = cached_models()
+    for name, size, _ in models:
         click.echo(f"{size / 1e9:7.2f} GB  {name}")
     if not models:
         click.echo("No model is cached. `localllm pull MODEL` downloads one.", err=True)

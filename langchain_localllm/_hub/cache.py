@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import NamedTuple
 
 from langchain_core.exceptions import ModelNotFoundError
 
@@ -37,18 +38,30 @@ def _files_to_load(names: list[str], repo: str) -> list[str]:
     )
 
 
-def cached_models() -> Iterator[tuple[str, int]]:
-    """Yield each cached model's name, in the form that `model` takes, and its size in bytes."""
+class CachedModel(NamedTuple):
+    name: str
+    """In the form that `model` takes."""
+    size: int
+    path: Path
+
+
+def cached_models() -> list[CachedModel]:
+    """Return each cached GGUF file and checkpoint, by name, from `main` or its newest revision."""
     from huggingface_hub import constants, scan_cache_dir
 
-    if not Path(constants.HF_HUB_CACHE).is_dir():
-        return
-    for repo in scan_cache_dir(constants.HF_HUB_CACHE).repos:
-        if repo.repo_type != "model":
-            continue
-        sizes = {n: s for one in repo.revisions for n, s in sizes_in(one.snapshot_path).items()}
-        ggufs = {parts_of(name)[0] for name in sizes if name.lower().endswith(".gguf")}
-        for name in ggufs:
-            yield f"{repo.repo_id}:{name}", sum(sizes.get(part, 0) for part in parts_of(name))
-        if any(name.endswith((".safetensors", ".bin")) for name in sizes):
-            yield repo.repo_id, sum(s for n, s in sizes.items() if not n.lower().endswith(".gguf"))
+    cache, found = Path(constants.HF_HUB_CACHE), {}
+    repos = scan_cache_dir(cache).repos if cache.is_dir() else ()
+    for repo in (repo for repo in repos if repo.repo_type == "model"):
+        for revision in sorted(repo.revisions, key=lambda r: ("main" in r.refs, r.last_modified)):
+            found |= {one.name: one for one in _models_in(revision.snapshot_path, repo.repo_id)}
+    return sorted(found.values())
+
+
+def _models_in(folder: Path, repo: str) -> Iterator[CachedModel]:
+    sizes = sizes_in(folder)
+    ggufs = {name for name in sizes if name.lower().endswith(".gguf")}
+    for first in {parts_of(name)[0] for name in ggufs}:
+        size = sum(sizes.get(part, 0) for part in parts_of(first))
+        yield CachedModel(f"{repo}:{first}", size, folder / first)
+    if any(name.endswith((".safetensors", ".bin")) for name in sizes):
+        yield CachedModel(repo, sum(sizes[name] for name in sizes.keys() - ggufs), folder)

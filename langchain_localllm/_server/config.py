@@ -13,7 +13,8 @@ from langchain_core.exceptions import ModelError
 from pydantic import ValidationError
 
 from langchain_localllm._common.checks import read_text
-from langchain_localllm._hub.gguf import is_side_file, parts_of
+from langchain_localllm._hub.cache import cached_models
+from langchain_localllm._hub.gguf import is_side_file
 from langchain_localllm._langchain.sessions import Kind, new_sessions
 
 from .catalog import Catalog
@@ -105,27 +106,8 @@ def _read_table(name: str, table: object, path: Path) -> ModelConfig:
 
 def cached_configs() -> list[ModelConfig]:
     """Return every cached model, as each kind. The route of a request tells which it is."""
-    paths = sorted(_cached_paths().items())
-    return [ModelConfig(name, kind, {"model": str(p)}) for name, p in paths for kind in KINDS]
-
-
-def _cached_paths() -> dict[str, Path]:
-    """Return each model's file or folder, under the name that `localllm list` shows."""
-    from huggingface_hub import constants, scan_cache_dir
-
-    found: dict[str, Path] = {}
-    cache = Path(constants.HF_HUB_CACHE)
-    repos = scan_cache_dir(cache).repos if cache.is_dir() else ()
-    for repo in (repo for repo in repos if repo.repo_type == "model"):
-        # The last one wins: the main branch, or else the newest revision.
-        for revision in sorted(repo.revisions, key=lambda r: ("main" in r.refs, r.last_modified)):
-            folder = revision.snapshot_path
-            for name in (file.file_path.relative_to(folder).as_posix() for file in revision.files):
-                if name.endswith((".safetensors", ".bin")):
-                    found[repo.repo_id] = folder
-                elif name.lower().endswith(".gguf") and not is_side_file(name):
-                    found[f"{repo.repo_id}:{parts_of(name)[0]}"] = folder / parts_of(name)[0]
-    return found
+    models = [m for m in cached_models() if not is_side_file(m.name.partition(":")[2])]
+    return [ModelConfig(m.name, kind, {"model": str(m.path)}) for m in models for kind in KINDS]
 
 
 @contextmanager
