@@ -46,7 +46,10 @@ def join(*texts: str) -> str:
 
 
 def with_instructions(turns: Sequence[Turn], instructions: str) -> list[Turn]:
-    """Append instructions to the opening system turn, or add such a turn."""
+    """Put instructions at the start of the system turn, or add such a turn.
+
+    There the prefix cache keeps them when the caller's own system text changes.
+    """
     if turns[0].role == "system":
-        return [replace(turns[0], text=join(turns[0].text, instructions)), *turns[1:]]
+        return [replace(turns[0], text=join(instructions, turns[0].text)), *turns[1:]]
     return [Turn("system", instructions), *turns]
