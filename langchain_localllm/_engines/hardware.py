@@ -29,6 +29,17 @@ def performance_cores() -> int:
     return max(1, min(cores, _allowed_cpus() or cores))
 
 
+def draft_cost(*, on_gpu: bool) -> float:
+    """Return the time that a drafted token adds to a pass, as a share of a pass of one token.
+
+    A CPU is short of arithmetic, so each token costs. A graphics card mostly waits for its memory,
+    and a Mac's GPU lies between. Only the CPU's figure is measured.
+    """
+    if not on_gpu:
+        return 0.4
+    return 0.2 if is_apple_silicon() else 0.04
+
+
 def free_memory() -> int:
     available = int(psutil.virtual_memory().available)
     limit = _cgroup_numbers("memory.max")

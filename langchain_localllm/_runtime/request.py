@@ -138,6 +138,8 @@ class Request:
     search: Search | None = None
     lora: Lora | None = None
     speculate: bool | None = None
+    prediction: Sequence[int] = ()
+    """Tokens that the reply will mostly repeat, used as drafts."""
     outlines: Sequence[Outline] = ()
     opens_as_outlined: bool = False
     """Whether to draft an outline's opening during the prefill, before any token is sampled."""

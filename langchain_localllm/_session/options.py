@@ -30,6 +30,20 @@ Hooks = Annotated[
 ]
 
 
+def _predicted_text(prediction: Any) -> Any:
+    """Return the text of a prediction in OpenAI's shape, or any other value as it is."""
+    match prediction:
+        case {"type": "content", "content": str(text)}:
+            return text
+        case {"type": "content", "content": [*parts]}:
+            texts = [part.get("text") if isinstance(part, Mapping) else None for part in parts]
+            if all(isinstance(text, str) for text in texts):
+                return "".join(map(str, texts))
+    if isinstance(prediction, Mapping):
+        raise ValueError('give a string, or {"type": "content", "content": text}')
+    return prediction
+
+
 class GenerationOptions(BaseModel):
     """Generation options. An unset one takes the model's default, or else the one named here."""
 
@@ -138,8 +152,10 @@ class GenerationOptions(BaseModel):
     """A LoRA's path or id: GGUF on llama.cpp, mlx-lm's on MLX, else PEFT. False uses none."""
     speculate: bool | None = None
     """False turns off speculative decoding, which verifies drafts from earlier text in one pass."""
+    prediction: Annotated[str | dict[str, Any], BeforeValidator(_predicted_text)] | None = None
+    """Text that the reply will mostly repeat, or OpenAI's dict of it. It changes only the speed."""
     prompt_cache_key: str | None = None
-    """Share cached prefixes only with calls that have the same key, such as one user's calls."""
+    """Share cached prefixes and drafts only with calls that have this key, such as one user's."""
     max_queue: int | None = Field(default=None, ge=0)
     """If this many requests are waiting, raise `ModelRateLimitError`. Unset, any number wait."""
     timeout: float | None = Field(default=None, gt=0)

@@ -31,6 +31,7 @@ _BAN = -1e9
 # Any larger value of these means the same, and would overflow an engine's integers.
 _TOKEN_COUNTS = ("top_k", "last_n_tokens", "dry_range", "dry_allowed_length")
 _MORE_THAN_ANY_COUNT = 2**30
+_MOST_CHARACTERS_PER_TOKEN = 8
 
 
 def constrained_answer(options: GenerationOptions) -> LarkAnswer | None:
@@ -74,7 +75,16 @@ def build_request(
         search=_search(options),
         lora=lora,
         speculate=options.speculate,
+        prediction=_prediction_tokens(options, info),
     )
+
+
+def _prediction_tokens(options: GenerationOptions, info: ModelInfo) -> list[int]:
+    """Tokenize as much of the prediction as a reply could reach."""
+    if not (isinstance(options.prediction, str) and options.prediction):
+        return []
+    text = options.prediction[: _MOST_CHARACTERS_PER_TOKEN * info.context_length]
+    return info.vocabulary.encode_literal(text)
 
 
 def _search(options: GenerationOptions) -> Search | None:

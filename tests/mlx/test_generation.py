@@ -12,7 +12,7 @@ from langchain_localllm._cli.check.command import check_model
 from langchain_localllm._engines.mlx import caches, loading
 from langchain_localllm._engines.mlx.library import mlx_lm, mx
 from langchain_localllm._engines.mlx.runner import MlxRunner
-from langchain_localllm._runtime.scheduling.speculative import PromptLookupDrafter
+from langchain_localllm._runtime.scheduling.lookup_drafter import LookupDrafter
 from tests.integration.test_doc_examples import BLOCK
 from tests.support.engines import assert_same_but_for_a_tie, info
 from tests.support.loras import write_peft
@@ -100,7 +100,7 @@ def test_wrong_drafts_change_nothing_and_are_made_only_where_they_can_be_undone(
         refusals.pop()
 
     monkeypatch.setattr(caches, "truncate", watched)
-    monkeypatch.setattr(PromptLookupDrafter, "propose", lambda _, tokens, limit: [500] * limit)
+    monkeypatch.setattr(LookupDrafter, "propose", lambda _, tokens, limit: [500] * limit)
     with tiny(family) as llm:
         plain = info(llm, SENTENCE, speculate=False)
         steps.clear()

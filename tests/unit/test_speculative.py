@@ -3,34 +3,48 @@
 import random
 
 import pytest
+from langchain_core.exceptions import ModelInvalidRequestError
 
 from langchain_localllm._chat.call_writer import write_calls
 from langchain_localllm._chat.formats.families import FAMILIES
 from langchain_localllm._chat.turns import Call
+from langchain_localllm._runtime.prompt import Prompt
+from langchain_localllm._runtime.request import Request, SamplingParams, StopConditions
+from langchain_localllm._runtime.scheduling.lookup_drafter import EarlierReplies, LookupDrafter
 from langchain_localllm._runtime.scheduling.pace import PrefillPace
+from langchain_localllm._runtime.scheduling.prefix_cache import common_length
 from langchain_localllm._runtime.scheduling.runner import SchedulerConfig
-from langchain_localllm._runtime.scheduling.speculative import PromptLookupDrafter
+from langchain_localllm._runtime.scheduling.speculative import paying_length
 from tests.support.calls import calls_of
 from tests.support.scripted import scripted_chat, scripted_llm
 
+CPU, CARD = 0.4, 0.04
 
-def drafted(prompt, reply):
+
+def drafted(prompt, reply, cost=CPU):
     """The passes that the reply takes, and the draft tokens that were wasted."""
-    drafter, tokens, passes, wasted = PromptLookupDrafter(), list(prompt), 0, 0
+    request = Request(Prompt(prompt), SamplingParams(), StopConditions(len(reply)))
+    drafter = LookupDrafter(request, EarlierReplies(), cost)
+    tokens, passes, wasted = list(prompt), 0, 0
     while left := reply[len(tokens) - len(prompt) :]:
-        draft = drafter.propose(tokens, 32)
-        pairs = enumerate(zip(draft, left, strict=False))
-        right = next((at for at, (a, b) in pairs if a != b), min(len(draft), len(left)))
-        if draft:
-            drafter.record(len(draft), right)
+        draft = drafter.propose(tokens, min(32, len(left)))
+        right = common_length(draft, left)
         tokens += left[: right + 1]
         passes, wasted = passes + 1, wasted + len(draft) - right
     return passes, wasted
 
 
-def test_copy_takes_few_passes():
+@pytest.mark.parametrize(
+    ("chances", "cost", "length"),
+    [([], CPU, 0), ([0.3] * 9, CPU, 0), ([0.3] * 9, CARD, 2), ([1, 1, 1, 0.5, 1], CPU, 3)],
+)
+def test_draft_is_as_long_as_pays(chances, cost, length):
+    assert paying_length(chances, cost) == length
+
+
+def test_copy_takes_few_passes_and_fewer_where_tokens_are_cheap():
     text = random.Random(0).choices(range(1000), k=200)
-    assert drafted(text, text)[0] < 20
+    assert drafted(text, text, CARD)[0] < drafted(text, text, CPU)[0] < 25
 
 
 def test_guesses_that_keep_missing_die_away():
@@ -38,6 +52,66 @@ def test_guesses_that_keep_missing_die_away():
     # Runs of four tokens recur all the time, and what follows them never does.
     text = [token for _ in range(200) for token in (1, 2, 3, 4, rng.randrange(10, 10**6))]
     assert drafted(text[:50], text[50:])[1] < 10
+
+
+def test_lines_that_differ_in_a_few_places_are_copied_from_the_right_one():
+    lines = [t for n in range(7) for t in (1, 100 + n, *range(2, 9), 200 + n, *range(9, 18))]
+    passes, wasted = drafted([*lines, 99], lines)
+    assert passes < 25 and wasted < 10
+
+
+def passes_of(llm, prompt, **options):
+    before = len(llm.script.steps)
+    assert llm.invoke(prompt, **options) == llm.script.replies[0]
+    return len(llm.script.steps) - before
+
+
+UNLIKE_ITSELF = "The quick brown fox jumps over my lazy dog."
+
+
+def test_earlier_replies_are_drafts_only_under_their_own_key():
+    llm = scripted_llm(UNLIKE_ITSELF)
+    first = passes_of(llm, "1", prompt_cache_key="ann")
+    assert passes_of(llm, "2", prompt_cache_key="bob") == passes_of(llm, "3") == first
+    assert passes_of(llm, "4", prompt_cache_key="ann") < first / 2
+
+
+def test_a_repeated_or_seeded_call_gets_the_drafts_that_it_would_get_first():
+    llm = scripted_llm(UNLIKE_ITSELF)
+    assert passes_of(llm, "1") == passes_of(llm, "1") == passes_of(llm, "2", seed=1)
+
+
+def test_earlier_replies_are_bounded():
+    replies = EarlierReplies()
+    for n in range(100):
+        request = Request(Prompt([n]), SamplingParams(), StopConditions(1), cache_salt=str(n))
+        replies.add(request, [n] * 1000)
+    assert sum(map(len, replies._replies.values())) < 20_000
+
+
+@pytest.mark.parametrize(
+    "prediction",
+    [
+        UNLIKE_ITSELF,
+        UNLIKE_ITSELF.replace("brown", "red"),
+        {"type": "content", "content": UNLIKE_ITSELF},
+        {"type": "content", "content": [{"type": "text", "text": c} for c in UNLIKE_ITSELF]},
+    ],
+)
+def test_prediction_saves_passes(prediction):
+    plain = passes_of(scripted_llm(UNLIKE_ITSELF), "Say it.")
+    assert passes_of(scripted_llm(UNLIKE_ITSELF), "Say it.", prediction=prediction) < plain / 2
+
+
+def test_wrong_prediction_changes_nothing_and_wastes_little():
+    llm = scripted_llm(UNLIKE_ITSELF)
+    passes_of(llm, "Say it.", prediction="The</s>" + "0123456789" * 100)
+    assert llm.script.tokens_run < len(UNLIKE_ITSELF) + 20
+
+
+def test_prediction_of_another_shape_is_refused():
+    with pytest.raises(ModelInvalidRequestError, match=r'prediction=.*"type": "content"'):
+        scripted_llm("a").invoke("Hi", prediction={"text": "a"})
 
 
 def test_forced_tokens_share_a_pass():

@@ -17,6 +17,7 @@ from langchain_localllm._runtime.scheduling.disk_cache import DiskCache
 from langchain_localllm._runtime.scheduling.runner import MAX_STALL_SECONDS, SchedulerConfig
 from langchain_localllm._runtime.scheduling.scheduler import Scheduler
 
+from .. import hardware
 from ..checkpoint_defaults import sampling_defaults
 from ..spec import Loader, detach
 from .checkpoints import adopt, load_checkpoint
@@ -153,6 +154,7 @@ def _scheduler_config(options: MlxOptions, weights: Weights, budget: int) -> Sch
         prefix_cache_bytes=min(budget // 2, _MAX_PREFIX_CACHE_BYTES) if kept is None else kept,
         max_stall=MAX_STALL_SECONDS,
         max_speculating=int(layout.drops_drafts),
+        draft_cost=hardware.draft_cost(on_gpu=on_gpu()),
         max_rollback=sys.maxsize if layout.drops_drafts and not layout.always_rewinds else 0,
         needs_snapshots=not layout.always_rewinds,
         mixes_lengths=False,

@@ -23,6 +23,7 @@ from langchain_localllm._runtime.scheduling.runner import MAX_STALL_SECONDS, Run
 from langchain_localllm._runtime.scheduling.scheduler import Scheduler
 from langchain_localllm._runtime.worker import THREAD_NAME
 
+from .. import hardware
 from ..spec import Loader, detach
 from . import caches, generation_config, placement
 from .checkpoints import GENERATION_CONFIG, Checkpoint, load_checkpoint
@@ -156,6 +157,7 @@ def _runner(options: TransformersOptions, weights: Weights) -> Runner:
         prefix_cache_bytes=min(free // 8, _MAX_PREFIX_CACHE_BYTES) if budget is None else budget,
         max_stall=MAX_STALL_SECONDS,
         max_speculating=int(can_drop_drafts),
+        draft_cost=hardware.draft_cost(on_gpu=on_gpu),
         max_rollback=sys.maxsize if can_drop_drafts and not rewinds else 0,
         draft_barrier=weights.traits.rope_switch,
         needs_snapshots=not rewinds,

@@ -33,6 +33,8 @@ class SchedulerConfig:
     """If above 0, chunks start at `mixed_prefill_tokens` and adapt to take this many seconds."""
     max_speculating: int = 0
     """Speculative decoding is used while no more sequences than this are running."""
+    draft_cost: float = 0.4
+    """The time that a drafted token adds to a pass, as a share of a pass of one token."""
     max_rollback: int = 0
     """How many draft tokens can be rolled back in a cache that cannot otherwise rewind."""
     draft_barrier: int = 0

@@ -10,6 +10,7 @@ from langchain_core.exceptions import ContextOverflowError, ModelError
 from ..request import Delta, Event, Request
 from ..vocabulary import Vocabulary
 from .disk_cache import DiskCache
+from .lookup_drafter import EarlierReplies, LookupDrafter
 from .outline_drafter import OutlineDrafter
 from .pace import PrefillPace
 from .persistence import Persistence
@@ -25,7 +26,7 @@ from .runner import (
     SavesCache,
 )
 from .sequence import SequenceState
-from .speculative import Drafter, DraftModel, Guess, ModelDrafter, PromptLookupDrafter
+from .speculative import Drafter, DraftModel, Guess, ModelDrafter
 
 # A prefill yields to later requests that are this many times shorter, for at most this many steps.
 _YIELD_RATIO, _MAX_STEPS_YIELDED = 4, 32
@@ -45,6 +46,7 @@ class Scheduler:
         self._vocabulary = vocabulary
         self._draft_model = draft_runner and DraftModel(draft_runner, len(vocabulary.pieces))
         self._draft_head = draft_head
+        self._replies = EarlierReplies()
         self._cache = PrefixCache(runner)
         self._pace = PrefillPace(self._config)
         self._persistence = None
@@ -123,8 +125,10 @@ class Scheduler:
         return events
 
     def _new_sequence(self, request: Request) -> SequenceState:
-        guess = self._guesser(request)
-        drafter: Drafter = ModelDrafter(guess) if guess else PromptLookupDrafter()
+        cost = self._config.draft_cost
+        drafter: Drafter = LookupDrafter(request, self._replies, cost)
+        if guess := self._guesser(request):
+            drafter = ModelDrafter(guess, drafter, cost)
         if request.outlines:
             drafter = OutlineDrafter(request, self._vocabulary, drafter)
         return SequenceState(request, self._runner.prepare(request), drafter, self._vocabulary)
@@ -250,6 +254,7 @@ class Scheduler:
         except Exception as error:
             return [self._fail(slot, error)]
         if deltas[-1].is_final:
+            self._replies.add(entry.request, sequence.reply.tokens)
             self._retire(slot, keep=True)
         return [(entry.request, delta) for delta in deltas]
 

@@ -1,7 +1,9 @@
 """Speculative decoding: drafts of a reply's next tokens, which one forward pass verifies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
+from operator import mul
 from typing import Protocol
 
 import numpy as np
@@ -11,9 +13,11 @@ from ..request import Request
 from .prefix_cache import PrefixCache, common_length
 from .runner import BatchEntry, Runner
 
-_NGRAM = 3
-_MAX_MATCH = 64
 _MIN_PROBABILITY = 0.6
+# A draft model or head is taken to be about a tenth of the model that it drafts for.
+_COST_OF_GUESS = 0.1
+_MEMORY = 0.9  # The weight that earlier drafts keep at each new one.
+_RETRY_STEPS = 16
 
 Guess = Callable[[list[int], int], list[int]]
 """Takes a sequence's tokens and a limit, and returns a model's guess at the next ones."""
@@ -24,43 +28,19 @@ class Drafter(Protocol):
 
     def propose(self, tokens: list[int], limit: int) -> list[int]: ...
 
-    def record(self, proposed: int, accepted: int) -> None: ...
-
-
-class PromptLookupDrafter:
-    """Finds an earlier occurrence of the last tokens, and proposes what followed it."""
-
-    def __init__(self) -> None:
-        self._followers: dict[tuple[int, ...], int] = {}
-        self._indexed = _NGRAM
-        self._source = 0  # Where the last proposal was copied from.
-        self._source_at = 0  # The sequence's length at that time.
-        self._min_match = _NGRAM + 1
-
-    def propose(self, tokens: list[int], limit: int) -> list[int]:
-        for end in range(self._indexed, len(tokens)):
-            self._followers[tuple(tokens[end - _NGRAM : end])] = end
-        self._indexed = max(self._indexed, len(tokens))
-        continued = self._source and self._source + len(tokens) - self._source_at
-        latest = self._followers.get(tuple(tokens[-_NGRAM:]), 0)
-        match, source = max((_suffix_match_length(tokens, at), at) for at in (continued, latest))
-        self._source, self._source_at = source if match else 0, len(tokens)
-        if match < self._min_match:
-            return []
-        # A match tends to go on for about as long as it has lasted.
-        return tokens[source : source + min(limit, match - self._min_match + _NGRAM)]
-
     def record(self, proposed: int, accepted: int) -> None:
-        change = -1 if accepted == proposed else 2 if 2 * accepted < proposed else 0
-        self._min_match = min(max(self._min_match + change, _NGRAM), _MAX_MATCH)
+        """Learn how many tokens of the last draft were accepted."""
 
 
-def _suffix_match_length(tokens: list[int], end: int) -> int:
-    """Return the length of the common suffix of `tokens[:end]` and `tokens`."""
-    length, limit = 0, min(end, _MAX_MATCH)
-    while length < limit and tokens[end - 1 - length] == tokens[-1 - length]:
-        length += 1
-    return length
+def paying_length(chances: Sequence[float], cost: float) -> int:
+    """Return the length of draft that yields the most tokens for its time.
+
+    `chances` are those of each token being accepted if all before it are. `cost` is the time that
+    one drafted token adds to a pass, as a share of the time of a pass without any.
+    """
+    expected = accumulate(accumulate(chances, mul), initial=1.0)
+    speeds = [tokens / (1 + cost * length) for length, tokens in enumerate(expected)]
+    return speeds.index(max(speeds))
 
 
 class DraftModel:
@@ -99,30 +79,26 @@ class DraftModel:
         return draft
 
 
-class ModelDrafter:
-    """Drafts by prompt lookup, and with a draft model where that finds nothing."""
+class ModelDrafter(Drafter):
+    """Drafts by lookup, and with a draft model or head where that finds nothing."""
 
-    def __init__(self, guess: Guess) -> None:
-        self._guess = guess
-        self._lookup = PromptLookupDrafter()
+    def __init__(self, guess: Guess, lookup: Drafter, cost: float) -> None:
+        self._guess, self._lookup, self._cost = guess, lookup, cost + _COST_OF_GUESS
         self._looked_up = False
-        self._draft_length = 4
-        self._cooldown = 0
+        self._accepted, self._judged = 3.0, 4.0  # Hopeful, so that it is tried.
+        self._steps_without = 0
 
     def propose(self, tokens: list[int], limit: int) -> list[int]:
         draft = self._lookup.propose(tokens, limit)
         self._looked_up = bool(draft)
-        self._cooldown = max(0, self._cooldown - 1)
-        if draft or self._cooldown:
+        if draft:
             return draft
-        return self._guess(tokens, min(limit, self._draft_length))
+        length = paying_length([self._accepted / self._judged] * limit, self._cost)
+        self._steps_without = 0 if length else self._steps_without + 1
+        is_retry = not length and self._steps_without % _RETRY_STEPS == 0
+        return self._guess(tokens, length or 1) if length or is_retry else []
 
     def record(self, proposed: int, accepted: int) -> None:
-        if self._looked_up:
-            self._lookup.record(proposed, accepted)
-        elif accepted == proposed:
-            self._draft_length += 1
-        elif self._draft_length > 1:
-            self._draft_length = max(accepted, self._draft_length // 2)
-        else:
-            self._cooldown = 16
+        if not self._looked_up:
+            self._accepted = _MEMORY * self._accepted + accepted
+            self._judged = _MEMORY * self._judged + min(accepted + 1, proposed)
