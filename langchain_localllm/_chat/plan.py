@@ -61,6 +61,9 @@ class ReplyPlan:
         tools = replace(self.tools, schemas=schemas)
         return replace(self, tools=tools, answer=answer, sources=sources)
 
+    def without_calls(self) -> Self:
+        return replace(self, tools=replace(self.tools, callable_names=()))
+
     def has_bare_prose(self, syntax: ReplySyntax) -> bool:
         """Whether the reply may be prose with no marker before it."""
         return self.may_write_prose and not syntax.text_open_is_required

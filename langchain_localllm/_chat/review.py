@@ -66,8 +66,16 @@ class CallReview:
     ) -> tuple[list[BaseMessage], ReplyPlan]:
         """Return the messages and plan of the second opinion: a forced choice of a tool's name."""
         # A small model favours the first tool, so answering is first if it leaned to that.
+        return self._opinion_inputs(answering_first=self._p_call(written) < 0.5)
+
+    def possible_inputs(self) -> list[tuple[Sequence[BaseMessage], ReplyPlan]]:
+        """Return the messages and plan of every further request that the review may make."""
+        opinions = [self._opinion_inputs(answering_first=first) for first in (False, True)]
+        return [*opinions, (self.messages, self.plan.without_calls())]
+
+    def _opinion_inputs(self, *, answering_first: bool) -> tuple[list[BaseMessage], ReplyPlan]:
         definitions = list(self.plan.tools.definitions)
-        place = 0 if self._p_call(written) < 0.5 else len(definitions)
+        place = 0 if answering_first else len(definitions)
         definitions.insert(place, define_tool({"name": self._answer_tool_name, **_ANSWER_TOOL}))
         [nothing] = Toolset.of([{"name": "any", "parameters": {}}]).schemas.values()
         schemas = {tool["function"]["name"]: nothing for tool in definitions}

@@ -188,6 +188,8 @@ class EngineSpec:
     """Which of the options that some engines lack this engine supports."""
     loader: str
     """The "module:function" that makes a `Loader` from settings. It is imported at a load."""
+    scores_after_mask: bool = False
+    """Whether its log-probabilities are those left by a grammar's mask, and not the model's own."""
     embedding_loader: str = ""
     embedding_modules: tuple[str, ...] = ()
     """The modules that embeddings need, if those differ from `modules`."""

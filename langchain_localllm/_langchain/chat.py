@@ -154,6 +154,23 @@ class LocalChatModel(LocalLanguageModel, _ChatFields, BaseChatModel):
         """
         return structured_output(self, schema, method, include_raw, kwargs)
 
+    def warm(
+        self, messages: LanguageModelInput, tools: Sequence[Any] | None = None, **kwargs: Any
+    ) -> int:
+        """Read a system prompt and tools into the prefix cache, ahead of the first question.
+
+        Args:
+            messages: What comes before the question, usually one system message. It may be empty.
+            tools: The tools that the call will bind. Those of `bind_tools` must be given again.
+            kwargs: The call's other options that shape its prompt or its cache, such as
+                `response_format`, `reasoning` and `prompt_cache_key`.
+
+        Returns:
+            The number of tokens that were read, which leaves out those that were cached already.
+        """
+        given = self._convert_input(messages).to_messages()
+        return self._session.warm(given, {**kwargs, "tools": list(tools) if tools else None})
+
     def get_num_tokens_from_messages(
         self, messages: Sequence[BaseMessage], tools: Sequence[Any] | None = None, **kwargs: Any
     ) -> int:

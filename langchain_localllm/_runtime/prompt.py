@@ -44,6 +44,18 @@ class Prompt:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def prefix(self, length: int) -> "Prompt":
+        """Return up to `length` first tokens as a prompt that is all preamble, and ends in text."""
+        parts: list[Part] = []
+        left = length
+        for part in self.parts:
+            if left > 0:
+                parts.append(part if isinstance(part, Media) else part[:left])
+            left -= len(part.placeholders if isinstance(part, Media) else part)
+        while parts and (isinstance(parts[-1], Media) or not parts[-1]):
+            parts.pop()
+        return Prompt(*parts, preamble=len(Prompt(*parts)))
+
     def unsplittable_at(self, index: int) -> range:
         """Return the span of the media that a cut at `index` would split, or an empty one there."""
         inside = (span for span in self.media if span.start < index < span.stop)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.messages import BaseMessage
@@ -13,11 +14,13 @@ from langchain_localllm._chat.plan import ReplyPlan
 from langchain_localllm._chat.review import CallReview
 from langchain_localllm._chat.schema.answers import Answer, JsonAnswer
 from langchain_localllm._chat.schema.tools import Toolset
-from langchain_localllm._runtime.request import Lora, Request, SampledToken
+from langchain_localllm._runtime.prompt import Prompt
+from langchain_localllm._runtime.request import Delta, Lora, Request, SampledToken
 
 from .options import ChatCall, GenerationOptions
 from .replies import Reply
 from .requests import build_request, constrained_answer
+from .rereading import RereadingWatch
 from .reviewed import ReviewedReply
 from .runs import Run
 from .streams import LeasedModel
@@ -82,8 +85,7 @@ class ChatRun(Run[ChatGenerationChunk]):
             return request_of(formatter.prepare(*review.opinion_inputs(written), model), _OPINION)
 
         def without_tools() -> tuple[Request, PreparedChat]:
-            none_callable = replace(plan.tools, callable_names=())
-            other = formatter.prepare(messages, replace(plan, tools=none_callable), model)
+            other = formatter.prepare(messages, plan.without_calls(), model)
             return request_of(other, options), other
 
         def reply_to(request: Request) -> Reply:
@@ -92,9 +94,21 @@ class ChatRun(Run[ChatGenerationChunk]):
             opinion = partial(opinion_request, review)
             return ReviewedReply(request, chat, model, names, review, opinion, without_tools)
 
-        self._model_name = names["model_name"]
+        self._model_name, self._messages = names["model_name"], messages
+        # Different images have the same tokens, so they would look like a text that is reread.
+        self._unobserved: Prompt | None = None if chat.prompt.media else chat.prompt
         self._replies = [*map(reply_to, request_of(chat, options).copies(options.n or 1))]
         super().__init__(lease, self._replies, options)
+
+    def _process_delta(
+        self, index: int, delta: Delta, managers: Sequence[Any]
+    ) -> list[tuple[ChatGenerationChunk, Any]]:
+        if delta.finish and (prompt := self._unobserved):
+            self._unobserved, key = None, self._options.prompt_cache_key
+            watch = self._lease.lease.cache.setdefault(RereadingWatch, RereadingWatch())
+            vocabulary = self._lease.info.vocabulary
+            watch.observe(prompt.tokens, delta.cached_tokens, key, self._messages, vocabulary)
+        return super()._process_delta(index, delta, managers)
 
     def result(self) -> ChatResult:
         generations = [reply.generation() for reply in self._replies]

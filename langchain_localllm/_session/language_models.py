@@ -256,11 +256,21 @@ class ChatSession(LanguageSession[ChatSettings]):
         from .scoring import ScoringRun
 
         lora = self._find_lora(self.anchored_settings)
-        masked = "field_confidence" not in self.engine.honours
-        lease, formatter = self.lease(), self.formatter()
+        lease, formatter, masked = self.lease(), self.formatter(), self.engine.scores_after_mask
         return ScoringRun(
             lease, formatter, questions, self.settings, lora, scores_after_mask=masked
         )
+
+    def warm(self, messages: Sequence[BaseMessage], given: Mapping[str, Any]) -> int:
+        """Read what a call would read before its question. Return the tokens that were new."""
+        from .warming import warm
+
+        def work() -> int:
+            session, options = self._route(ChatCall, given)
+            lora = self._find_lora(options)
+            return warm(session.lease(), session.formatter(), messages, options, lora)
+
+        return self.run(work, given)
 
     def count_tokens(self, messages: Sequence[BaseMessage], given: Mapping[str, Any]) -> int:
         """Return the length of the prompt that `start` would make."""

@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 import signal
 import sqlite3
 
@@ -15,6 +16,7 @@ from cookbook import (
     extraction,
     folder_qa,
     handler,
+    many_tools,
     rag,
     receipt,
     records,
@@ -27,6 +29,7 @@ from tests.support.models import (
     LARGE,
     NATIVE_TOOLS,
     NO_TEMPLATE,
+    REASONING,
     RERANKER,
     SMALL,
     checkpoint,
@@ -143,6 +146,14 @@ def test_handler_stops_a_loop(output_of):
 def test_agent(output_of, build):
     tool, answer = output_of(agent, build(NATIVE_TOOLS)).split("Agent:")
     assert tool.split()[-2] in answer
+
+
+@pytest.mark.slow
+def test_many_tools_stays_warm(output_of):
+    output = output_of(many_tools, gguf(REASONING, "q4_0"))
+    cached = [int(count) for count in re.findall(r"\((\d+) of \d+ tokens cached", output)]
+    assert len(cached) >= 6 and min(cached) > 200
+    assert "21" in output.split("You:")[1]
 
 
 @pytest.mark.slow

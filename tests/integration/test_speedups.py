@@ -37,6 +37,27 @@ def test_drafts_save_passes_and_change_neither_greedy_nor_seeded_text(engine, st
     assert any(entry.rows > 1 for step in steps for entry in step)
 
 
+def test_prediction_and_earlier_replies_save_passes_and_change_no_text(engine, steps):
+    with engine.llm(**engine.exact(), max_tokens=20, prompt_cache_key="drafts") as llm:
+        plain = llm.invoke("Days: Monday, Tuesday,", speculate=False)
+        edited = plain.replace("Friday", "a holiday")
+        for prompt, options in [("Days", {"prediction": edited}), ("The days", {})]:
+            steps.clear()
+            drafted = llm.invoke(prompt := f"{prompt}: Monday, Tuesday,", **options)
+            assert sum(len(e.tokens) for step in steps[1:] for e in step) > len(steps) + 3
+            assert drafted == llm.invoke(prompt, speculate=False)
+
+
+@pytest.mark.parametrize(("runs_on", "name"), CACHES)
+def test_warmed_prefix_serves_one_question_after_another(runs_on, name):
+    system, options = ("system", SENTENCE * 4), {**load_options(runs_on, name), "max_tokens": 2}
+    with runs_on.chat(**options) as chat:
+        read = chat.warm([system])
+        for question in ("Who?", "Where to?"):
+            usage = chat.invoke([system, question]).usage_metadata
+            assert usage["input_token_details"]["cache_read"] >= read > 60
+
+
 @pytest.mark.parametrize("runs_on", [LLAMA_CPP, TRANSFORMERS], ids=lambda engine: engine.name)
 def test_drafts_on_a_sliding_window(runs_on, steps):
     options = {**load_options(runs_on, "exaone4"), "max_tokens": 40, "logprobs": 2}

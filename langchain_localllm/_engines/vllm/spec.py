@@ -62,6 +62,7 @@ def _spec(package: str, title: str, samplers: frozenset[str]) -> EngineSpec:
         claims=claims_checkpoint,
         honours=samplers | {"lora", "prompt_logprobs"},
         loader=f"{__package__}.loading:loader",
+        scores_after_mask=True,
         is_preferred=partial(_is_preferred, package),
     )
 
