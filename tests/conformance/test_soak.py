@@ -23,6 +23,7 @@ from langchain_localllm._runtime.sampling.searches import Searches
 from tests.support import hostile
 from tests.support.calls import calls_of, tool
 from tests.support.engines import info
+from tests.support.resident import resident_cache_bytes
 from tests.unit.test_limits import chain_of_rules, ring
 
 CALLERS = 64
@@ -137,12 +138,9 @@ class Callers:
 
 
 def kv_cache_bytes(engine):
-    """llama.cpp's cache doubles when it is full, up to the plan. That is use, and no leak."""
+    """llama.cpp's cache becomes resident as it fills. That is use, and no leak."""
     context = getattr(getattr(engine, "_runner", None), "_context", None)
-    sizes = re.findall(
-        r"KV buffer size = +([\d.]+)", " ".join(context.current.log) if context else ""
-    )
-    return int(sum(map(float, sizes)) * 2**20)
+    return resident_cache_bytes(context) if context else 0
 
 
 def soak(llm, chat, count, monkeypatch):

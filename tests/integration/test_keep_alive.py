@@ -42,7 +42,7 @@ def test_eviction_counts_the_weights_and_frees_them(cls, monkeypatch, tmp_path):
     path = Path(
         shutil.copy(gguf(SMALL) if cls is ChatLlamaCpp else gguf(EMBEDDER, "f32"), tmp_path)
     )
-    # A plan counts the peak of a KV cache that grows, which would dwarf these weights.
+    # A plan counts the whole KV cache, which would dwarf these weights.
     fixed = {"max_batch_size": 1, "prefix_cache_bytes": 0} if cls is ChatLlamaCpp else {}
     with cls(model=path, n_ctx=256, **fixed) as model:
         loaded = weakref.ref(model._session._acquire().model)

@@ -1,4 +1,4 @@
-"""llama.cpp's caches: sliding windows, rollback, growth, and the interface that they need."""
+"""llama.cpp's caches: sliding windows, rollback, memory, and the interface that they need."""
 
 import ctypes
 import re
@@ -9,12 +9,12 @@ import pytest
 
 from langchain_localllm import ChatLlamaCpp, LlamaCpp
 from langchain_localllm._engines.llama_cpp import interface, native
-from langchain_localllm._engines.llama_cpp.context import Context
 from tests.integration.test_architectures import load_options
 from tests.integration.test_speedups import SENTENCE, tokens_run
 from tests.support.engines import LLAMA_CPP, assert_same_but_for_a_tie, info
 from tests.support.models import NATIVE_TOOLS, gguf
 from tests.support.processes import assert_runs
+from tests.support.resident import runner_of
 from tests.support.tiny import tiny_gguf
 
 SHORT = {"temperature": 0, "max_tokens": 4, "ignore_eos": True}
@@ -41,7 +41,7 @@ def test_sliding_window_takes_less_than_a_full_cache(caplog):
     def planned(**model_kwargs):
         LlamaCpp(model=tiny_gguf("gemma3_text"), model_kwargs=model_kwargs).close()
         sizes = [float(size) for size in re.findall(r"kv_cache: size = +([\d.]+)", caplog.text)]
-        return sum(sizes[-4:-2])  # The plan's, before those of the small first context.
+        return sum(sizes[-2:])  # The earlier ones are the planner's trials.
 
     caplog.set_level("DEBUG", "langchain_localllm")
     assert planned() < 0.35 * planned(swa_full=True)
@@ -65,7 +65,7 @@ def test_drafts_on_a_hybrid_save_passes_and_leave_its_state_right(steps):
 
 
 @pytest.mark.parametrize("name", ["llama", "exaone4", "lfm2", "mamba"])
-def test_cache_grows_and_keeps_what_it_holds(name):
+def test_cache_keeps_what_it_holds_as_it_fills(name):
     options = {**load_options(LLAMA_CPP, name), **SHORT, "logprobs": 2, "n_ctx": 8192}
     prompts = [f"{number} " + SENTENCE * 12 for number in range(12)]
     with LlamaCpp(**options) as llm, LlamaCpp(**options, prefix_cache_bytes=0) as cold:
@@ -79,24 +79,14 @@ def test_cache_grows_and_keeps_what_it_holds(name):
 
 
 @pytest.mark.parametrize("name", ["llama", "exaone4"])
-def test_plan_is_the_peak_of_a_growing_cache(name, monkeypatch):
-    def allocated(context):
-        pattern = r"(?:KV|RS|compute) buffer size = +([\d.]+)"
-        return sum(map(float, re.findall(pattern, " ".join(context.log)))) * 2**20
-
-    def copying(larger, old):
-        copy = llama_cpp.llama_state_get_size(old.handle)
-        peaks.append(allocated(larger) + allocated(old) + copy)
-        return copy_from(larger, old)
-
-    peaks, copy_from = [], Context.copy_from
-    monkeypatch.setattr(Context, "copy_from", copying)
+def test_plan_is_what_the_context_allocates(name):
     path = tiny_gguf(name)
     with LlamaCpp(model=path, n_ctx=4100, prefix_cache_bytes=1 << 20, **SHORT) as llm:
-        llm.batch([f"{number} " + SENTENCE * 25 for number in range(16)])
+        log = " ".join(runner_of(llm)._context.log)
         planned = llm._session.lease().info.memory.host_bytes
+    sizes = re.findall(r"(?:KV|RS|compute) buffer size = +([\d.]+)", log)
     buffers = planned - sum(native.read_metadata(path)["tensors"].values())
-    assert 0.7 * buffers < max(peaks) < 1.01 * buffers
+    assert sum(map(float, sizes)) * 2**20 == pytest.approx(buffers, rel=0.01)
 
 
 def memory_after_a_call(options, more=""):
@@ -134,7 +124,7 @@ def test_what_a_model_frees_goes_back_to_the_system(end):
 
 
 @pytest.mark.slow
-def test_long_prompt_fits_the_grown_cache():
+def test_long_prompt_fits_the_default_cache():
     memory_after_a_call(
         "",
         f"""

@@ -38,7 +38,7 @@ def tiny_models():
 
 
 def exercise(path):
-    """Snapshots, forks, drafts, a batch that outgrows the first context, and a second turn."""
+    """Snapshots, forks, drafts, a batch of long prompts, and a second turn."""
     shared = "".join(f"{number * number:05}" for number in range(70))
     prompts = [shared + f"{number:05}" * 20 for number in range(10)]
     exact = {"model": path, "type_k": "f32", "type_v": "f32", "flash_attn": False, **OPTIONS}

@@ -138,13 +138,6 @@ class Context:
         if not lib.llama_state_seq_set_data_ext(self.handle, pointer, len(state), slot, partial):
             raise CacheFullError
 
-    def copy_from(self, other: Context) -> bool:
-        """Copy all of `other`'s sequences at once, so shared cells stay shared. Return success."""
-        state = np.empty(lib.llama_state_get_size(other.handle), np.uint8)
-        pointer = state.ctypes.data_as(_BYTES)
-        size = lib.llama_state_get_data(other.handle, pointer, len(state))
-        return bool(size and lib.llama_state_set_data(self.handle, pointer, size))
-
     def first_position(self, slot: int) -> int:
         """Return the earliest position of a slot that every layer still holds."""
         return int(lib.llama_memory_seq_pos_min(self._memory, slot))

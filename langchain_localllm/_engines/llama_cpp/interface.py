@@ -20,10 +20,9 @@ FUNCTIONS = """
     n_ubatch print_system_info process sampler_accept sampler_apply sampler_chain_add
     sampler_chain_default_params sampler_chain_init sampler_free sampler_init_dist
     sampler_init_min_p sampler_init_temp sampler_init_top_p sampler_init_typical set_adapters_lora
-    state_get_data state_get_size state_seq_get_data_ext state_seq_get_size_ext
-    state_seq_set_data_ext state_set_data synchronize token_to_piece tokenize vocab_bos vocab_eos
-    vocab_get_add_bos vocab_get_add_eos vocab_get_add_sep vocab_get_attr vocab_get_text vocab_is_eog
-    vocab_n_tokens vocab_sep vocab_type
+    state_seq_get_data_ext state_seq_get_size_ext state_seq_set_data_ext synchronize token_to_piece
+    tokenize vocab_bos vocab_eos vocab_get_add_bos vocab_get_add_eos vocab_get_add_sep
+    vocab_get_attr vocab_get_text vocab_is_eog vocab_n_tokens vocab_sep vocab_type
 """
 # ctypes silently accepts an assignment to a field that no longer exists.
 _FIELDS = {

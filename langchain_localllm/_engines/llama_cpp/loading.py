@@ -25,8 +25,8 @@ from .. import hardware, install
 from ..spec import Loader, detach
 from . import devices, footprint, ggml, native, parameters, placement, rpc
 from .context import Context
-from .growth import GrowingContext, growth_bytes
-from .planning import Layout, missing_host_bytes
+from .lazy_memory import lazy_host_buffers
+from .planning import Layout
 from .runner import LlamaRunner
 from .spec import GgufOptions, LlamaCppOptions
 from .vocabulary import LlamaVocabulary
@@ -164,21 +164,12 @@ def _create_runner(
     measured = replace(measured, extra_bytes=lambda layout: draft_bytes(layout) + projector_bytes)
     weights, plan = placement.load_weights(path, options, measured, memory, gpus)
     on_gpu, layout = bool(plan.gpu_bytes), plan.layout
-    slots_have_state = weights.is_recurrent or bool(weights.window)
-    may_grow = not on_gpu and not _has_long_rope(metadata)
-    growth = growth_bytes(measured, layout, slots_have_state=slots_have_state) if may_grow else 0
-    peak = replace(plan, host_buffers=plan.host_buffers + growth)
-    context = GrowingContext(
-        lambda now: Context(weights, parameters.for_context(options, now, on_gpu=on_gpu)),
-        layout,
-        grows=may_grow and not missing_host_bytes(peak, memory),
-        slots_have_state=slots_have_state,
-    )
+    context = _create_context(weights, parameters.for_context(options, layout, on_gpu=on_gpu))
     prefill_tokens, budget = (
         parameters.prefill_tokens(options, on_gpu=on_gpu),
         options.prefix_cache_bytes,
     )
-    rollback = context.current.max_rollback
+    rollback = context.max_rollback
     drafting = parameters.max_speculating(options, layout, on_gpu=on_gpu)
     config = SchedulerConfig(
         max_running=layout.max_running,
@@ -189,7 +180,7 @@ def _create_runner(
         max_stall=MAX_STALL_SECONDS,
         max_speculating=drafting if rollback or not weights.is_recurrent else 0,
         max_rollback=rollback,
-        needs_snapshots=slots_have_state,
+        needs_snapshots=weights.is_recurrent or bool(weights.window),
     )
     # PLaMo 2 writes its state to the wrong place, or aborts, when a pass has several sequences.
     mixes = metadata["general.architecture"] != "plamo2"
@@ -197,14 +188,20 @@ def _create_runner(
     if projector:
         from .vision import MtmdVision  # A build may leave out the library that it loads.
 
-        threads, n_ubatch = parameters.threads(options), context.current.n_ubatch
+        threads, n_ubatch = parameters.threads(options), context.n_ubatch
         gpu = next((gpu for gpu in gpus if on_gpu and not gpu.connection), None)
         vision = MtmdVision(projector, weights, threads, n_ubatch, gpu)
     runner = LlamaRunner(
         weights, context, config, on_gpu=on_gpu, mixes_sequences=mixes, vision=vision
     )
-    described = placement.describe(peak if context.can_grow else plan, weights, options)
-    return runner, LlamaVocabulary(weights), layout, described
+    return runner, LlamaVocabulary(weights), layout, placement.describe(plan, weights, options)
+
+
+def _create_context(weights: native.Weights, fields: Mapping[str, Any]) -> Context:
+    # Without flash attention the values are stored transposed, so that one token writes all over
+    # their buffer. Huge pages would then make all of it resident at once.
+    with lazy_host_buffers(allows_huge_pages=bool(fields["flash_attn_type"])):
+        return Context(weights, fields)
 
 
 def _has_long_rope(metadata: Mapping[str, Any]) -> bool:
@@ -231,8 +228,7 @@ def _size_of_draft(path: Path, options: LlamaCppOptions) -> Callable[[Layout], i
 
     def size(layout: Layout) -> int:
         buffers = draft.buffers(Layout(layout.n_ctx, layout.n_ctx, 1, 3))
-        copies = 1 if gpus else 2  # On a CPU the cache grows, by copying.
-        return sum(draft.tensors.values()) + copies * (sum(buffers.caches) + buffers.compute)
+        return sum(draft.tensors.values()) + sum(buffers.caches) + buffers.compute
 
     return size
 

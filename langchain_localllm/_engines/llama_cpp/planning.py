@@ -31,9 +31,6 @@ class Layout:
     slots: int
     rollback: int = 0
 
-    def capped_at(self, kv_tokens: int, slots: int) -> Layout:
-        return replace(self, kv_tokens=min(self.kv_tokens, kv_tokens), slots=min(self.slots, slots))
-
 
 @dataclass(frozen=True)
 class Buffers:
@@ -128,7 +125,7 @@ def missing_host_bytes(plan: Plan, memory: Memory, *, is_mapped: bool = False) -
 
 
 def _has_headroom(plan: Plan, memory: Memory, *, is_mapped: bool = False) -> bool:
-    """Whether the host's buffers fit twice: a cache grows by copying, and others need room."""
+    """Whether the host's buffers fit twice, which leaves room for other models and programs."""
     doubled = replace(plan, host_buffers=2 * plan.host_buffers)
     return not missing_host_bytes(doubled, memory, is_mapped=is_mapped)
 

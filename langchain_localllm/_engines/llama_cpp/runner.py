@@ -24,7 +24,6 @@ from langchain_localllm._runtime.scheduling.runner import (
 )
 
 from .context import Context
-from .growth import GrowingContext
 from .native import Weights
 from .sampler import LlamaSampler
 
@@ -39,7 +38,7 @@ class LlamaRunner(Runner, ForksCache, SavesCache):
     def __init__(
         self,
         weights: Weights,
-        context: GrowingContext,
+        context: Context,
         config: SchedulerConfig,
         *,
         on_gpu: bool,
@@ -61,24 +60,19 @@ class LlamaRunner(Runner, ForksCache, SavesCache):
         try:
             for part in earlier:  # Each pass overwrites the logits of the one before.
                 logits += _copied(self._decode(part))
-            # A snapshot after this step may grow the context, which frees the old one's logits.
-            may_be_freed = self.config.needs_snapshots and self._context.can_grow
-            return [*logits, *(_copied(self._decode(last)) if may_be_freed else self._decode(last))]
+            return [*logits, *self._decode(last)]
         except CacheFullError:
             raise CacheFullError(logits) from None
 
     def _decode(self, batch: Sequence[BatchEntry]) -> Sequence[Rows]:
         lora, media = batch[0].request.lora, batch[0].media
-
-        def decode(context: Context) -> Sequence[Rows]:
-            context.use_lora(lora and self._weights.lora(lora, lora.path))
-            if not (media and self.vision):
-                return context.decode(batch)
-            self.vision.prefill(context, batch[0], media)
-            return [[]]
-
         self._shifts |= {entry.slot: entry.request.prompt.shifts for entry in batch}
-        logits = self._context.run(max(entry.slot for entry in batch), decode)
+        self._context.use_lora(lora and self._weights.lora(lora, lora.path))
+        logits: Sequence[Rows] = [[]]
+        if media and self.vision:
+            self.vision.prefill(self._context, batch[0], media)
+        else:
+            logits = self._context.decode(batch)
         self._lengths |= {entry.slot: entry.position + len(entry.tokens) for entry in batch}
         return logits
 
@@ -106,45 +100,40 @@ class LlamaRunner(Runner, ForksCache, SavesCache):
         if self._weights.is_recurrent:
             return length == self._lengths[slot]
         needed = position_of(length, self._shifts[slot]) - self._weights.window + 1
-        return self._context.current.first_position(slot) <= max(0, needed)
+        return self._context.first_position(slot) <= max(0, needed)
 
     def fork(self, source: int, target: int, length: int) -> None:
         weights, end = self._weights, position_of(length, self._shifts[source])
         self._shifts[target], self._lengths[target] = self._shifts[source], length
-
-        def duplicate(context: Context) -> None:
-            context.remove(target)
-            if not context.is_unified:  # `share` would defer its copy, or abort the process.
-                context.restore(target, context.state(source))
-                return
-            context.share(source, target, -1 if weights.is_recurrent else end)
-            # A shared sliding-window cell is never reused, and a shared recurrent state loses its
-            # rollback. So the target gets its own copy of those layers.
-            if weights.window or self.config.max_rollback:
-                state = context.state(source if weights.is_recurrent else target, partial=True)
-                context.restore(target, state, partial=True)
-
-        self._context.run(target, duplicate)
+        context = self._context
+        context.remove(target)
+        if not context.is_unified:  # `share` would defer its copy, or abort the process.
+            context.restore(target, context.state(source))
+            return
+        context.share(source, target, -1 if weights.is_recurrent else end)
+        # A shared sliding-window cell is never reused, and a shared recurrent state loses its
+        # rollback. So the target gets its own copy of those layers.
+        if weights.window or self.config.max_rollback:
+            state = context.state(source if weights.is_recurrent else target, partial=True)
+            context.restore(target, state, partial=True)
 
     def rewind(self, slot: int, length: int) -> None:
-        self._context.current.remove(slot, position_of(length, self._shifts[slot]))
+        self._context.remove(slot, position_of(length, self._shifts[slot]))
         self._lengths[slot] = length
 
     def release(self, slot: int) -> None:
-        if self._context.has_slot(slot):
-            self._context.current.remove(slot)
+        self._context.remove(slot)
 
     def size_of(self, slot: int) -> int:
         is_budgeted = self.config.prefix_cache_bytes < sys.maxsize  # Measuring walks every cell.
-        return self._context.current.state_size(slot) if is_budgeted else 0
+        return self._context.state_size(slot) if is_budgeted else 0
 
     def save(self, slot: int) -> SavedCache:
         metadata = self._lengths[slot], self._shifts[slot]
-        return SavedCache(metadata, self._context.current.state(slot).data)
+        return SavedCache(metadata, self._context.state(slot).data)
 
     def restore(self, slot: int, saved: SavedCache) -> None:
-        state = np.frombuffer(saved.data, np.uint8)
-        self._context.run(slot, lambda context: context.restore(slot, state))
+        self._context.restore(slot, np.frombuffer(saved.data, np.uint8))
         self._lengths[slot], self._shifts[slot] = saved.metadata
 
     def prepare(self, request: Request) -> Sampler:
