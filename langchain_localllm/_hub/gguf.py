@@ -13,6 +13,9 @@ _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 # GGUF files that are no model: projectors, importance matrices, draft heads, macOS's "._" files.
 _SIDE_FILE = re.compile(r"mmproj|imatrix\b|(^|/)(\.|(mtp|eagle3|dflash|dspark)-)", re.IGNORECASE)
 _PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_0", "MXFP4", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16")
+_GENERIC_NAME_PARTS = re.compile(
+    r"mmproj|model|\.gguf$|\d{5}-of-\d{5}|(?<![a-z0-9])(ud|b?f16|f32|mxfp4|[it]?q\d\w*)(?![a-z0-9])"
+)
 
 
 def find_gguf(source: Source) -> Path:
@@ -36,6 +39,16 @@ def parts_of(name: str) -> list[str]:
 
 def is_side_file(name: str) -> bool:
     return bool(_SIDE_FILE.search(name))
+
+
+def stem_of(name: str) -> str:
+    """Return what a file's name says of its model, less the quantisation and the punctuation."""
+    return re.sub(r"[\W_]", "", _GENERIC_NAME_PARTS.sub("", name.lower()))
+
+
+def by_preference(names: Iterable[str]) -> list[str]:
+    """Sort file names by their quantisation, with the preferred one first."""
+    return sorted(names, key=lambda name: [not matching([name], kind) for kind in _PREFERRED])
 
 
 def choose_file(names: Iterable[str], variant: str | None, where: str) -> str:

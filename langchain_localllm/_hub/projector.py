@@ -11,13 +11,10 @@ from pathlib import Path
 from langchain_localllm._runtime.limits import run_detached
 
 from .download import download, known_files, sizes_in, snapshot_of
-from .gguf import is_side_file
+from .gguf import is_side_file, stem_of
 from .sources import HubId, Source, version_of
 
 _PREFERRED = ("f16", "bf16", "q8_0", "f32")
-_GENERIC_NAME_PARTS = re.compile(
-    r"mmproj|model|\.gguf$|\d{5}-of-\d{5}|(?<![a-z0-9])(ud|b?f16|f32|mxfp4|[it]?q\d\w*)(?![a-z0-9])"
-)
 
 
 @dataclass(frozen=True)
@@ -47,13 +44,11 @@ def find_projector(source: Source, model: Path) -> ProjectorFile | None:
 
 def _projector_for(model: str, names: list[str]) -> str | None:
     """Pick the projector named after `model`. Another model's could load without an error."""
-    is_only_model = {_stem(name) for name in names if not is_side_file(name)} <= {_stem(model)}
-    exact = _best_projector(name for name in names if _stem(name) == _stem(model))
-    return exact or _best_projector(n for n in names if is_only_model and _stem(n) in _stem(model))
-
-
-def _stem(name: str) -> str:
-    return re.sub(r"[\W_]", "", _GENERIC_NAME_PARTS.sub("", name.lower()))
+    is_only_model = {stem_of(name) for name in names if not is_side_file(name)} <= {stem_of(model)}
+    exact = _best_projector(name for name in names if stem_of(name) == stem_of(model))
+    return exact or _best_projector(
+        n for n in names if is_only_model and stem_of(n) in stem_of(model)
+    )
 
 
 def _best_projector(names: Iterable[str]) -> str | None:

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from langchain_localllm._engines.llama_cpp.spec import OWN_HEAD
 from langchain_localllm._engines.sizes import weights_size
 from langchain_localllm._hub.gguf import find_gguf
 from langchain_localllm._hub.projector import find_projector
@@ -21,7 +22,13 @@ def download_missing(model: ServedModel) -> None:
         engine.find_lora(os.fspath(lora), token)
     if engine.name == "llamacpp":
         path = find_gguf(source)
-        for name in filter(None, (getattr(settings, n, None) for n in ("draft_model", "mmproj"))):
+        if (draft := getattr(settings, "draft_model", None)) == OWN_HEAD:
+            from langchain_localllm._engines.llama_cpp.draft_files import find_draft
+
+            if isinstance(source.location, HubId):
+                find_draft(draft, source, path, path)
+            draft = None
+        for name in filter(None, (draft, getattr(settings, "mmproj", None))):
             find_gguf(Source(locate(os.fspath(name)), token=token))
         # A load leaves the projector until the first image.
         if getattr(settings, "mmproj", False) is None and (found := find_projector(source, path)):

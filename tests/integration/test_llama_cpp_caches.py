@@ -138,10 +138,9 @@ def test_long_prompt_fits_the_default_cache():
 def test_interface_lists_every_function_that_we_call():
     source = "".join(file.read_text() for file in Path(interface.__file__).parent.glob("*.py"))
     types = {"context_params", "model_params", "log_callback", "progress_callback", "pos", "token"}
-    types |= {"adapter_lora_p_ctypes", "token_data_array", "token_data_p"}
-    assert set(re.findall(r"\blib\.llama_(\w+)", source)) - types == set(
-        interface.FUNCTIONS.split()
-    )
+    types |= {"adapter_lora_p_ctypes", "token_data_array", "token_data_p", "embd"}
+    listed = f"{interface.FUNCTIONS} {interface.HEAD_FUNCTIONS}".split()
+    assert set(re.findall(r"\blib\.llama_(\w+)", source)) - types == set(listed)
 
 
 def test_release_that_lacks_a_function_is_named(monkeypatch):

@@ -72,6 +72,14 @@ class Context:
         self._process()
         return [[None if row is None else self._logits(row) for row in own] for own in wanted]
 
+    def keep_hidden_rows(self, *, of_every_token: bool) -> None:
+        """Make passes keep what a multi-token head reads, for every token or those with logits."""
+        lib.llama_set_embeddings_nextn(self.handle, True, not of_every_token)
+
+    def hidden_row(self, index: int) -> Row:
+        """Return a copy of the hidden row of the token at `index` in the last pass."""
+        return _view(lib.llama_get_embeddings_nextn_ith(self.handle, index), self._width).copy()
+
     def embed(self, documents: Sequence[Sequence[int]]) -> list[Row]:
         """Clear the cache, run the documents in one pass, and return a pooled vector for each."""
         if not self.handle:

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,9 +13,11 @@ from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_localllm._hub.gguf import parts_of
 from langchain_localllm._hub.projector import ProjectorFile
 
-from . import ggml, native, parameters
+from . import ggml, head_checks, native, parameters
 from .context import Context
 from .devices import Device
+from .head import MAX_BACKLOG
+from .head_context import HeadContext
 from .planning import GIB, LONGEST_CONTEXT, MIB, Buffers, Footprint, Layout
 from .spec import LlamaCppOptions
 
@@ -38,27 +42,59 @@ def measure(
     gpus: Sequence[Device] = (),
     *,
     on_gpu: bool,
+    head: Path | None = None,
 ) -> Footprint:
-    """Return a model's tensor sizes, and a function that sizes its buffers for any layout."""
-    given = {**parameters.from_user(options), **_trial(gpus, on_gpu=on_gpu)}
-    weights, architecture = native.Weights(path, given), metadata["general.architecture"]
+    """Return a model's tensor sizes, and a function that sizes its buffers for any layout.
+
+    `head` is the file with its multi-token head, which may be `path` itself.
+    """
+    trial = _trial(gpus, on_gpu=on_gpu)
+    with native.recorded_log() as log:
+        weights = native.Weights(path, {**parameters.from_user(options), **trial})
+    architecture = metadata["general.architecture"]
     if not (weights.predicts_next_token and metadata.get(f"{architecture}.attention.causal", True)):
         raise ModelInvalidRequestError(
             f"{path} is an embedding, encoder-decoder or diffusion model ({architecture}). "
             "Choose one that predicts the next token, or for embeddings use LlamaCppEmbeddings."
         )
+    head_weights = None
+    if head == path:
+        head_checks.check_loaded(head, log)
+        head_weights = weights
+    elif head:
+        head_weights = head_checks.load_side_file(head, trial, metadata, weights)
     layers = metadata.get(f"{architecture}.block_count", 1)
 
     @cache
-    def buffers(layout: Layout) -> Buffers:
+    def sizes(layout: Layout) -> tuple[Buffers, int]:
+        """Return the model's buffers, and the bytes of its head's."""
         context = Context(weights, parameters.for_context(options, layout, on_gpu=on_gpu))
-        context.close()
-        return _parse_buffers(context.log, layers)
+        with closing(context):
+            fields = parameters.for_head(options, layout, on_gpu=on_gpu)
+            head_bytes = _head_bytes(head_weights, fields, context) if head_weights else 0
+        return _parse_buffers(context.log, layers), head_bytes
 
-    tensors = _tensor_sizes(path, metadata, on_gpu=on_gpu)
-    return Footprint(
-        layers, trained_context(metadata), tensors, buffers, is_recurrent=weights.is_recurrent
-    )
+    def buffers(layout: Layout) -> Buffers:
+        own, head_bytes = sizes(layout)
+        # A head in the model's file is its last layer, and goes to that layer's device.
+        *earlier, last = own.caches
+        return Buffers([*earlier, last + head_bytes], own.compute) if head == path else own
+
+    tensors, trained = tensor_sizes(path, metadata, on_gpu=on_gpu), trained_context(metadata)
+    measured = Footprint(layers, trained, tensors, buffers, is_recurrent=weights.is_recurrent)
+    if head is None or head == path:
+        return measured
+    side = sum(tensor_sizes(head, native.read_metadata(head), on_gpu=on_gpu).values())
+    return replace(measured, extra_bytes=lambda layout: side + sizes(layout)[1])
+
+
+def _head_bytes(weights: native.Weights, fields: Mapping[str, Any], model: Context) -> int:
+    with closing(HeadContext(weights, fields, model)) as context:
+        buffers = _parse_buffers(context.log, 1)
+    # The float32 hidden rows of a pass: in the model's output, in backlogs and in the head's input.
+    rows = 3 * fields["n_batch"] + fields["n_seq_max"] * MAX_BACKLOG
+    cache_bytes = sum(buffers.caches) if context.has_own_cache else 0
+    return int(cache_bytes + buffers.compute + 4 * weights.width * rows)
 
 
 def measure_encoder(
@@ -69,7 +105,7 @@ def measure_encoder(
     context = Context(native.Weights(path, _trial(gpus, on_gpu=True)), fields)
     context.close()
     buffers = _parse_buffers(context.log, layers)
-    tensors = _tensor_sizes(path, metadata, on_gpu=True)
+    tensors = tensor_sizes(path, metadata, on_gpu=True)
     return Footprint(layers, fields["n_ctx"], tensors, lambda _: buffers)
 
 
@@ -97,7 +133,8 @@ def _trial(gpus: Sequence[Device], *, on_gpu: bool) -> dict[str, Any]:
     return {"no_alloc": True, **mode, "n_gpu_layers": -1 if on_gpu else 0, "devices": gpus}
 
 
-def _tensor_sizes(path: Path, metadata: Mapping[str, Any], *, on_gpu: bool) -> dict[str, int]:
+def tensor_sizes(path: Path, metadata: Mapping[str, Any], *, on_gpu: bool) -> dict[str, int]:
+    """Return the bytes of each tensor, from all parts of a file."""
     tensors = dict(metadata[ggml.TENSORS])
     for name in parts_of(path.name)[1:]:
         tensors |= (ggml.read_metadata(path.with_name(name)) or {}).get(ggml.TENSORS, {})

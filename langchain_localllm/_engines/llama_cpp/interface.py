@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import sys
+from collections.abc import Mapping
 
 import llama_cpp as lib
 
@@ -23,6 +24,9 @@ FUNCTIONS = """
     state_seq_get_data_ext state_seq_get_size_ext state_seq_set_data_ext synchronize token_to_piece
     tokenize vocab_bos vocab_eos vocab_get_add_bos vocab_get_add_eos vocab_get_add_sep
     vocab_get_attr vocab_get_text vocab_is_eog vocab_n_tokens vocab_sep vocab_type
+"""
+HEAD_FUNCTIONS = """
+    batch_ext_set_embd_state get_ctx_other get_embeddings_nextn_ith set_embeddings_nextn
 """
 # ctypes silently accepts an assignment to a field that no longer exists.
 _FIELDS = {
@@ -46,11 +50,7 @@ class _AnyStruct(ctypes.Structure):
 
 
 def check_interface() -> None:
-    missing = [f"llama_{name}" for name in FUNCTIONS.split() if not hasattr(lib, f"llama_{name}")]
-    for structure, fields in _FIELDS.items():
-        kind = getattr(lib, structure, None)
-        missing += [f"{structure}.{name}" for name in fields.split() if not hasattr(kind, name)]
-    if missing:
+    if missing := _missing(FUNCTIONS, _FIELDS):
         raise ImportError(
             f"llama-cpp-python {lib.__version__} lacks {', '.join(missing)}. If it is older than "
             f"{OLDEST}, upgrade it. If it is newer, upgrade langchain-localllm.",
@@ -58,6 +58,25 @@ def check_interface() -> None:
         )
     if _OTHER_LIBRARY in os.environ:
         _check_other_library()
+
+
+def check_head_interface() -> None:
+    """Check what only a multi-token head needs, so that other models load without it."""
+    fields = {"llama_model_params": "load_mtp", "llama_context_params": "ctx_other ctx_type"}
+    if missing := _missing(HEAD_FUNCTIONS, fields):
+        raise ImportError(
+            f"llama-cpp-python {lib.__version__} lacks {', '.join(missing)}, which a multi-token "
+            "head needs. Upgrade it, or leave `draft_model` unset.",
+            name="llama_cpp",
+        )
+
+
+def _missing(functions: str, fields_by_struct: Mapping[str, str]) -> list[str]:
+    missing = [f"llama_{name}" for name in functions.split() if not hasattr(lib, f"llama_{name}")]
+    for structure, fields in fields_by_struct.items():
+        kind = getattr(lib, structure, None)
+        missing += [f"{structure}.{name}" for name in fields.split() if not hasattr(kind, name)]
+    return missing
 
 
 def _check_other_library() -> None:

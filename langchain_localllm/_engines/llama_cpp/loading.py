@@ -25,6 +25,9 @@ from .. import hardware, install
 from ..spec import Loader, detach
 from . import devices, footprint, ggml, native, parameters, placement, rpc
 from .context import Context
+from .draft_files import DraftFile, find_draft
+from .head import Head
+from .head_context import HeadContext
 from .lazy_memory import lazy_host_buffers
 from .planning import Layout
 from .runner import LlamaRunner
@@ -47,20 +50,25 @@ def loader(options: LlamaCppOptions) -> Loader[LoadedModel]:
     refuse_unknown(options.model_kwargs, parameters.model_kwarg_names(), "llama.cpp's model_kwargs")
     source, name = options._source, options.draft_model
     path = find_gguf(source)
-    draft = find_gguf(Source(locate(str(name)), token=source.token)) if name else None
+    draft = find_draft(name, source, path, _as_named(options, path)) if name else None
     own, key = detach(options, LlamaCppOptions)
     projector = _projector(options, path)
     load = partial(_load, path, draft, projector, own._disk_cache(), own)
     if options.rpc_servers:
         load = partial(rpc.load_supervised, load, options.rpc_servers)
-    versions = version_of(path), draft and version_of(draft), projector and projector.version
+    versions = version_of(path), draft and version_of(draft.path), projector and projector.version
     return Loader((key, *versions), with_verbose_logging(options, load))
+
+
+def _as_named(options: LlamaCppOptions, model: Path) -> Path:
+    """Return the path that side files lie beside: the user's own, if that is a link to `model`."""
+    named = Path(options.model).expanduser().absolute()
+    return named if named.resolve() == model else model
 
 
 def _projector(options: LlamaCppOptions, model: Path) -> ProjectorFile | None:
     if options.mmproj is None:
-        named = Path(options.model).expanduser().absolute()  # It may be a link to the file.
-        return find_projector(options._source, named if named.resolve() == model else model)
+        return find_projector(options._source, _as_named(options, model))
     if options.mmproj is False:
         return None
     return ProjectorFile.at(
@@ -96,7 +104,7 @@ def cure_for_unused_gpu() -> str | None:
 
 def _load(
     path: Path,
-    draft: Path | None,
+    draft: DraftFile | None,
     projector: ProjectorFile | None,
     open_disk: Callable[[str], DiskCache | None],
     options: LlamaCppOptions,
@@ -114,13 +122,15 @@ def _load(
         try:
             if draft and not runner.config.max_speculating:
                 raise ValueError("This model cannot take back a draft. Leave `draft_model` unset.")
-            drafts = _draft_runner(draft, options, layout, vocabulary) if draft else None
+            head, drafts = runner if draft and draft.is_head else None, None
+            if draft and not head:
+                drafts = _draft_runner(draft.path, options, layout, vocabulary)
             disk = open_disk(
                 _disk_cache_identity(
                     path, projector, options, _has_long_rope(metadata) and layout.kv_tokens
                 )
             )
-            engine = Scheduler(runner, vocabulary, drafts, disk)
+            engine = Scheduler(runner, vocabulary, drafts, disk, draft_head=head)
         except BaseException:
             runner.close()
             raise
@@ -153,18 +163,28 @@ def _create_runner(
     path: Path,
     options: LlamaCppOptions,
     metadata: Mapping[str, Any],
-    draft: Path | None = None,
+    draft: DraftFile | None = None,
     projector: ProjectorFile | None = None,
 ) -> tuple[LlamaRunner, LlamaVocabulary, Layout, MemoryPlan]:
     gpus = placement.find_gpus(options)
     memory = placement.free_memory(options, gpus)
-    measured = footprint.measure(path, metadata, options, gpus, on_gpu=bool(memory.gpus))
-    draft_bytes = _size_of_draft(draft, options) if draft else lambda _: 0
+    head_file = draft.path if draft and draft.is_head else None
+    measured = footprint.measure(
+        path, metadata, options, gpus, on_gpu=bool(memory.gpus), head=head_file
+    )
+    draft_bytes = measured.extra_bytes
+    if draft and not head_file:
+        draft_bytes = _size_of_draft(draft.path, options)
     projector_bytes = projector.size + footprint.projector_compute(projector) if projector else 0
     measured = replace(measured, extra_bytes=lambda layout: draft_bytes(layout) + projector_bytes)
     weights, plan = placement.load_weights(path, options, measured, memory, gpus)
     on_gpu, layout = bool(plan.gpu_bytes), plan.layout
-    context = _create_context(weights, parameters.for_context(options, layout, on_gpu=on_gpu))
+    # The plan has put a projector and a head's own file here.
+    gpu = next((gpu for gpu in gpus if on_gpu and not gpu.connection), None)
+    head_weights = weights if head_file else None
+    if head_file and head_file != path:
+        head_weights = native.Weights(head_file, parameters.for_head_file(options, gpu))
+    context, head = _create_contexts(weights, head_weights, options, layout, on_gpu=on_gpu)
     prefill_tokens, budget = (
         parameters.prefill_tokens(options, on_gpu=on_gpu),
         options.prefix_cache_bytes,
@@ -189,19 +209,33 @@ def _create_runner(
         from .vision import MtmdVision  # A build may leave out the library that it loads.
 
         threads, n_ubatch = parameters.threads(options), context.n_ubatch
-        gpu = next((gpu for gpu in gpus if on_gpu and not gpu.connection), None)
         vision = MtmdVision(projector, weights, threads, n_ubatch, gpu)
     runner = LlamaRunner(
-        weights, context, config, on_gpu=on_gpu, mixes_sequences=mixes, vision=vision
+        weights, context, config, on_gpu=on_gpu, mixes_sequences=mixes, vision=vision, head=head
     )
     return runner, LlamaVocabulary(weights), layout, placement.describe(plan, weights, options)
 
 
-def _create_context(weights: native.Weights, fields: Mapping[str, Any]) -> Context:
+def _create_contexts(
+    weights: native.Weights,
+    head_weights: native.Weights | None,
+    options: LlamaCppOptions,
+    layout: Layout,
+    *,
+    on_gpu: bool,
+) -> tuple[Context, Head | None]:
     # Without flash attention the values are stored transposed, so that one token writes all over
     # their buffer. Huge pages would then make all of it resident at once.
-    with lazy_host_buffers(allows_huge_pages=bool(fields["flash_attn_type"])):
-        return Context(weights, fields)
+    with lazy_host_buffers(allows_huge_pages=options.flash_attn is not False):
+        context = Context(weights, parameters.for_context(options, layout, on_gpu=on_gpu))
+        if head_weights is None:
+            return context, None
+        try:
+            fields = parameters.for_head(options, layout, on_gpu=on_gpu)
+            return context, Head(HeadContext(head_weights, fields, context), context)
+        except BaseException:
+            context.close()
+            raise
 
 
 def _has_long_rope(metadata: Mapping[str, Any]) -> bool:

@@ -189,6 +189,7 @@ class Weights:
         model = self.handle
         self.is_recurrent = lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(model)
         self.n_layers = int(lib.llama_model_n_layer(model))
+        self.width = int(lib.llama_model_n_embd_out(model))
         self.window = int(lib.llama_model_n_swa(model))
         is_other = lib.llama_model_has_encoder(model) or lib.llama_model_is_diffusion(model)
         self.predicts_next_token = not is_other

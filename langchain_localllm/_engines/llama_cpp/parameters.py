@@ -8,8 +8,9 @@ from langchain_localllm._runtime.scheduling.runner import MAX_DRAFT_TOKENS
 from .. import hardware
 from . import ggml, native
 from .devices import Device
+from .head import MAX_BACKLOG
 from .planning import Layout, Plan, expert_patterns
-from .spec import LlamaCppOptions
+from .spec import OWN_HEAD, LlamaCppOptions
 
 # Fields that `model_kwargs` may not set: the plan or an option does, or batching depends on them.
 _MANAGED = {
@@ -29,6 +30,8 @@ def from_user(options: LlamaCppOptions) -> dict[str, Any]:
     names = native.model_parameter_names()
     given = {name: value for name, value in options.model_kwargs.items() if name in names}
     given |= native.load_mode(use_mmap=options.use_mmap, use_mlock=options.use_mlock)
+    if options.draft_model == OWN_HEAD:
+        given["load_mtp"] = True
     return {**given, "tensor_buft_overrides": options._tensor_places or None}
 
 
@@ -55,6 +58,13 @@ def for_model(options: LlamaCppOptions, plan: Plan, gpus: Sequence[Device]) -> d
     return {**from_user(options), **placed, "tensor_buft_overrides": places or None}
 
 
+def for_head_file(options: LlamaCppOptions, gpu: Device | None) -> dict[str, Any]:
+    """Return the model parameters of a multi-token head that has a file of its own."""
+    mode = native.load_mode(use_mmap=options.use_mmap, use_mlock=options.use_mlock)
+    placed = {"n_gpu_layers": -1, "devices": [gpu]} if gpu else {"n_gpu_layers": 0}
+    return {**mode, **placed, "load_mtp": True}
+
+
 def threads(options: LlamaCppOptions) -> int:
     return options.n_threads or hardware.performance_cores()
 
@@ -65,7 +75,9 @@ def prefill_tokens(options: LlamaCppOptions, *, on_gpu: bool) -> int:
 
 def max_speculating(options: LlamaCppOptions, layout: Layout, *, on_gpu: bool) -> int:
     # Two sequences saturate a CPU, so with more running a draft only adds work.
-    return 1 if options.draft_model else min(layout.max_running, 8 if on_gpu else 2)
+    most = min(layout.max_running, 8 if on_gpu else 2)
+    # A draft model has one slot. A head has them all, but runs its passes for one at a time.
+    return min(most, 2 if options.draft_model == OWN_HEAD else 1) if options.draft_model else most
 
 
 def decode_rows(options: LlamaCppOptions, layout: Layout, *, on_gpu: bool) -> int:
@@ -91,4 +103,17 @@ def for_context(options: LlamaCppOptions, layout: Layout, *, on_gpu: bool) -> di
         "type_k": ggml.cache_type(options.type_k),
         "type_v": ggml.cache_type(options.type_v),
         **{name: value for name, value in options.model_kwargs.items() if name in names},
+    }
+
+
+def for_head(options: LlamaCppOptions, layout: Layout, *, on_gpu: bool) -> dict[str, Any]:
+    """Return the context parameters of a multi-token head, which follows the model's slots."""
+    fields = for_context(options, layout, on_gpu=on_gpu)
+    # Slots that share a prefix each read their own copy of its backlog.
+    spare_cells = layout.slots * MAX_BACKLOG + MAX_DRAFT_TOKENS
+    return fields | {
+        "n_ctx": fields["n_ctx"] + spare_cells,
+        "n_batch": fields["n_batch"] + MAX_BACKLOG,
+        "n_outputs_max": layout.slots,
+        "n_rs_seq": 0,
     }

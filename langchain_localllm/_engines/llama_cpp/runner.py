@@ -15,6 +15,7 @@ from langchain_localllm._runtime.sampling.sampler import Sampler
 from langchain_localllm._runtime.scheduling.runner import (
     BatchEntry,
     CacheFullError,
+    DraftHead,
     ForksCache,
     Rows,
     Runner,
@@ -24,6 +25,7 @@ from langchain_localllm._runtime.scheduling.runner import (
 )
 
 from .context import Context
+from .head import Head
 from .native import Weights
 from .sampler import LlamaSampler
 
@@ -34,7 +36,7 @@ _MAX_MIXED_CELLS = 1024
 _SHORT_ENTRY = 8
 
 
-class LlamaRunner(Runner, ForksCache, SavesCache):
+class LlamaRunner(Runner, ForksCache, SavesCache, DraftHead):
     def __init__(
         self,
         weights: Weights,
@@ -44,11 +46,13 @@ class LlamaRunner(Runner, ForksCache, SavesCache):
         on_gpu: bool,
         mixes_sequences: bool,
         vision: MtmdVision | None,
+        head: Head | None = None,
     ) -> None:
         self.config = config
         self._weights = weights
         self._context = context
         self.vision = vision
+        self._head = head
         self._shifts: dict[int, list[tuple[int, int]]] = {}
         self._lengths: dict[int, int] = {}
         self._on_cpu = not on_gpu
@@ -71,8 +75,12 @@ class LlamaRunner(Runner, ForksCache, SavesCache):
         logits: Sequence[Rows] = [[]]
         if media and self.vision:
             self.vision.prefill(self._context, batch[0], media)
+            if self._head:  # It does not read images, so it starts afresh after one.
+                self._head.release(batch[0].slot)
         else:
             logits = self._context.decode(batch)
+            if self._head:
+                self._head.follow(batch, logits)
         self._lengths |= {entry.slot: entry.position + len(entry.tokens) for entry in batch}
         return logits
 
@@ -96,6 +104,12 @@ class LlamaRunner(Runner, ForksCache, SavesCache):
             passes[-1].append(entry)
         return passes
 
+    def propose(self, slot: int, tokens: list[int], limit: int) -> list[int]:
+        """Draft with the model's head. It needs the hidden rows of all tokens but the last."""
+        if self._head and self._lengths.get(slot) == len(tokens) - 1:
+            return self._head.propose(slot, tokens[-1], limit)
+        return []
+
     def can_resume(self, slot: int, length: int) -> bool:
         if self._weights.is_recurrent:
             return length == self._lengths[slot]
@@ -105,6 +119,8 @@ class LlamaRunner(Runner, ForksCache, SavesCache):
     def fork(self, source: int, target: int, length: int) -> None:
         weights, end = self._weights, position_of(length, self._shifts[source])
         self._shifts[target], self._lengths[target] = self._shifts[source], length
+        if self._head:
+            self._head.fork(source, target, end)
         context = self._context
         context.remove(target)
         if not context.is_unified:  # `share` would defer its copy, or abort the process.
@@ -118,11 +134,15 @@ class LlamaRunner(Runner, ForksCache, SavesCache):
             context.restore(target, state, partial=True)
 
     def rewind(self, slot: int, length: int) -> None:
-        self._context.remove(slot, position_of(length, self._shifts[slot]))
+        self._context.remove(slot, position := position_of(length, self._shifts[slot]))
         self._lengths[slot] = length
+        if self._head:
+            self._head.rewind(slot, position)
 
     def release(self, slot: int) -> None:
         self._context.remove(slot)
+        if self._head:
+            self._head.release(slot)
 
     def size_of(self, slot: int) -> int:
         is_budgeted = self.config.prefix_cache_bytes < sys.maxsize  # Measuring walks every cell.
@@ -144,6 +164,8 @@ class LlamaRunner(Runner, ForksCache, SavesCache):
     def close(self) -> None:
         if self.vision:
             self.vision.close()
+        if self._head:
+            self._head.close()
         self._context.close()
         del self._weights
 

@@ -12,6 +12,8 @@ from langchain_localllm._hub.sources import HubId, Location
 from ..spec import SCHEDULER_OPTIONS, Claim, DiskCacheOptions, EngineSpec, LoadOptions
 
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"]
+OWN_HEAD = "mtp"
+"""The `draft_model` that stands for the model's own multi-token prediction head."""
 
 
 class GgufOptions(LoadOptions):
@@ -37,7 +39,7 @@ class LlamaCppOptions(DiskCacheOptions, GgufOptions):
     vocab_only: bool = Field(default=False, frozen=True)
     """Load no weights, to count tokens only."""
     draft_model: str | Path | None = Field(default=None, frozen=True)
-    """A smaller GGUF with the same vocabulary, which drafts tokens for speculative decoding."""
+    """What drafts tokens: a smaller GGUF of the same vocabulary, or "mtp", the model's own head."""
     mmproj: Literal[False] | str | Path | None = Field(default=None, frozen=True)
     """A vision model's projector. Unset, the one in its repository or folder. False uses none."""
     n_cpu_moe: int | None = Field(default=None, ge=0, le=512, frozen=True)

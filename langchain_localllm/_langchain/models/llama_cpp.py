@@ -29,6 +29,7 @@ class LlamaCpp(LocalLLM, _Fields):
         model: A GGUF file, a folder with one, or "owner/repo:Q4_K_M".
         n_gpu_layers: Layers to put on the GPU. Unset, as many as fit.
         type_k, type_v: "q8_0" nearly halves the KV cache.
+        draft_model: "mtp" drafts tokens with the model's own multi-token head.
     """
 
 
@@ -47,6 +48,7 @@ class ChatLlamaCpp(LocalChatModel, _Fields):
         model: A GGUF file, a folder with one, or "owner/repo:Q4_K_M".
         n_gpu_layers: Layers to put on the GPU. Unset, as many as fit.
         type_k, type_v: "q8_0" nearly halves the KV cache.
+        draft_model: "mtp" drafts tokens with the model's own multi-token head.
     """
 
 
