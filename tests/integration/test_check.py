@@ -8,6 +8,7 @@ import torch
 from click.testing import CliRunner
 
 from langchain_localllm import ChatHuggingFace, ChatLlamaCpp
+from langchain_localllm._cli.check import drafts
 from langchain_localllm._cli.check.logits import LogitChecks
 from langchain_localllm._cli.check.passages import tokenize_passages
 from langchain_localllm._cli.commands import main
@@ -17,6 +18,7 @@ from langchain_localllm._engines.transformers.weights import Weights
 from langchain_localllm._langchain.base import session_of
 from tests.support import pictures
 from tests.support.ggml import gpt2_ggml
+from tests.support.heads import alphabet_weights, model_with_head
 from tests.support.models import NATIVE_TOOLS, SEEING, SMALL, checkpoint, gguf
 from tests.support.tiny import tiny_checkpoint, tiny_gguf
 
@@ -131,3 +133,20 @@ def small():
 def test_a_fault_in_a_real_runner_is_found(small, monkeypatch, name, fault):
     fault(monkeypatch)
     assert compare_logits(small, name) == ["FAILED"]
+
+
+@pytest.mark.parametrize(
+    ("cost_of_draft", "advice"), [(0, "keep `draft_model`"), (3, "leave `draft_model` unset")]
+)
+def test_check_says_whether_drafts_pay(cost_of_draft, advice, tmp_path, steps, monkeypatch, capsys):
+    class Clock:
+        @staticmethod
+        def perf_counter():
+            return sum(1 + cost_of_draft * max(0, step[0].rows - 1) for step in steps if step)
+
+    monkeypatch.setattr(drafts, "time", Clock)
+    path = model_with_head(tmp_path, "qwen35", alphabet_weights)
+    template = "chat_template={% for m in messages %}{{ m.content }}{% endfor %}a"
+    _, statuses = check(path, "draft_model=mtp", "n_threads=1", template)
+    assert statuses["drafter"] == statuses["drafted"] == "ok"
+    assert re.search(f"with drafts and [\\d.]+ without: .*{advice}", capsys.readouterr().out)

@@ -21,6 +21,7 @@ from langchain_localllm._session.streams import LeasedModel
 
 from . import memory, replies
 from .bug_report import bug_report
+from .drafts import measure_drafts
 from .logits import LogitChecks
 from .passages import tokenize_passages
 from .requests import LogprobChecks, measure_speed
@@ -81,6 +82,11 @@ def run_checks(session: ChatSession, before: memory.Usage) -> Iterator[tuple[str
     yield "tool call", attempt(partial(replies.check_tool_call, session))
     yield "schema", attempt(partial(replies.check_schema, session))
     yield "speed", attempt(partial(measure_speed, model, speculate=False if logits else None))
+    if getattr(session.settings, "draft_model", None):
+        if session.settings.speculate is False:
+            yield "drafter", Result("skipped", "speculative decoding is off")
+        else:
+            yield "drafter", attempt(partial(measure_drafts, session))
     if logits:
         yield "memory", memory.check_memory(model.info.memory, memory.measure_usage().since(before))
     else:

@@ -40,6 +40,7 @@ _CURES = {
     "warm": ("prefix_cache_bytes=0", *_ARITHMETIC),
     "restored": ("prefix_cache_bytes=0", *_ARITHMETIC),
     "drafted": ("speculate=false", *_ARITHMETIC),
+    "drafter": ("speculate=false",),
     "tool call": ("tool_format=NAME", "chat_template=FILE"),
     "schema": ("chat_template=FILE", *_ARITHMETIC),
     "memory": ("n_ctx=SMALLER", "max_batch_size=SMALLER", "prefix_cache_bytes=SMALLER"),
