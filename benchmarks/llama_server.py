@@ -2,15 +2,12 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import httpx
-
+from benchmarks import loopback
 from tests.support.models import llama_cpp_source, made_once
 
 _FLAGS = [
@@ -38,24 +35,8 @@ def binary():
 @contextmanager
 def running(model, flags):
     """Yield the server's address, which is on loopback."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [binary(), "-m", model, "--host", "127.0.0.1", "--port", str(port), *flags]
-    server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    try:
-        while not _is_ready(f"http://127.0.0.1:{port}/health"):
-            if server.poll() is not None:
-                raise RuntimeError(f"llama-server has exited. Run it to see why: {command}")
-            time.sleep(0.2)
-        yield f"http://127.0.0.1:{port}/v1"
-    finally:
-        server.terminate()
-        server.wait()
-
-
-def _is_ready(url):
-    try:
-        return httpx.get(url, trust_env=False).is_success
-    except httpx.TransportError:
-        return False
+    port = loopback.free_port()
+    command = [binary(), "-m", model, "--host", loopback.HOST, "--port", str(port), *flags]
+    url = f"http://{loopback.HOST}:{port}"
+    with loopback.serving(command, f"{url}/health"):
+        yield f"{url}/v1"
