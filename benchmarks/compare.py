@@ -1,100 +1,139 @@
 """Times the workloads on ours and on its peers, one side at a time: make bench"""
 
 import argparse
-import json
 import random
 import statistics
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks import report, sides
+from benchmarks import ollama_server, prompts, report, sides
 from benchmarks.isolation import isolated
-from benchmarks.workloads import GENERAL, WITH_NATIVE_TOOLS, WORKLOADS
+from benchmarks.rounds import agree, in_turn
+from benchmarks.workloads import GENERAL, OPEN_ENDED, WITH_NATIVE_TOOLS, WORKLOADS, start_round
 from tests.support.models import MEDIUM, NATIVE_TOOLS, SMALL, gguf
 
+OURS = sides.Setting("ours", "defaults", sides.ours, ())
 
-def compare(model, settings, workloads, args):
-    """For each peer and workload, its rounds beside ours."""
-    names, found = [name for name in args.workloads if name in workloads], {}
-    settings = [setting for setting in settings if set(names) & set(setting.workloads)]
+
+class Timing(NamedTuple):
+    seconds: float
+    characters: int
+
+
+def compare(find_model, settings, workloads, args):
+    """Time these workloads on one model, and save each one's rows as soon as it ends."""
+    names = [name for name in args.workloads if name in workloads]
+    settings = [s for s in settings if s.peer in args.peers and set(names) & set(s.workloads)]
+    if not settings:
+        return
+    model = find_model()
     with ExitStack() as stack:
-        ours, *others = (
-            stack.enter_context(isolated(side, model, args.device))
-            for side in [sides.ours, *(setting.side for setting in settings)]
-        )
-        for name in names:
-            tried = [
-                pair for pair in zip(settings, others, strict=True) if name in pair[0].workloads
-            ]
-            for peer, row in rounds_of(name, ours, tried, args.rounds).items():
-                found.setdefault(peer, {})[name] = {"model": Path(model).name, **row}
-    return found
+        opened = cache(lambda side: stack.enter_context(isolated(side, model, args.device)))
+        for prompt_set in args.prompts:
+            for name in names:
+                tried = [s for s in settings if name in s.workloads and can_run(s, name, model)]
+                found = rounds_of(name, prompt_set, tried, opened, args)
+                rows = [summary(name, setting, pairs) for setting, pairs in found]
+                report.add(args.out, "comparison", rows, prompt_set, model)
 
 
-def rounds_of(name, ours, tried, count):
-    """After the first round, a peer runs only with the setting that was fastest in it."""
-    rounds = {}
-    for number in range(count if tried else 0):
-        fresh = f"{random.Random(f'{name}{number}').randrange(1000, 9999)}."
-        own, best = timed(name, "ours", ours, fresh), {}
-        results = [(timed(name, f"{s.peer}, {s.name}", run, fresh), s, run) for s, run in tried]
-        for result, setting, run in sorted(results, key=lambda row: row[0][0]):
-            best.setdefault(setting.peer, (result, setting, run))
-        tried = [(setting, run) for _, setting, run in best.values()]
-        for result, setting, _ in best.values():
-            rounds.setdefault((setting.peer, setting.name), []).append((*result, *own))
-    return {peer: summary(setting, rows) for (peer, setting), rows in rounds.items()}
+def can_run(setting, name, model):
+    if setting.peer == "Ollama" and name == "tool calls" and not ollama_server.takes_tools(model):
+        print(f"Ollama is left out of {name}: it needs a Go template for this model's tools.")
+        return False
+    return True
 
 
-def timed(name, label, run, fresh):
-    seconds, texts = run(WORKLOADS[name], fresh)
-    written = sum(map(len, texts))
-    outcome = f"{seconds:.2f} s, {written} characters" if seconds else texts[0]
-    print(f"{name}, {label}: {outcome}", flush=True)
-    return seconds or float("inf"), written
+def rounds_of(name, prompt_set, tried, opened, args):
+    """Return each peer's fastest setting in the first round, with its timings beside ours."""
+    found = {}
+    numbers = random.Random(f"{prompt_set} {name}").sample(range(1000, 10000), args.rounds)
+    for number, digits in enumerate(numbers):
+        if not tried:
+            break
+        timings = {
+            setting: timed(name, prompt_set, f"{digits}.", setting, opened(setting.side))
+            for setting in in_turn([OURS, *tried], number)
+        }
+        tried = fastest_of_each_peer([setting for setting in tried if timings[setting]], timings)
+        for setting in tried:
+            found.setdefault(setting, []).append((timings[setting], timings[OURS]))
+        if not args.all_rounds:
+            tried = [setting for setting in tried if not agree(ratios(name, found[setting]))]
+    return found.items()
 
 
-def summary(setting, rounds):
-    theirs, their_text, ours, our_text = zip(*rounds, strict=True)
+def fastest_of_each_peer(settings, timings):
+    return [
+        min((s for s in settings if s.peer == peer), key=lambda s: timings[s].seconds)
+        for peer in dict.fromkeys(setting.peer for setting in settings)
+    ]
+
+
+def timed(name, prompt_set, fresh, setting, side):
+    """Return one side's timing of one round, or None if its server failed."""
+    texts = prompts.load(prompt_set)
+    seconds, replies = side(start_round, name, texts, fresh)
+    if seconds:
+        seconds, replies = side(WORKLOADS[name], texts, fresh)
+    timing = seconds and Timing(seconds, sum(map(len, replies)))
+    outcome = f"{seconds:.2f} s, {timing.characters} characters" if timing else replies[0]
+    print(f"{name}, {prompt_set}, {setting.peer}, {setting.name}: {outcome}", flush=True)
+    return timing
+
+
+def ratios(name, pairs):
+    """Return their time over ours in each round. Text that only they wrote is not counted."""
+
+    def counted_share(theirs, ours):
+        wrote_more = name in OPEN_ENDED and theirs.characters > ours.characters
+        return ours.characters / theirs.characters if wrote_more else 1
+
+    return [theirs.seconds * counted_share(theirs, ours) / ours.seconds for theirs, ours in pairs]
+
+
+def summary(name, setting, pairs):
+    theirs, ours = zip(*pairs, strict=True)
     return {
-        "ratios": [round(a / b, 3) for a, b in zip(theirs, ours, strict=True)],
-        "settings": setting,
-        "peer": round(statistics.median(theirs), 2),
-        "ours": round(statistics.median(ours), 2),
-        "text": round(sum(their_text) / sum(our_text), 3),
+        "peer": setting.peer,
+        "workload": name,
+        "setting": setting.name,
+        "ratios": [round(ratio, 3) for ratio in ratios(name, pairs)],
+        "their_seconds": round(statistics.median(t.seconds for t in theirs), 2),
+        "our_seconds": round(statistics.median(t.seconds for t in ours), 2),
+        "text": round(sum(t.characters for t in theirs) / sum(t.characters for t in ours), 3),
     }
 
 
-def main():
+def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gguf", type=Path, help=f"default: {MEDIUM} and {NATIVE_TOOLS}")
-    parser.add_argument("--checkpoint", help=f"default: {SMALL}")
+    parser.add_argument("--checkpoint", default=SMALL, help=f"default: {SMALL}")
     parser.add_argument(
         "--device", choices=["auto", "cpu"], default="auto", help="auto takes a GPU"
     )
-    parser.add_argument(
-        "--engines",
-        nargs="+",
-        choices=["llamacpp", "transformers"],
-        default=["llamacpp", "transformers"],
-    )
+    parser.add_argument("--peers", nargs="+", choices=sides.PEERS, default=list(sides.PEERS))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--prompts", nargs="+", choices=prompts.NAMES, default=["first"])
+    parser.add_argument("--rounds", type=int, default=5, help="at most; default: 5")
+    parser.add_argument("--all-rounds", action="store_true", help="go on after three rounds agree")
     parser.add_argument(
         "--out", type=Path, default=report.DOCS, help="for speed.json and speed.svg"
     )
-    args = parser.parse_args()
-    args.out.mkdir(parents=True, exist_ok=True)
-    results = report.load(args.out)
-    if "llamacpp" in args.engines:
-        for repo, workloads in ((MEDIUM, GENERAL), (NATIVE_TOOLS, WITH_NATIVE_TOOLS)):
-            report.add(
-                results, compare(args.gguf or gguf(repo), sides.ON_LLAMA_CPP, workloads, args)
-            )
-    if "transformers" in args.engines:
-        report.add(results, compare(args.checkpoint or SMALL, sides.ON_TRANSFORMERS, GENERAL, args))
-    (args.out / "speed.json").write_text(json.dumps(results, indent=1) + "\n")
-    report.write(results, args.out)
+    return parser.parse_args()
+
+
+def main():
+    args = parse_arguments()
+    if "Ollama" in args.peers and not ollama_server.binary():
+        print(ollama_server.MISSING)
+        args.peers = [peer for peer in args.peers if peer != "Ollama"]
+    compare(lambda: args.gguf or gguf(MEDIUM), sides.ON_LLAMA_CPP, GENERAL, args)
+    compare(lambda: args.gguf or gguf(NATIVE_TOOLS), sides.ON_LLAMA_CPP, WITH_NATIVE_TOOLS, args)
+    compare(lambda: args.checkpoint, sides.ON_TRANSFORMERS, GENERAL, args)
+    report.finish(args.out)
 
 
 if __name__ == "__main__":

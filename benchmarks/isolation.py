@@ -6,23 +6,42 @@ from contextlib import ExitStack, contextmanager
 from multiprocessing import get_context
 
 from langchain_core.messages import HumanMessage
+from ollama import ResponseError
 from openai import InternalServerError
-
-from benchmarks.workloads import UNTIMED_START
 
 _open = ExitStack()
 _side = None
 
 
+class IsolatedSide:
+    """Calls functions in the side's process, with the side as their first argument."""
+
+    def __init__(self, process):
+        self._process = process
+
+    def run(self, function, *arguments):
+        """Return what the function returns."""
+        return self._process.submit(_with_side, function, arguments).result()
+
+    def __call__(self, workload, *arguments):
+        """Return a workload's seconds and texts, or None and the error of a failing server."""
+        return self.run(_timed, workload, arguments)
+
+
 @contextmanager
 def isolated(side, *arguments):
-    """Yield a function that runs a workload there, and gives its seconds and its texts."""
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
         try:
             process.submit(_enter, side, arguments).result()
-            yield lambda workload, fresh: process.submit(_run, workload, fresh).result()
+            yield IsolatedSide(process)
         finally:
             process.submit(_leave).result()
+
+
+def text_of(reply):
+    """Return a reply's text and calls, written the same way for every side."""
+    calls = (*reply.tool_calls, *reply.invalid_tool_calls)
+    return reply.text + "".join(f"{call['name']}{call['args']}" for call in calls)
 
 
 def _enter(side, arguments):
@@ -31,19 +50,17 @@ def _enter(side, arguments):
     _side.ask([HumanMessage("Hello")], 4)
 
 
-def _run(workload, fresh):
-    if workload in UNTIMED_START:
-        UNTIMED_START[workload](_side, fresh)
+def _with_side(function, arguments):
+    return function(_side, *arguments)
+
+
+def _timed(side, workload, arguments):
     start = time.perf_counter()
     try:
-        replies = workload(_side, fresh)
-    except InternalServerError as error:  # 16 long prompts overflow the server's one cache.
+        replies = workload(side, *arguments)
+    except (InternalServerError, ResponseError) as error:  # Such as a full cache, or a crash.
         return None, [str(error)]
-    return time.perf_counter() - start, [*map(_text_of, replies)]
-
-
-def _text_of(reply):
-    return reply.text + "".join(f"{call['name']}{call['args']}" for call in reply.tool_calls)
+    return time.perf_counter() - start, [*map(text_of, replies)]
 
 
 def _leave():

@@ -1,96 +1,85 @@
-"""Uses of a chat model. Each takes a side, and words to begin with that no cache has seen."""
+"""Uses of a chat model. Each takes a side, a prompt set, and words that no cache has seen."""
 
 from langchain_core.messages import HumanMessage, SystemMessage
 
-from benchmarks.batching import TOPICS
-from benchmarks.conversation_cases import OFFICE
-
-_ROLES = ("librarian", "harbour pilot", "gardener")
-_REWRITTEN = (
-    "The ferry leaves the north pier at seven each morning, and calls at two islands before it "
-    "reaches the mainland. Passengers with bicycles should board first, by the ramp at the stern. "
-    "Tea and sandwiches are sold on the upper deck, where dogs are welcome if they are kept on a "
-    "lead. In rough weather the captain may leave out the second island, and tickets for it are "
-    "then refunded at the kiosk. The last boat back sails at half past six, except on Sundays, "
-    "when it waits for the evening train. Children under five travel free, and everyone else can "
-    "buy a weekly pass that also covers the bus to the old lighthouse and the museum of tides."
-)
-_PEOPLE = (
-    "Ana Silva, 34, is a nurse in Porto. She has 2 children and owns a car.",
-    "Tom Berg is a baker from Oslo. He is 51, has no children, and does not own a car.",
-    "Mei Tanaka teaches in Osaka. At 28 she has 1 child, and she owns a car.",
-)
-_FIELDS = {
-    "name": "string",
-    "age": "integer",
-    "job": "string",
-    "city": "string",
-    "children": "integer",
-    "has_car": "boolean",
-}
-SCHEMA = {
-    "title": "Person",
-    "type": "object",
-    "properties": {name: {"type": kind} for name, kind in _FIELDS.items()},
-    "required": list(_FIELDS),
-}
+from benchmarks.prompts import first
 
 
-def rules(fresh, role, count):
-    """About 25 tokens for each rule."""
+def rules(fresh, role, count, prompts=first.PROMPTS):
+    """Return a system prompt with `count` rules of about 25 tokens each."""
+    topics = prompts.topics
     lines = (
-        f"Rule {n + 1}: when a visitor asks the {role} about {TOPICS[n % 16]}, give {n % 3 + 2} "
-        f"facts and mention {TOPICS[n * 7 % 16]}."
+        prompts.rule.format(
+            number=n + 1, role=role, topic=topics[n % 16], count=n % 3 + 2, other=topics[n * 7 % 16]
+        )
         for n in range(count)
     )
-    return SystemMessage(f"{fresh} You are a {role}.\n" + "\n".join(lines))
+    return SystemMessage(f"{fresh} {prompts.introduction.format(role=role)}\n" + "\n".join(lines))
 
 
-def single(side, fresh):
-    return [side.ask([HumanMessage(f"{fresh} Write a long story about a lighthouse.")], 128)]
+def _short_questions(prompts):
+    return [HumanMessage(prompts.short_question.format(topic=topic)) for topic in prompts.topics]
 
 
-def batch(side, fresh, **sampling):
-    questions = [f"{n}{fresh} Explain {topic} in detail." for n, topic in enumerate(TOPICS)]
-    return side.ask_all([[HumanMessage(question)] for question in questions], 48, **sampling)
+def single(side, prompts, fresh):
+    return [side.ask([HumanMessage(f"{fresh} {prompts.story}")], 128)]
 
 
-def shared_prefix(side, fresh):
-    system = rules(fresh, "guide", 36)
-    return side.ask_all([[system, HumanMessage(f"Tell me about {topic}.")] for topic in TOPICS], 16)
+def batch(side, prompts, fresh, **sampling):
+    questions = (prompts.long_question.format(topic=topic) for topic in prompts.topics)
+    talks = [[HumanMessage(f"{n}{fresh} {question}")] for n, question in enumerate(questions)]
+    return side.ask_all(talks, 48, **sampling)
 
 
-def agents(side, fresh):
-    talks, replies = [[rules(f"{n}{fresh}", role, 22)] for n, role in enumerate(_ROLES)], []
-    for topic in TOPICS[:4]:
+def shared_prefix(side, prompts, fresh):
+    system = rules(fresh, prompts.roles[0], 36, prompts)
+    return side.ask_all([[system, question] for question in _short_questions(prompts)], 16)
+
+
+def agents(side, prompts, fresh):
+    talks = [[rules(f"{n}{fresh}", role, 22, prompts)] for n, role in enumerate(prompts.roles[1:])]
+    replies = []
+    for question in _short_questions(prompts)[:4]:
         for talk in talks:
-            talk.append(HumanMessage(f"Tell me about {topic}."))
+            talk.append(question)
             replies.append(side.ask(talk, 16))
             talk.append(replies[-1])
     return replies
 
 
-def structured(side, fresh):
-    system = SystemMessage(f"{fresh} Extract the person's details as JSON.")
-    return [side.extract([system, HumanMessage(person)], SCHEMA, 200) for person in _PEOPLE]
+def structured(side, prompts, fresh):
+    system = SystemMessage(f"{fresh} {prompts.extraction}")
+    return [
+        side.extract([system, HumanMessage(record)], prompts.schema, 200)
+        for record in prompts.records
+    ]
 
 
-def rewrite(side, fresh):
-    request = f'{fresh} Copy this text exactly, but write "ship" for "boat".\n\n{_REWRITTEN}'
-    return [side.ask([HumanMessage(request)], 128)]
+def rewrite(side, prompts, fresh):
+    return [side.ask([HumanMessage(f"{fresh} {request}")], 96) for request in prompts.rewrites]
 
 
-def read_the_tools(side, fresh, requests=("What is the weather in Oslo?",)):
-    system = SystemMessage(f"{fresh} You are an office assistant.")
-    return [side.call([system, HumanMessage(request)], OFFICE.tools, 100) for request in requests]
+def tool_calls(side, prompts, fresh):
+    return [_call(side, prompts, fresh, request) for request in prompts.requests]
 
 
-def tool_calls(side, fresh):
-    return read_the_tools(side, fresh, OFFICE.requests[:8])
+def _call(side, prompts, fresh, request):
+    system = SystemMessage(f"{fresh} {prompts.agent}")
+    return side.call([system, HumanMessage(request)], prompts.tools, 100)
 
 
-def sampled_batch(side, fresh):
-    return batch(side, fresh, temperature=0.7, top_p=0.9)
+def sampled_batch(side, prompts, fresh):
+    return batch(side, prompts, fresh, temperature=0.7, top_p=0.9)
+
+
+def start_round(side, name, prompts, fresh):
+    """Do what comes before a round's timing starts, and return the replies."""
+    side.begin_round(fresh)
+    # Peers keep the template's header from earlier rounds. Our new cache key would lose it.
+    replies = [side.ask([HumanMessage("Hello")], 1)]
+    if WORKLOADS[name] is tool_calls:
+        replies.append(_call(side, prompts, fresh, prompts.opening_request))
+    return replies
 
 
 def _by_name(*workloads):
@@ -100,4 +89,5 @@ def _by_name(*workloads):
 GENERAL = _by_name(single, batch, shared_prefix, agents, structured, rewrite)
 WITH_NATIVE_TOOLS = _by_name(tool_calls, sampled_batch)
 WORKLOADS = GENERAL | WITH_NATIVE_TOOLS
-UNTIMED_START = {tool_calls: read_the_tools}
+OPEN_ENDED = _by_name(structured, tool_calls)
+"""Workloads whose replies end before their limit, so that one side may write more than another."""
