@@ -161,7 +161,8 @@ def chart(rows, path):
             legend[f"{row['prompts']} prompts"] = bars
         longest = max(1, *(statistics.median(row["ratios"]) for row in own))
         panel.axvline(1, color="#555555", linewidth=0.8)
-        panel.set(title=peer, xlim=(0, longest * 1.25), xlabel="their time / ours")
+        panel.set_title(peer, fontsize=10)
+        panel.set(xlim=(0, longest * 1.25), xlabel="their time / ours")
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_yticks(range(len(WORKLOADS)), list(WORKLOADS))
     panels[0].set_ylim(len(WORKLOADS) - 0.5, -0.5)
