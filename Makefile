@@ -27,7 +27,7 @@ SERVING_TESTS := tests/conformance tests/serving
 SHORT_SERVING := --quiet -p no:cacheprovider -m short $(SERVING_TESTS)
 
 .PHONY: demo test test-slow test-toy-engine test-engines test-engines-short soak fuzz lint docs
-.PHONY: test-devices test-mlx bench bench-costs bench-tools
+.PHONY: test-devices test-mlx bench bench-agent bench-costs bench-tools
 .PHONY: test-gpu gpu-wheels test-windows
 
 demo: .venv/$(DEMO_ENGINE).installed
@@ -102,9 +102,13 @@ lint: .venv/dev.installed
 
 # Such as: make bench ARGS="--gguf my.gguf --checkpoint owner/repo --out results"
 bench: .venv/bench/installed .venv/vllm/installed
-	.venv/bench/bin/python -m benchmarks.compare $(ARGS)
+	.venv/bench/bin/python -m benchmarks.compare --prompts first second $(ARGS)
 	.venv/bench/bin/python -m benchmarks.images
 	.venv/vllm/bin/python -m benchmarks.vllm_batch
+
+# Such as: make bench-agent ARGS="--conversations 30 --rounds 3"
+bench-agent: .venv/bench/installed
+	.venv/bench/bin/python -m benchmarks.multi_turn --prompts first second $(ARGS)
 
 bench-costs: .venv/dev.installed
 	$(BIN)/python -m benchmarks.batching
@@ -148,11 +152,15 @@ docs: .venv/dev.installed
 	$(INSTALL) --editable ".[mlx]"
 	touch $@
 
+# Only its data and simulators are used, so its many pinned dependencies are left out.
+BFCL := bfcl-eval==2026.3.23
+
 # pip has the compiled llama-cpp-python in its cache by now, so all sides get the same kernels.
 .venv/bench/installed: pyproject.toml .venv/llamacpp.installed
 	$(PYTHON) -m venv $(@D)
 	$(@D)/$(INSTALL:.venv/%=%) "pip>=25.1" $(TORCH)
 	$(@D)/$(INSTALL:.venv/%=%) --editable ".[llamacpp,transformers]" --group bench
+	$(@D)/$(INSTALL:.venv/%=%) --no-deps $(BFCL)
 	touch $@
 
 .venv/uv.installed: .venv/pip.installed
