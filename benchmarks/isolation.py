@@ -7,7 +7,7 @@ from multiprocessing import get_context
 
 from langchain_core.messages import HumanMessage
 from ollama import ResponseError
-from openai import InternalServerError
+from openai import InternalServerError, LengthFinishReasonError
 
 _open = ExitStack()
 _side = None
@@ -58,7 +58,8 @@ def _timed(side, workload, arguments):
     start = time.perf_counter()
     try:
         replies = workload(side, *arguments)
-    except (InternalServerError, ResponseError) as error:  # Such as a full cache, or a crash.
+    except (InternalServerError, LengthFinishReasonError, ResponseError) as error:
+        # Such as a full cache, JSON that never ends, or a crash.
         return None, [str(error)]
     return time.perf_counter() - start, [*map(text_of, replies)]
 
