@@ -8,7 +8,6 @@ import json
 import os
 import statistics
 import time
-import warnings
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -48,8 +47,10 @@ class Player:
     def __init__(self, name, side, transcript):
         self.name, self.side, self.transcript, self.tally = name, side, transcript, Tally()
 
-    def read_tools(self, tools):
-        seconds, _ = self.side.run(timed_reply, [HumanMessage("Hello")], tools, 1)
+    def read_tools(self, conversation):
+        """Time the conversation's first prompt, which its first turn then finds in the cache."""
+        request, tools = HumanMessage(conversation.turns[0].request), conversation.tools
+        seconds = self.side.run(timed_read, [request], tools)
         self.tally.seconds += seconds
         self.tally.reading_seconds += seconds
         print(f"{len(tools)} tools, {self.name}: {seconds:.1f} s", flush=True)
@@ -63,7 +64,7 @@ class Player:
         print(f"{conversation.id}, {self.name}: {outcome}", flush=True)
 
     def _respond(self, conversation, messages):
-        seconds, reply = self.side.run(timed_reply, messages, conversation.tools, REPLY_TOKENS)
+        seconds, reply = self.side.run(timed_reply, messages, conversation.tools)
         self.tally.seconds += seconds
         self.tally.replies += 1
         self.tally.characters += len(text_of(reply))
@@ -79,10 +80,16 @@ class Player:
         return reply
 
 
-def timed_reply(side, messages, tools, tokens):
+def timed_read(side, messages, tools):
+    start = time.perf_counter()
+    side.read(messages, tools)
+    return time.perf_counter() - start
+
+
+def timed_reply(side, messages, tools):
     start = time.perf_counter()
     try:
-        reply = side.call(messages, tools, tokens)
+        reply = side.call(messages, tools, REPLY_TOKENS)
     except InternalServerError as error:  # llama-server's answer to a call that it cannot parse.
         print(f"Counted as an empty reply: {error}", flush=True)
         reply = AIMessage("")
@@ -90,7 +97,6 @@ def timed_reply(side, messages, tools, tokens):
 
 
 def begin_round(side, fresh):
-    warnings.filterwarnings("ignore", "A call was cut off after 1 ")  # By `read_tools`.
     side.begin_round(fresh)
     side.ask([HumanMessage("Hello")], 1)
 
@@ -114,7 +120,7 @@ def play_round(number, conversations, settings, args, transcript):
         for index, conversation in enumerate(conversations, 1):
             for one in in_turn([ours, *servers], number + index):
                 if conversation.tools != tools:
-                    one.read_tools(conversation.tools)
+                    one.read_tools(conversation)
                 one.converse(conversation)
             tools = conversation.tools
             if index in (TRIAL_CONVERSATIONS, len(conversations)):

@@ -1,5 +1,6 @@
 """Ours on its defaults, and each peer at its best settings, behind one interface."""
 
+import warnings
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -53,6 +54,10 @@ class Side:
     def call(self, messages, tools, tokens):
         return self.chat.bind_tools(tools).invoke(messages, **self.call_options(tokens))
 
+    def read(self, messages, tools):
+        """Put a prompt into the cache."""
+        self.call(messages, tools, 1)
+
     def extract(self, messages, schema, tokens):
         shape = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
         return self.chat.invoke(messages, response_format=shape, **self.call_options(tokens))
@@ -66,6 +71,12 @@ class Ours(Side):
 
     def call_options(self, tokens, **sampling):
         return super().call_options(tokens, prompt_cache_key=self.cache_key, **sampling)
+
+    def read(self, messages, tools):
+        # The turn that follows is reviewed. A review of this reply too would be paid twice.
+        options = self.call_options(1, review_calls=False)
+        with warnings.catch_warnings(action="ignore"):  # About the call that is cut off.
+            self.chat.bind_tools(tools).invoke(messages, **options)
 
 
 class LlamaServer(Side):
