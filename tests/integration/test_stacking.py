@@ -49,6 +49,16 @@ def test_one_newcomer_does_not_make_every_writer_read_again(shapes):
     assert shapes[1:3] == [(4, 1), (1, 30)]
 
 
+def test_newcomers_that_do_not_fit_the_writers_share_a_pass_of_their_own(shapes):
+    prompts = [SHARED + "He said"] * 8 + [SHARED + "He said" + w * 30 for w in (" no", " so")]
+    with TRANSFORMERS.llm(max_tokens=3, logprobs=2, prefix_cache_bytes=0) as llm:
+        shapes.clear()
+        together = llm.generate(prompts).generations
+        assert shapes[1:4] == [(8, 1), (2, 30), (10, 1)]
+        for at in (0, -1):
+            assert_same_but_for_a_tie(info(llm, prompts[at]), together[at][0].generation_info)
+
+
 @pytest.mark.parametrize("name", ["mistral3", "gemma3", "qwen3_5", "lfm2", "mamba"])
 def test_replies_that_end_early_leave_the_others_in_place(name, monkeypatch):
     heights, stack = [], caches.stack

@@ -53,8 +53,8 @@ class TransformersRunner(Runner, ForksCache, SavesCache):
         self._check_memory(batch)
         self._past.clear()
         logits = {e.slot: self._recompute(e) for e in batch if self._crosses_rope_switch(e)}
-        together = self._stackable([entry for entry in batch if entry.slot not in logits])
-        if len(together) > 1:
+        # First the decodes, with any short prefills that fit them. Then the other short prefills.
+        while len(together := self._stackable([e for e in batch if e.slot not in logits])) > 1:
             logits |= self._run_stacked(self._equalize_lengths(together))
         for entry in batch:
             if entry.slot not in logits:
