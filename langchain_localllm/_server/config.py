@@ -16,6 +16,7 @@ from langchain_localllm._common.checks import read_text
 from langchain_localllm._hub.cache import cached_models
 from langchain_localllm._hub.gguf import is_side_file
 from langchain_localllm._langchain.sessions import Kind, new_sessions
+from langchain_localllm._session.paths import NAMES_OWN_HEAD
 
 from .catalog import Catalog
 from .served import Limits, ServedModel
@@ -97,7 +98,8 @@ def _read_table(name: str, table: object, path: Path) -> ModelConfig:
         raise ValueError(f"[models.{name}] has kind = {kind!r}. Choose from: {', '.join(KINDS)}.")
     folder = path.absolute().parent
     for key in _PATHS:  # Each may also be an id or a text, so only an existing file is a path.
-        if isinstance(value := table.get(key), str) and value and os.path.exists(folder / value):
+        may_be_path = isinstance(value := table.get(key), str) and (key, value) != NAMES_OWN_HEAD
+        if may_be_path and value and os.path.exists(folder / value):
             table[key] = str(folder / value)
     if isinstance(value := table.get("prefix_cache_dir"), str) and value:
         table["prefix_cache_dir"] = str(folder / Path(value).expanduser())

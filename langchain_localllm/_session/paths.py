@@ -7,10 +7,14 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
+from langchain_localllm._engines.llama_cpp.spec import OWN_HEAD
+
 Options = TypeVar("Options", bound=BaseModel)
 
 # These name a path only if it exists, and else a repository, a build or a grammar's text.
 _FILES = ("model", "draft_model", "mmproj", "lora", "lib", "grammar")
+NAMES_OWN_HEAD = ("draft_model", OWN_HEAD)
+"""An option and value that name no file, even if there is one of that name."""
 _FOLDERS = ("prefix_cache_dir", "download_dir", "cache_folder")
 
 
@@ -39,5 +43,6 @@ def _paths_in(options: BaseModel) -> dict[str, str | Path]:
     return {
         name: value
         for name, value in values.items()
-        if isinstance(value, Path) or (isinstance(value, str) and name != "grammar")
+        if isinstance(value, Path)
+        or (isinstance(value, str) and name != "grammar" and (name, value) != NAMES_OWN_HEAD)
     }

@@ -16,12 +16,14 @@ from langchain_localllm._engines.llama_cpp import native, parameters
 from langchain_localllm._engines.llama_cpp.context import Context
 from langchain_localllm._engines.llama_cpp.head_context import HeadContext
 from langchain_localllm._engines.llama_cpp.runner import LlamaRunner
+from langchain_localllm._engines.llama_cpp.spec import LlamaCppOptions
 from langchain_localllm._hub.head import _head_for
 from langchain_localllm._runtime.prompt import Prompt
 from langchain_localllm._runtime.request import Request, SamplingParams, StopConditions
 from langchain_localllm._runtime.scheduling.runner import BatchEntry
-from langchain_localllm._server.config import ModelConfig
+from langchain_localllm._server.config import ModelConfig, read_config
 from langchain_localllm._server.downloads import download_missing
+from langchain_localllm._session.paths import absolute_paths
 from tests.integration.test_downloads import hub  # noqa: F401
 from tests.support import heads
 from tests.support.engines import info
@@ -279,3 +281,11 @@ def test_release_without_heads_still_loads_other_models(tmp_path, monkeypatch):
     LlamaCpp(model=path).close()
     with pytest.raises(ImportError, match="lacks llama_set_embeddings_nextn"):
         LlamaCpp(model=path, draft_model="mtp")
+
+
+def test_a_folder_named_mtp_is_not_taken_for_the_draft_model(tmp_path, monkeypatch):
+    (tmp_path / "mtp").mkdir()
+    (file := tmp_path / "models.toml").write_text('[models.a]\nmodel = "a"\ndraft_model = "mtp"')
+    monkeypatch.chdir(tmp_path)
+    assert absolute_paths(LlamaCppOptions(model="a", draft_model="mtp")) == {}
+    assert read_config(file)[0].options["draft_model"] == "mtp"
