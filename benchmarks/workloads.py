@@ -79,6 +79,9 @@ def start_round(side, name, prompts, fresh):
     replies = [side.ask([HumanMessage("Hello")], 1)]
     if WORKLOADS[name] is tool_calls:
         replies.append(_call(side, prompts, fresh, prompts.opening_request))
+    if WORKLOADS[name] is structured:  # An app has used its schema before, on another task.
+        earlier = [SystemMessage("Invent an example."), HumanMessage("Any will do.")]
+        replies.append(side.extract(earlier, prompts.schema, 200))
     return replies
 
 
