@@ -29,14 +29,14 @@ def performance_cores() -> int:
     return max(1, min(cores, _allowed_cpus() or cores))
 
 
-def draft_cost(*, on_gpu: bool) -> float:
+def draft_cost(*, on_gpu: bool, is_quantized: bool = True) -> float:
     """Return the time that a drafted token adds to a pass, as a share of a pass of one token.
 
-    A CPU is short of arithmetic, so each token costs. A graphics card mostly waits for its memory,
-    and a Mac's GPU lies between. Only the CPU's figure is measured.
+    The longer a pass waits for its weights, the less a further token adds. A CPU hardly waits for
+    quantised ones, and a graphics card mostly waits. Only the CPU's figures are measured.
     """
     if not on_gpu:
-        return 0.4
+        return 0.4 if is_quantized else 0.1
     return 0.2 if is_apple_silicon() else 0.04
 
 

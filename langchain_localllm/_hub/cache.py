@@ -49,7 +49,7 @@ def cached_models() -> list[CachedModel]:
     """Return each cached GGUF file and checkpoint, by name, from `main` or its newest revision."""
     from huggingface_hub import constants, scan_cache_dir
 
-    cache, found = Path(constants.HF_HUB_CACHE), {}
+    cache, found = Path(constants.HF_HUB_CACHE), dict[str, CachedModel]()
     repos = scan_cache_dir(cache).repos if cache.is_dir() else ()
     for repo in (repo for repo in repos if repo.repo_type == "model"):
         for revision in sorted(repo.revisions, key=lambda r: ("main" in r.refs, r.last_modified)):

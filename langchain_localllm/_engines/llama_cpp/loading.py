@@ -199,6 +199,7 @@ def _create_runner(
         prefix_cache_bytes=sys.maxsize if budget is None else budget,  # The KV cache bounds it.
         max_stall=MAX_STALL_SECONDS,
         max_speculating=drafting if rollback or not weights.is_recurrent else 0,
+        draft_cost=hardware.draft_cost(on_gpu=on_gpu),
         max_rollback=rollback,
         needs_snapshots=weights.is_recurrent or bool(weights.window),
     )

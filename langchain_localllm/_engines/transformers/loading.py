@@ -157,7 +157,7 @@ def _runner(options: TransformersOptions, weights: Weights) -> Runner:
         prefix_cache_bytes=min(free // 8, _MAX_PREFIX_CACHE_BYTES) if budget is None else budget,
         max_stall=MAX_STALL_SECONDS,
         max_speculating=int(can_drop_drafts),
-        draft_cost=hardware.draft_cost(on_gpu=on_gpu),
+        draft_cost=hardware.draft_cost(on_gpu=on_gpu, is_quantized=False),
         max_rollback=sys.maxsize if can_drop_drafts and not rewinds else 0,
         draft_barrier=weights.traits.rope_switch,
         needs_snapshots=not rewinds,

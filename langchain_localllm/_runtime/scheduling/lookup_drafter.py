@@ -4,7 +4,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 
 from ..request import Request
-from .speculative import Drafter, paying_length
+from .speculative import paying_length
 
 _NGRAM = 2
 _MAX_MATCH = 64
@@ -51,7 +51,7 @@ def _key_of(request: Request) -> tuple[str | None, int]:
     return request.cache_salt, hash(tuple(request.prompt.tokens))
 
 
-class LookupDrafter(Drafter):
+class LookupDrafter:
     """Finds earlier occurrences of the last tokens, and proposes what followed them.
 
     A token's chance rises with the length of the matches that predict it, and falls where they
@@ -68,10 +68,13 @@ class LookupDrafter(Drafter):
         self._misses = self._expected_misses = 1.0
 
     def propose(self, tokens: list[int], limit: int) -> list[int]:
-        draft, chances = self.guess(tokens, limit)
+        draft, chances = self._guess(tokens, limit)
         return draft[: paying_length(chances, self._cost)]
 
-    def guess(self, tokens: list[int], limit: int) -> tuple[list[int], list[float]]:
+    def record(self, proposed: int, accepted: int) -> None:
+        """Do nothing, since the next call to `propose` sees what was written."""
+
+    def _guess(self, tokens: list[int], limit: int) -> tuple[list[int], list[float]]:
         """Return likely next tokens, and the chance of each if those before it are right."""
         new = tokens[self._seen :]
         self._calibrate(new)
@@ -104,7 +107,7 @@ class LookupDrafter(Drafter):
 
     def _follow(self, matches: dict[int, int], limit: int) -> tuple[list[int], list[float]]:
         """Copy on from the places that match, for as long as the whole draft may be right."""
-        text, self._guesses, chances, all_right = self._text, [], [], 1.0
+        text, self._guesses, chances, all_right = self._text, [], list[float](), 1.0
         while len(chances) < limit and all_right > self._cost:
             votes = defaultdict[int, dict[int, int]](dict)
             for at, length in matches.items():

@@ -79,7 +79,7 @@ class DraftModel:
         return draft
 
 
-class ModelDrafter(Drafter):
+class ModelDrafter:
     """Drafts by lookup, and with a draft model or head where that finds nothing."""
 
     def __init__(self, guess: Guess, lookup: Drafter, cost: float) -> None:
