@@ -23,7 +23,7 @@ from benchmarks.turns import play
 from tests.support.models import NATIVE_TOOLS, gguf
 
 OURS = "ours"
-SETTINGS = ["1 slot", "pooled drafts"]
+SETTINGS = ["pooled drafts", "pooled drafts, no flash attention"]
 TRIAL_CONVERSATIONS = 2
 """After these, the server goes on with its fastest setting only."""
 REPLY_TOKENS = 200

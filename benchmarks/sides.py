@@ -31,6 +31,8 @@ SERVER_FLAGS = {
         *("--spec-ngram-mod-n-min", "1", "--spec-ngram-mod-n-max", "3"),
     ],
 }
+# On a CPU, plain attention is faster for a few tokens after a long prompt. The last flag wins.
+SERVER_FLAGS["pooled drafts, no flash attention"] = [*SERVER_FLAGS["pooled drafts"], "-fa", "off"]
 
 
 class Side:
