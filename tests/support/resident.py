@@ -8,8 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from langchain_localllm._engines.llama_cpp import lazy_memory
-
 # In Linux's page map: present, and mapped only here. The shared page of zeros lacks the second.
 _OWN_PAGE = np.uint64(1 << 63 | 1 << 56)
 
@@ -22,6 +20,8 @@ def resident_cache_bytes(context):
     """Return the resident bytes of the KV buffers that have this context's sizes. Linux only."""
     if sys.platform != "linux":
         return 0
+    from langchain_localllm._engines.llama_cpp import lazy_memory  # vLLM's soak has no llama.cpp.
+
     sizes = re.findall(r"KV buffer size = +([\d.]+)", " ".join(context.log))
     mappings = list(lazy_memory._allocator().mappings.values())
     return sum(_resident(pages) for pages in mappings if f"{len(pages) / 2**20:.2f}" in sizes)
