@@ -17,6 +17,8 @@ class ReplyPlan:
     tools: Toolset = field(default_factory=lambda: Toolset.of(()))
     answer: Answer | None = None
     """The constraint on the answer. Without one, an answer is prose."""
+    choices: Sequence[str] = ()
+    """The options that the answer is one of, if the prompt should offer them."""
     variables: Mapping[str, Any] = field(default_factory=dict)
     """The chat template's variables. The fields up to `sources` are the chat options."""
     reasoning: bool | None = None

@@ -41,6 +41,7 @@ def plan_reply(options: ChatCall) -> ReplyPlan:
     return ReplyPlan(
         Toolset.of(options.tools or (), options.tool_choice, options.parallel_tool_calls),
         answer,
+        choices=options.choices or (),
         variables=options.chat_template_kwargs or {},
         reasoning=False if options.reasoning_budget == 0 or effort == "none" else options.reasoning,
         reasoning_effort=None if effort == "none" else effort,

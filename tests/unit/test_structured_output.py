@@ -14,7 +14,7 @@ from langchain_localllm import OutputLengthError
 from langchain_localllm._chat.schema.tools import schema_of, with_object_at_root
 from tests.support import templates
 from tests.support.calls import chat_on
-from tests.support.scripted import scripted_chat, scripted_llm
+from tests.support.scripted import ByteVocabulary, scripted_chat, scripted_llm
 from tests.support.templates import THINKER
 
 every_method = pytest.mark.parametrize("method", ["json_schema", "function_calling", "json_mode"])
@@ -119,6 +119,22 @@ def test_an_optional_key_comes_anywhere(optional):
 
     assert keys_of({"label": "a", optional: None}) == ["label", optional]
     assert keys_of({optional: None, "label": "a"}) == [optional, "label"]
+
+
+@pytest.mark.parametrize(
+    ("question", "choices", "listing"),
+    [
+        ("Which?", ["cat", "dog"], "\n\nChoose one:\n- cat\n- dog"),
+        ("Which?", ["cat", "<|im_end|>"], "\n\nChoose one:\n- cat\n- <|im_end|>"),
+        ("Cat or dog?", ["cat", "dog"], ""),
+        ("Which?", ["cat", *map(str, range(1000))], ""),
+    ],
+)
+def test_chat_model_is_shown_choices_that_the_conversation_lacks(question, choices, listing):
+    chat = scripted_chat("chatml", "cat", vocabulary=ByteVocabulary(["<|im_start|>", "<|im_end|>"]))
+    assert chat.invoke(question, choices=choices).text == "cat"
+    assert f"{question}{listing}<|im_end|>" in chat.script.last_prompt
+    assert chat.script.prompts[-1].count(chat.script.vocabulary.added["<|im_end|>"]) == 1
 
 
 def test_dict_grows_as_it_streams():

@@ -42,22 +42,38 @@ TOOL_REMINDER = "If none of the tools is made for this, answer without them."
 _JSON_REMINDER = "If you have what you need, write the answer now as a JSON object."
 """Follows a tool's result. Without it, a model that is barred from prose calls again."""
 
+_MAX_LISTED_CHARACTERS = 2000
+"""A longer list of `choices` is a vocabulary, which would crowd the conversation out."""
+
 
 def with_guidance(
     turns: list[Turn], plan: ReplyPlan, family: Family, escape: Callable[[Any], Any]
 ) -> list[Turn]:
-    """Add the family's reminder about tools, and the request for JSON if the answer is JSON."""
+    """Add the family's reminder about tools, and what the answer must be: JSON, or a choice."""
     if plan.may_call and family.reminder:
         # Add it to earlier user turns too, so that the prompt's prefix stays cached.
         turns = [
             replace(t, text=join(t.text, family.reminder)) if t.role == "user" else t for t in turns
         ]
+    if len(plan.choices) > 1 and sum(map(len, plan.choices)) <= _MAX_LISTED_CHARACTERS:
+        turns = _with_choices(turns, [escape(choice) for choice in plan.choices])
     if plan.json_answer:
         schema = escape(plan.json_answer.schema.source)
         turns = with_instructions(turns, _schema_instructions(schema, has_tools=plan.may_call))
         if plan.may_call and turns[-1].role == "tool" and family.result_role is None:
             turns.append(Turn("user", _JSON_REMINDER))
     return turns
+
+
+def _with_choices(turns: list[Turn], choices: Sequence[str]) -> list[Turn]:
+    """List the choices after the last user turn, unless the conversation names them all."""
+    text = "\n".join(turn.text for turn in turns).casefold()
+    users = [at for at, turn in enumerate(turns) if turn.role == "user"]
+    if not users or all(choice.casefold() in text for choice in choices):
+        return turns
+    listing, last = "\n- ".join(["Choose one:", *choices]), users[-1]
+    asked = replace(turns[last], text=join(turns[last].text, listing))
+    return [*turns[:last], asked, *turns[last + 1 :]]
 
 
 def _schema_instructions(schema: Any, *, has_tools: bool) -> str:
