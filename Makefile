@@ -118,6 +118,7 @@ bench-costs: .venv/dev.installed
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.sampling
 	$(BIN)/python -m benchmarks.restart
+	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.server
 
 bench-tools: .venv/dev.installed
