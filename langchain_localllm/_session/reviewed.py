@@ -50,9 +50,10 @@ class ReviewedReply(Reply):
     def add(self, delta: Delta) -> Chunks:
         if delta.finish:
             # Later requests find the prompt in the cache only because the first has read it.
+            # The prompt without tools is shorter, and may have fewer cached tokens still.
             if self._cached_tokens is None:
                 self._cached_tokens = delta.cached_tokens
-            delta = replace(delta, cached_tokens=self._cached_tokens)
+            delta = replace(delta, cached_tokens=min(self._cached_tokens, delta.cached_tokens))
         if self._held is None:
             return list(super().add(delta))
         if self._opinion is not None:

@@ -41,6 +41,15 @@ def test_the_prompts_of_the_review_are_warmed_too():
     assert chat.script.opinion_prompts and chat.script.tokens_run - before < 350
 
 
+def test_a_reply_without_the_tools_counts_the_cached_tokens_of_its_own_prompt():
+    chat = scripted_chat("chatml", "Hello.")
+    chat.script.opinion = '<tool_call>\n{"name": "ask_general_knowledge", "arguments": {}}'
+    chat.warm([SYSTEM], [book])
+    reply = chat.bind_tools([book]).invoke([SYSTEM, "Hi"])
+    assert {"kind": "withheld_tools"} in reply.response_metadata["interventions"]
+    assert 0 < new_tokens(reply) < 60
+
+
 def test_a_schema_is_warmed_and_only_for_its_key():
     chat = scripted_chat("chatml", '{"a": 1}')
     shape = {"type": "object", "properties": {"a": {"type": "integer"}}}
