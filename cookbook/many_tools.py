@@ -36,7 +36,7 @@ def sensor(room: str, quantity: str, value: int) -> StructuredTool:
 def main(model: str = "HuggingFaceTB/SmolLM3-3B") -> None:
     tools = [sensor(*pair, value=10 + n % 31) for n, pair in enumerate(product(ROOMS, UNITS))]
     search = ToolSearchMiddleware(searchable_tools=tools, loading="dispatch")
-    with load_chat_model(model, temperature=0, max_tokens=80, reasoning=False) as chat:
+    with load_chat_model(model, temperature=0, max_tokens=200, reasoning=False) as chat:
         print(f"Read {chat.warm([SYSTEM], search.tools)} tokens before the first question.")
         agent = create_agent(chat, tools, system_prompt=SYSTEM, middleware=[search])
         for question in ("What is the humidity in the cellar?", "How much noise is in the gym?"):

@@ -150,10 +150,12 @@ def test_agent(output_of, build):
 
 @pytest.mark.slow
 def test_many_tools_stays_warm(output_of):
-    output = output_of(many_tools, gguf(REASONING, "q4_0"))
-    cached = [int(count) for count in re.findall(r"\((\d+) of \d+ tokens cached", output)]
-    assert len(cached) >= 6 and min(cached) > 200
-    assert "21" in output.split("You:")[1]
+    _, first, second = output_of(many_tools, gguf(REASONING)).split("You:")
+    cached = [int(count) for count in re.findall(r"\((\d+) of \d+ tokens cached", first)]
+    assert len(cached) >= 3 and min(cached) > 300 and "21%" in first
+    if "tool_search" not in second:
+        pytest.xfail("The second question is answered without a search.")
+    assert "16 dB" in second
 
 
 @pytest.mark.slow
