@@ -254,9 +254,12 @@ def test_large_uploads_hold_bounded_memory_and_lock_no_small_request_out():
     large = {**HI, "user": "a" * 990_000}
     with serving(served(scripted_chat("chatml", "Hello")), max_body_bytes=10**6) as client:
         with ExitStack() as stack:
-            for _ in range(18):
+            # 18 fill the server. One that races with a probe may be refused in its place.
+            for count in range(1, 40):
                 stack.enter_context(sent(client.base_url, large, missing_bytes=1))
-            until(lambda: client.post(CHAT, json=large).status_code == 429)
+                if count >= 18 and (status := client.post(CHAT, json=large).status_code) == 429:
+                    break
+            assert status == 429
             assert client.post(CHAT, json=HI).status_code == 200
         until(lambda: client.post(CHAT, json=large).status_code == 200)
 
