@@ -12,8 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-import numpy as np
-
+from langchain_localllm._runtime.sampling.filters import top_probability
 from langchain_localllm._runtime.scheduling.runner import (
     MAX_DRAFT_TOKENS,
     BatchEntry,
@@ -84,7 +83,7 @@ class Head:
                 # A head without a cache drafts every token from the same position.
                 position = backlog.end + len(draft) * self._context.has_own_cache
                 logits, hidden = self._context.predict(slot, position, token, hidden)
-                if not 1 / np.exp(logits - logits.max()).sum() >= _MIN_PROBABILITY:  # Or NaN.
+                if not top_probability(logits) >= _MIN_PROBABILITY:  # Or NaN.
                     break
                 draft.append(token := int(logits.argmax()))
         self._truncate(slot, backlog.end)

@@ -14,6 +14,11 @@ Kept = slice | NDArray[np.intp]
 _NEGLIGIBLE = 30
 
 
+def top_probability(logits: Logits) -> float:
+    """Return the probability of the likeliest token."""
+    return float(1 / np.exp(logits - logits.max()).sum())
+
+
 def likeliest(logits: Logits, count: int) -> NDArray[np.intp]:
     """Return the `count` likeliest token ids in order, without sorting the whole vocabulary."""
     width = max(1024, 4 * count)

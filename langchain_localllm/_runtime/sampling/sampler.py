@@ -13,7 +13,7 @@ from langchain_core.exceptions import ModelInvalidRequestError
 
 from ..request import Request, SampledToken, nan_error
 from .dry import DryPenalty
-from .filters import Filters, Logits, likeliest
+from .filters import Filters, Logits, likeliest, top_probability
 
 if TYPE_CHECKING:
     from .grammar import GrammarMatcher
@@ -63,7 +63,7 @@ class Sampler:
         is_greedy = self.sampling.temperature == 0
         allowed = matcher.allowed() if matcher else None
         if matcher and allowed is not None and not allowed[best] and matcher.allows_if_sure(best):
-            allowed[best] = 1 / np.exp(logits - logits[best]).sum() >= _SURE
+            allowed[best] = top_probability(logits) >= _SURE
         forbidden = None if allowed is None or allowed[best] else best
         if allowed is not None and not (is_greedy and forbidden is None):
             np.copyto(logits, -math.inf, where=~allowed)

@@ -6,10 +6,9 @@ from itertools import accumulate
 from operator import mul
 from typing import Protocol
 
-import numpy as np
-
 from ..prompt import Prompt
 from ..request import Request
+from ..sampling.filters import top_probability
 from .prefix_cache import PrefixCache, common_length
 from .runner import BatchEntry, Runner
 
@@ -71,7 +70,7 @@ class DraftModel:
         while len(draft) < limit:
             [[logits]] = self.runner.forward([BatchEntry(slot, len(cached), pending, 1, request)])
             self._cache.append(slot, pending)
-            is_confident = 1 / np.exp(logits - logits.max()).sum() >= _MIN_PROBABILITY
+            is_confident = top_probability(logits) >= _MIN_PROBABILITY
             if len(cached) < len(tokens) or not is_confident:
                 break
             pending = [int(logits[: self._vocabulary_size].argmax())]
