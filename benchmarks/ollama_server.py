@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -13,41 +14,27 @@ from pathlib import Path
 import httpx
 
 from benchmarks import loopback
+from langchain_localllm import ChatLlamaCpp
 
 MODEL = "local"
 MISSING = "Ollama is left out: put `ollama` on PATH, or set OLLAMA_BINARY to the program."
 
 # Ollama does not read a GGUF's Jinja template. These write the same prompts for our workloads,
-# except that Ollama writes a tool's JSON without spaces.
+# except that Ollama writes a tool's JSON without spaces. The model's own template supplies the
+# wording that the names in capitals stand for.
 _SMOLLM2 = """\
 {{- range $index, $message := .Messages }}
-{{- if and (eq $index 0) (ne .Role "system") }}<|im_start|>system
-You are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>
-{{ end }}<|im_start|>{{ .Role }}
+{{- if and (eq $index 0) (ne .Role "system") }}DEFAULT_SYSTEM_TURN{{ end }}<|im_start|>{{ .Role }}
 {{ .Content }}<|im_end|>
 {{ end }}<|im_start|>assistant
 """
 # Ollama learns how a call opens from the text that follows `.ToolCalls`.
 _GRANITE = """\
 <|start_of_role|>system<|end_of_role|>{{ .System }}
-{{- if .Tools }}
-
-You are a helpful assistant with access to the following tools. You may call one or more tools \
-to assist with the user query.
-
-You are provided with function signatures within <tools></tools> XML tags:
-<tools>
+{{- if .Tools }}BEFORE_TOOLS
 {{- range .Tools }}
 {{ json . }}
-{{- end }}
-</tools>
-
-For each tool call, return a json object with function name and arguments within \
-<tool_call></tool_call> XML tags:
-<tool_call>
-{"name": <function-name>, "arguments": <args-json-object>}
-</tool_call>. If a tool does not exist in the provided list of tools, notify the user that you \
-do not have the ability to fulfill the request.
+{{- end }}AFTER_TOOLS
 {{- end }}<|end_of_text|>
 {{ range .Messages }}
 {{- if ne .Role "system" }}<|start_of_role|>{{ .Role }}<|end_of_role|>{{ .Content }}
@@ -59,6 +46,7 @@ do not have the ability to fulfill the request.
 {{- end }}<|end_of_text|>
 {{ end }}
 {{- end }}<|start_of_role|>assistant<|end_of_role|>"""
+_SAMPLE_TOOL = {"name": "sample", "parameters": {}}
 _TEMPLATES = {"SmolLM2-": _SMOLLM2, "granite-4.0-": _GRANITE}
 
 
@@ -67,10 +55,21 @@ def binary():
     return shutil.which(os.environ.get("OLLAMA_BINARY", "ollama"))
 
 
+@cache
 def template_for(model):
     """Return our Go template for this file, or None, which leaves Ollama to guess one."""
     name = Path(model).name
-    return next((text for start, text in _TEMPLATES.items() if name.startswith(start)), None)
+    text = next((text for start, text in _TEMPLATES.items() if name.startswith(start)), None)
+    if text is None:
+        return None
+    with ChatLlamaCpp(model=model, vocab_only=True) as chat:
+        render = chat.chat_format.render
+        if text is _SMOLLM2:
+            return text.replace("DEFAULT_SYSTEM_TURN", render(["?"]).split("<|im_start|>user")[0])
+        prompt = render([("system", "@"), "?"], tools=[_SAMPLE_TOOL])
+    pattern = r'@(.*?)\n\{"type": "function"[^\n]*(.*?)<\|end_of_text\|>'
+    before, after = re.search(pattern, prompt, re.DOTALL).groups()
+    return text.replace("BEFORE_TOOLS", before).replace("AFTER_TOOLS", after)
 
 
 def takes_tools(model):
