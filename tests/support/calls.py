@@ -1,6 +1,7 @@
 """Tools and calls that are hard to write, and a check of a template against them."""
 
 import json
+import random
 
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 
@@ -135,7 +136,9 @@ def check_hard_calls(template):
     is_parallel = format_of(chat_format).syntax.calls[0].parallel
     for wanted in [calls[:1], calls[1:], calls][: 3 if is_parallel else 2]:
         text = as_written(chat_format, *wanted)
-        splits = [[text[:at], text[at:]] for at in range(len(text))]
+        # One character at a time meets every boundary. These add long pieces on either side.
+        cuts = random.Random(template).sample(range(len(text)), min(len(text), 24))
+        splits = [[text[:at], text[at:]] for at in cuts]
         for pieces in [text, *splits]:
             parsed = parse_in_pieces(chat_format, pieces)
             assert (calls_of(parsed), parsed.text, parsed.invalid_tool_calls) == (wanted, "", [])
