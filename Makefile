@@ -44,8 +44,11 @@ test-toy-engine: .venv/dev.installed
 	LOCALLLM_TEST_TOY=1 $(BIN)/pytest $(IN_PARALLEL) -m short tests/conformance
 
 test-mlx: .venv/mlx.installed
-	LOCALLLM_TEST_MLX=1 $(BIN)/pytest tests/mlx
-	LOCALLLM_TEST_MLX=1 $(BIN)/pytest -m short tests/conformance
+	LOCALLLM_TEST_MLX=trained $(BIN)/pytest tests/mlx
+	LOCALLLM_TEST_MLX=trained $(BIN)/pytest -m short tests/conformance
+	for family in llama gemma3 lfm2 qwen3_5; do \
+		LOCALLLM_TEST_MLX=$$family $(BIN)/pytest -m "not soak" tests/conformance || exit; \
+	done
 
 test-engines: .venv/dev.installed $(SERVING:%=.venv/%/installed) test-mlx
 	$(BIN)/pytest -m "not soak" tests/conformance

@@ -36,6 +36,8 @@ def pytest_collection_modifyitems(items):
         mark = item.get_closest_marker("slow_on")
         if mark and item.callspec.params["engine"].name in mark.args:
             item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("trained") and not ENGINES[0].is_trained:
+            item.add_marker(pytest.mark.skip("It needs trained weights."))
 
 
 @pytest.fixture(scope="session", params=ENGINES, ids=lambda engine: engine.name)

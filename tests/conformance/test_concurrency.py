@@ -18,30 +18,40 @@ WORDS = [
     *("horse", "bread", "glass", "winter", "doctor", "garden", "silver", "engine"),
 ]
 PROMPTS = [f"The word is {word}.\n" * (4 + n % 4) + "The word is" for n, word in enumerate(WORDS)]
-OWN = [f" {word}.\nThe word is" for word in WORDS]
-ENDLESS = {"ignore_eos": True, "max_tokens": 600}
+# With drafts, a model that repeats itself would be done within a few steps.
+ENDLESS = {"ignore_eos": True, "max_tokens": 600, "speculate": False}
+
+
+@pytest.fixture
+def own(engine, llm):
+    """Each prompt's answer of six tokens. Random weights give theirs one prompt at a time."""
+    if engine.is_trained:
+        return [f" {word}.\nThe word is" for word in WORDS]
+    answers = [llm.invoke(prompt, max_tokens=6, prompt_cache_key="alone") for prompt in PROMPTS]
+    assert len(set(answers)) > 1
+    return answers
 
 
 @pytest.mark.slow_on("ctransformers")
-def test_threads_batch_and_parallel_each_get_their_own_answer(engine, llm, batches):
+def test_threads_batch_and_parallel_each_get_their_own_answer(engine, llm, own, batches):
     llm = llm.bind(max_tokens=6)
     with ThreadPoolExecutor(16) as pool:
-        assert list(pool.map(llm.invoke, PROMPTS)) == OWN
+        assert list(pool.map(llm.invoke, PROMPTS)) == own
     assert (max(map(len, batches)) > 1) == engine.batches
-    assert llm.batch(PROMPTS) == OWN
+    assert llm.batch(PROMPTS) == own
     branches = {
         w: RunnableLambda(lambda _, p=p: p) | llm for w, p in zip(WORDS, PROMPTS, strict=True)
     }
-    assert list(RunnableParallel(branches).invoke(None).values()) == OWN
+    assert list(RunnableParallel(branches).invoke(None).values()) == own
 
 
-async def test_overlapping_async_calls_leave_the_loop_running(engine, llm, batches):
+async def test_overlapping_async_calls_leave_the_loop_running(engine, llm, own, batches):
     ticks, heard = 0, AsyncTokens()
     calls = asyncio.gather(*(llm.ainvoke(p, {"callbacks": [heard]}, max_tokens=6) for p in PROMPTS))
     while not calls.done():
         ticks += bool(batches)
         await asyncio.sleep(0)
-    assert calls.result() == OWN and sorted(heard.by_run.values()) == sorted(OWN)
+    assert calls.result() == own and sorted(heard.by_run.values()) == sorted(own)
     assert ticks > len(batches) and (max(map(len, batches)) > 1) == engine.batches
 
 
@@ -95,10 +105,10 @@ def test_ctrl_c_stops_the_compute(chat, batches, way, count):
     assert_nothing_else_is_running(chat, batches)
 
 
-def test_overflow_names_both_counts_and_hurts_nobody(engine):
+def test_overflow_names_both_counts_and_hurts_nobody(engine, own):
     with engine.llm(n_ctx=64, max_tokens=6) as llm:
         fine, failed = llm.batch([PROMPTS[0], " word" * 100], return_exceptions=True)
-    assert fine == OWN[0] and isinstance(failed, ContextOverflowError)
+    assert fine == own[0] and isinstance(failed, ContextOverflowError)
     assert all(part in str(failed) for part in ("100", "64", "n_ctx"))
 
 

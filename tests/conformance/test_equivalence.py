@@ -39,7 +39,8 @@ async def test_every_way_of_completing_agrees(engine):
 async def test_every_way_of_chatting_agrees(engine):
     heard, aheard = Tokens(), AsyncTokens()
     with engine.chat(**engine.exact(), max_tokens=8, min_tokens=8) as chat:
-        chat.invoke(MESSAGES)  # From here on the cache is equally warm.
+        for _ in range(2):  # A cache that cannot rewind takes its snapshot in the second call.
+            chat.invoke(MESSAGES)
         first, *rest = chat.stream(MESSAGES, {"callbacks": [heard]})
         afirst, *arest = [chunk async for chunk in chat.astream(MESSAGES, {"callbacks": [aheard]})]
         *_, end = [event async for event in chat.astream_events(MESSAGES, version="v2")]
@@ -63,8 +64,8 @@ async def test_every_way_of_chatting_agrees(engine):
 
 
 def test_batched_and_warm_runs_match_lone_and_cold_ones(engine):
-    # Longer than one of vLLM's cache blocks.
-    shared = "Once upon a time there lived a king. " * 15
+    # Longer than one of vLLM's cache blocks, even less the tail that a snapshot leaves out.
+    shared = "Once upon a time there lived a king. " * 17
     prompts = [*PROMPTS, shared + "He was", shared + "In a land"]
     with engine.llm(**engine.exact(), max_tokens=12, logprobs=2) as llm:
         batched = [g[0].generation_info for g in llm.generate(prompts).generations]

@@ -45,6 +45,7 @@ def test_pickle_and_deepcopy_after_use(llm, chat):
 
 
 @pytest.mark.slow_on("ctransformers")
+@pytest.mark.trained
 def test_close_frees_the_memory_and_exit_is_clean_and_quiet(engine):
     result = run_script(
         engine,
@@ -94,6 +95,7 @@ def test_tokenize_and_detokenize(llm, chat):
             model.detokenize([-1])
 
 
+@pytest.mark.trained
 def test_load_chat_model_picks_the_engine(engine):
     engine.hold()
     with load_chat_model(**engine.load_options(), **engine.chat_options, max_tokens=3) as chat:

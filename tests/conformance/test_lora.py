@@ -12,6 +12,7 @@ from tests.support.loras import write_lora
 PROMPT = "Once upon a time there lived a king. " * 15 + "His name was"
 
 
+@pytest.mark.trained
 def test_adapter_changes_greedy_text_until_it_is_removed(engine, tmp_path):
     first, second = (write_lora(engine, tmp_path / f"лора {n}", seed=n) for n in range(2))
     if engine.name == "ctransformers":

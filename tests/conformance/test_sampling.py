@@ -86,6 +86,7 @@ def test_narrowest_setting_is_greedy(llm, narrow):
         assert llm.invoke(STORY, **{**WILD, **narrow}) == greedy
 
 
+@pytest.mark.trained
 def test_top_a_keeps_what_is_above_the_square_of_the_likeliest(llm):
     if is_refused(llm, top_a=1):
         return
@@ -106,6 +107,7 @@ def test_narrowest_typical_p_leaves_one_token(llm):
         assert len(set(first_tokens(llm, 8, typical_p=1e-9)[0])) == 1
 
 
+@pytest.mark.trained
 def test_cutoffs_are_in_units_of_1e_4(llm):
     if is_refused(llm, epsilon_cutoff=3) and is_refused(llm, eta_cutoff=3):
         return
@@ -118,6 +120,7 @@ def test_cutoffs_are_in_units_of_1e_4(llm):
     assert len(strong) < len(set(unfiltered)) and len(mild) > len(strong) > 1
 
 
+@pytest.mark.trained
 def test_xtc_drops_the_likeliest_tokens(llm):
     if not is_refused(llm, xtc_probability=1):
         _, likeliest = first_tokens(llm, 1)
@@ -130,6 +133,7 @@ def test_xtc_drops_the_likeliest_tokens(llm):
 
 
 @pytest.mark.slow_on("transformers", "ctransformers")
+@pytest.mark.trained
 def test_mirostat_steers_surprise_and_leaves_other_callers_alone(llm):
     if is_refused(llm, mirostat_mode=2):
         return
@@ -166,6 +170,7 @@ def looped(llm, **options):
     return tokens_of(info(llm, LOOP, max_tokens=6, logprobs=0, **options))
 
 
+@pytest.mark.trained
 def test_repetition_penalty_sees_the_prompt_within_its_window(llm):
     penalised = looped(llm, repetition_penalty=50)
     assert looped(llm) == LOOPED and len(set(penalised)) == 6 and " Sam" not in penalised
@@ -193,6 +198,7 @@ def test_penalty_is_subtracted_exactly(llm, penalty, repeats):
         assert llm.invoke(STORY, **options) == " cat" * repeats + last
 
 
+@pytest.mark.trained
 def test_dry_breaks_a_loop_within_its_settings(llm):
     if is_refused(llm, dry_multiplier=1):
         return
@@ -217,6 +223,7 @@ def test_logit_bias_bans_and_characters_split_over_tokens(llm):
     assert [chunk for chunk in llm.stream(STORY, choices=[text]) if chunk] == list(text)
 
 
+@pytest.mark.trained
 def test_logprobs_are_the_models_own(llm):
     plain, biased = (
         info(llm, LOOP, max_tokens=1, logprobs=True, top_logprobs=30, **options)["logprobs"][
@@ -285,6 +292,7 @@ def test_special_tokens_are_skipped_spelled_or_spaced(llm):
     assert spelled.invoke(STORY, spaces_between_special_tokens=True) == f"{marker} {marker}"
 
 
+@pytest.mark.trained
 def test_stop_string_and_stop_token(llm):
     assert "".join(llm.stream(LOOP, stop=[", Tom, S"])) == " Sam"
     stopped = info(llm, LOOP, stop=[*"12345", ", Tom, S"])
@@ -292,12 +300,14 @@ def test_stop_string_and_stop_token(llm):
     assert llm.invoke(LOOP, stop_token_ids=llm.tokenize(" Tom")) == " Sam,"
 
 
+@pytest.mark.trained
 def test_prompt_is_echoed_only_when_asked(llm):
     assert llm.invoke(LOOP, max_tokens=2) == " Sam,"
     echoing = llm.bind(max_tokens=2, echo=True)
     assert echoing.invoke(LOOP) == "".join(echoing.stream(LOOP)) == LOOP + " Sam,"
 
 
+@pytest.mark.trained
 def test_loop_is_stopped(llm):
     result = info(llm, LOOP, max_tokens=40, stop_on_repetition={"repeats": 2, "min_tokens": 8})
     assert (result["text"], result["finish_reason"]) == (" Sam, Tom," * 2, "repetition")

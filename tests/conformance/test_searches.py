@@ -48,6 +48,7 @@ def test_beams_are_those_of_a_search_by_hand(engine):
     assert [text for text, _ in wide] == [found[0][0]]
 
 
+@pytest.mark.trained
 def test_length_penalty_and_early_stopping(engine):
     options = {"use_beam_search": True, "best_of": 3, "max_tokens": 8, "stop": [".", ","]}
     with engine.llm(**engine.exact(), **options) as llm:

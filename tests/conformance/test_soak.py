@@ -62,6 +62,9 @@ class Callers:
         """The model sometimes fails to copy. Alone it must then go the same way, but for a tie."""
         for prompt, reply in self.doubtful:
             assert reply
+            alone = self.llm.invoke(prompt)
+            if alone and (alone.startswith(reply) or reply.startswith(alone)):
+                continue
             while reply:
                 [entry] = info(self.llm, prompt, max_tokens=1, logprobs=4)["logprobs"]["content"]
                 level = [

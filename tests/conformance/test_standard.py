@@ -24,6 +24,8 @@ BEYOND_DISTILGPT2 = {
     "test_agent_loop": "does not choose to call a tool",
     "test_unicode_tool_call_integration": "never ends a string argument",
 }
+# Random weights never end any string.
+BEYOND_RANDOM_WEIGHTS = ("structured_output", "json_mode", "tool_choice", "runnables_as_tools")
 
 
 class OnEngine:
@@ -83,9 +85,11 @@ class Integration(OnEngine):
 
     @pytest.fixture(autouse=True)
     def within_the_models_reach(self, request):
-        reason = BEYOND_DISTILGPT2.get(request.node.originalname)
-        if reason and not self.runs_on.follows_instructions:
-            pytest.skip(f"distilgpt2 is not tuned to follow instructions: it {reason}.")
+        name = request.node.originalname
+        if name in BEYOND_DISTILGPT2 and not self.runs_on.follows_instructions:
+            pytest.skip(f"This model follows no instructions: it {BEYOND_DISTILGPT2[name]}.")
+        if not self.runs_on.is_trained and any(part in name for part in BEYOND_RANDOM_WEIGHTS):
+            pytest.skip("It needs trained weights.")
 
     @pytest.fixture(autouse=True)
     def room_for_escapes(self, request):

@@ -5,6 +5,7 @@ import re
 from typing import Annotated, Literal
 
 import pytest
+import regex
 from langchain_core.exceptions import OutputParserException
 from langchain_core.runnables import RunnableLambda
 from pydantic import BaseModel, Field
@@ -117,6 +118,7 @@ def test_200_hot_runs_are_valid_or_cut(engine, chat):
 
 
 @pytest.mark.short
+@pytest.mark.trained
 def test_tool_choice_is_enforced(chat):
     def names(choice):
         bound = chat.bind_tools([WEATHER, CLOCK], tool_choice=choice, parallel_tool_calls=False)
@@ -131,6 +133,7 @@ def test_tool_choice_is_enforced(chat):
 
 
 @pytest.mark.short
+@pytest.mark.trained
 def test_forced_call_is_the_same_streamed_and_invalid_when_cut(engine, chat):
     bound = chat.bind_tools([WEATHER], tool_choice="get_weather", max_tokens=60)
     whole = bound.invoke("Weather in Oslo?")
@@ -145,7 +148,8 @@ def test_forced_call_is_the_same_streamed_and_invalid_when_cut(engine, chat):
 @pytest.mark.short
 def test_regex_choices_and_grammar(llm, chat):
     for model in (llm, chat | (lambda reply: reply.text)):
-        assert re.fullmatch(r"\d{3}-[xy]", model.invoke("Hi", regex=r"\d{3}-[xy]"))
+        # `re` knows only the digits of the Unicode release that this Python was built with.
+        assert regex.fullmatch(r"\d{3}-[xy]", model.invoke("Hi", regex=r"\d{3}-[xy]"))
         assert model.invoke("Hi", choices=["north", "south"]) in ("north", "south")
         assert model.invoke("Hi", grammar='root ::= "(" [ab] ")"', temperature=2, top_p=0.5) in (
             "(a)",
@@ -154,6 +158,7 @@ def test_regex_choices_and_grammar(llm, chat):
 
 
 @pytest.mark.short
+@pytest.mark.trained
 def test_answer_under_a_grammar_can_end_with_any_stop_token(llm):
     [end] = llm.tokenize(" the")
     options = {"regex": "(ab)+", "stop_token_ids": [end], "logit_bias": {end: 100}}

@@ -10,7 +10,7 @@ import langchain_localllm as local
 from langchain_localllm._engines.hardware import is_apple_silicon
 from langchain_localllm._engines.mlx import spec as mlx_spec
 from tests.support.ggml import gpt2_ggml
-from tests.support.mlx import mlx_checkpoint, speed_up_cpu_build
+from tests.support.mlx import mlx_checkpoint, speed_up_cpu_build, tiny_mlx_checkpoint
 from tests.support.models import LARGE, SMALL, checkpoint, gguf
 
 # In float32 the large model takes 7 GB, but a CPU that emulates bfloat16 is far slower in that.
@@ -23,7 +23,7 @@ class Engine:
 
     llm_class = chat_class = None
     batches = True
-    follows_instructions = True
+    is_trained = follows_instructions = True
     trained_context = 8192
     chat_options = {}  # noqa: RUF012
     _held = None
@@ -151,6 +151,22 @@ class Mlx(Engine):
         return {**self.load_options(), **({"dtype": "float32"} if is_apple_silicon() else {})}
 
 
+class RandomMlx(Mlx):
+    """It runs one family's small random-weight model wherever the others run trained ones."""
+
+    is_trained = follows_instructions = False
+    trained_context = 2048
+
+    def __init__(self, family):
+        self.family = family
+
+    def model(self, repo=SMALL):
+        return str(tiny_mlx_checkpoint(self.family))
+
+    def other_model(self):
+        return str(tiny_mlx_checkpoint("lfm2" if self.family == "llama" else "llama"))
+
+
 LLAMA_CPP, TRANSFORMERS, CTRANSFORMERS = LlamaCpp(), Transformers(), CTransformers()
 VLLM, APHRODITE, MLX = Vllm(), Aphrodite(), Mlx()
 # vLLM and Aphrodite each have an environment of their own. The other three share one.
@@ -159,10 +175,10 @@ ENGINES = [engine for engine in (VLLM, APHRODITE) if find_spec(engine.name)] or 
     TRANSFORMERS,
     CTRANSFORMERS,
 ]
-# MLX is installed beside those three, but is tested only on request.
-if os.environ.get("LOCALLLM_TEST_MLX"):
+# MLX is installed beside those three, but is tested only on request: "trained", or a family.
+if weights := os.environ.get("LOCALLLM_TEST_MLX"):
     speed_up_cpu_build()
-    ENGINES = [MLX]
+    ENGINES = [MLX if weights == "trained" else RandomMlx(weights)]
 else:  # On a Mac, it would otherwise take the checkpoints that are meant for transformers.
     mlx_spec.distributions = lambda name: []
 if os.environ.get("LOCALLLM_TEST_TOY"):

@@ -1,7 +1,9 @@
 """MLX for the tests: its checkpoints, and matrix products that are fast enough for real weights."""
 
 import ctypes
+import json
 import os
+import shutil
 import sys
 from contextlib import redirect_stdout
 from importlib.util import find_spec
@@ -29,6 +31,17 @@ def tiny_options(family):
     # LFM2's own checkpoints have this field, which mlx-lm needs and transformers does not write.
     missing = {"block_dim": 64} if family == "lfm2" else {}
     return {"model": tiny_checkpoint(family), "dtype": "float32", "model_kwargs": missing}
+
+
+def tiny_mlx_checkpoint(family):
+    """A random-weight model that MLX loads without any option."""
+
+    def make(path):
+        options = tiny_options(family)
+        config = shutil.copytree(options["model"], path) / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_bytes()) | options["model_kwargs"]))
+
+    return made_once(f"tiny-{family}-mlx", make)
 
 
 def mlx_checkpoint(repo, bits=None):
