@@ -46,7 +46,7 @@ test-toy-engine: .venv/dev.installed
 test-mlx: .venv/mlx.installed
 	LOCALLLM_TEST_MLX=trained $(BIN)/pytest tests/mlx
 	LOCALLLM_TEST_MLX=trained $(BIN)/pytest -m short tests/conformance
-	for family in llama gemma3 lfm2 qwen3_5; do \
+	for family in llama gemma3_untied lfm2 qwen3_5; do \
 		LOCALLLM_TEST_MLX=$$family $(BIN)/pytest -m "not soak" tests/conformance || exit; \
 	done
 

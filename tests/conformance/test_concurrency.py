@@ -28,7 +28,7 @@ def own(engine, llm):
     if engine.is_trained:
         return [f" {word}.\nThe word is" for word in WORDS]
     answers = [llm.invoke(prompt, max_tokens=6, prompt_cache_key="alone") for prompt in PROMPTS]
-    assert len(set(answers)) > 1
+    assert len(set(answers)) > len(PROMPTS) // 2
     return answers
 
 

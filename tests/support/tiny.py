@@ -86,6 +86,10 @@ _MODELS = {
             sliding_window=128,
         )
     ),
+    # With a tied head, random weights only ever repeat their last token.
+    "gemma3_untied": lambda: hf.Gemma3ForCausalLM(
+        hf.Gemma3TextConfig(**_GEMMA, tie_word_embeddings=False)
+    ),
     "phi3": lambda: hf.Phi3ForCausalLM(
         hf.Phi3Config(
             **{**TEXT, "max_position_embeddings": 16384},
