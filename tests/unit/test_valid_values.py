@@ -237,17 +237,28 @@ def test_only_a_model_that_is_sure_of_an_unlisted_key_writes_it(chat, sureness):
     assert kinds == {"dropped_key" if sureness is str else "steered"}
 
 
-def test_a_model_that_meant_to_write_other_text_gets_no_unlisted_key(chat):
+@pytest.mark.parametrize(
+    ("steps", "may_widen"),
+    [
+        ([(" ", "{")], True),
+        ([("H", "{")], False),
+        ([("H", "\n"), (None, "{")], False),
+        ([(None, "\n"), ("H", "{")], False),
+        ([(None, "\n"), (None, "{")], True),
+    ],
+    ids=repr,
+)
+def test_a_model_that_meant_to_write_other_text_gets_no_unlisted_key(chat, steps, may_widen):
+    """A step has the preferred token, if it was forbidden, and the written one."""
     vocabulary = chat._session.lease().info.vocabulary
     run = chat._session.start([HumanMessage("Go.")], {"response_format": _object("n", n=INT)})
-    compiled = run._replies[0].request.grammar
-    brace, quote, other = (vocabulary.encode(text)[0] for text in '{"z')
-    for preferred, may_widen in ((" ", True), ("H", False)):
-        matcher = compiled.start(())
-        matcher.note_opening(vocabulary.encode(preferred)[0], brace)
-        matcher.accept(brace)
-        matcher.accept(quote)
-        assert not matcher.allowed()[other] and matcher.allows_if_sure(other) == may_widen
+    matcher = run._replies[0].request.grammar.start(())
+    for preferred, written in [*steps, ("H", '"')]:
+        if preferred:
+            matcher.note_forbidden(*vocabulary.encode(preferred))
+        matcher.accept(*vocabulary.encode(written))
+    [other] = vocabulary.encode("z")
+    assert not matcher.allowed()[other] and matcher.allows_if_sure(other) == may_widen
 
 
 def test_an_answer_cannot_copy_its_schema(chat):

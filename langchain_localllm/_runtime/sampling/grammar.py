@@ -100,8 +100,8 @@ class GrammarMatcher:
         """Whether a token outside the mask may come all the same, if the model is sure of it."""
         return False
 
-    def note_opening(self, preferred: int, written: int) -> None:
-        """Learn that the model would have begun its reply with a token that is forbidden."""
+    def note_forbidden(self, preferred: int) -> None:
+        """Learn that the model's likeliest next token is one that the grammar forbids."""
 
     def forced(self) -> list[int]:
         """Return the tokens that must come next, split as the tokenizer would split their text."""
@@ -166,12 +166,14 @@ class WideningMatcher(GrammarMatcher):
 
     A model that is free to wander does, and one that is overruled when sure puts its value in the
     wrong place. Only the wide grammar forces tokens, since the choice needs their logits.
+    A model that would have begun with other text stays narrow: it is sure only of what it copies.
     """
 
     def __init__(self, wide: LLMatcher, narrow: GrammarMatcher) -> None:
         super().__init__(wide, narrow._spellings, narrow._stop_tokens)
         self._narrow: GrammarMatcher | None = narrow
         self._may_widen = True
+        self._preferred_opening: bytes | None = b""  # None once the reply is more than white space.
 
     def allowed(self) -> Mask:
         return self._narrow.allowed() if self._narrow else super().allowed()
@@ -179,10 +181,9 @@ class WideningMatcher(GrammarMatcher):
     def allows_if_sure(self, token: int) -> bool:
         return bool(self._may_widen and self._narrow and self._matcher.validate_tokens([token]))
 
-    def note_opening(self, preferred: int, written: int) -> None:
-        """Stay narrow. A model that meant something else is sure only of what it copies."""
-        wanted, got = (b"".join(self._spellings.pieces[t].split()) for t in (preferred, written))
-        self._may_widen = wanted.startswith(got) or got.startswith(wanted)
+    def note_forbidden(self, preferred: int) -> None:
+        if self._preferred_opening == b"":
+            self._preferred_opening = self._without_space(preferred)
 
     def constrain_draft(self, draft: list[int], limit: int) -> tuple[list[int], frozenset[int]]:
         draft = self._narrow.constrain_draft(draft, limit)[0] if self._narrow else draft
@@ -194,6 +195,12 @@ class WideningMatcher(GrammarMatcher):
             self._narrow.accept(token)
         else:
             self._narrow = None
+        if (wanted := self._preferred_opening) is not None and (got := self._without_space(token)):
+            self._may_widen = wanted.startswith(got) or got.startswith(wanted)
+            self._preferred_opening = None
+
+    def _without_space(self, token: int) -> bytes:
+        return b"".join(self._spellings.pieces[token].split())
 
 
 @dataclass(frozen=True)

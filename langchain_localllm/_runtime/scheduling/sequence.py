@@ -85,9 +85,8 @@ class SequenceState:
         return self._sampler.choose(logits, reply.matcher, banned)
 
     def _append(self, choice: SampledToken) -> Delta:
-        is_first, matcher = len(self.tokens) == len(self.request.prompt), self.reply.matcher
-        if is_first and matcher and choice.forbidden is not None:
-            matcher.note_opening(choice.forbidden, choice.token)
+        if self.reply.matcher and choice.forbidden is not None:
+            self.reply.matcher.note_forbidden(choice.forbidden)
         self.tokens.append(choice.token)
         self.cache_keys.append(choice.token)
         self._sampler.accept(choice.token)
