@@ -221,7 +221,7 @@ _SERVING = {
     "tensor_parallel_size": loaded(2, "tensor_parallel_size"),
     "trust_remote_code": loaded(True, "trust_remote_code"),
     "dtype": loaded("half", "dtype"),
-    "download_dir": loaded("weights", "download_dir"),
+    "download_dir": loaded("weights", "download_dir", os.path.abspath("weights")),
     "quantization": loaded("awq", "quantization"),
     **dict.fromkeys(("vllm_kwargs", "aphrodite_kwargs"), loaded({"seed": 5}, "seed", 5)),
 }
