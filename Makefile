@@ -85,7 +85,7 @@ gpu-wheels: .venv/pip.installed
 UNDER_WINE := $(BIN)/python -m tests.support.wine -m pytest -p no:cacheprovider
 test-windows: .venv/dev.installed .venv/uv.installed
 	$(UNDER_WINE) tests/unit tests/windows
-	$(UNDER_WINE) -m "short and not slow" -k "transformers and not ctransformers" tests/conformance
+	$(UNDER_WINE) -m "short and not slow" -k "not ctransformers" tests/conformance
 
 soak: .venv/dev.installed .venv/vllm/installed
 	$(BIN)/pytest -s -m soak tests/conformance tests/integration

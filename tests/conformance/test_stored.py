@@ -3,6 +3,7 @@
 import pickle
 import pickletools
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -70,6 +71,8 @@ def test_pickles_and_dumps_of_a_release(engine, release):
 def test_pickles_of_a_release_open_without_starting_the_engine_again(engine, release):
     if not (stored := release / f"{engine.name}.pickle").exists():
         pytest.skip("That release did not have this engine.")
+    if sys.platform == "win32" and b"PosixPath" in stored.read_bytes():
+        pytest.skip("It was stored on Linux with a `Path`, which Python opens only there.")
     found = pickle.loads(stored.read_bytes())
     assert type(found["chat"]) is engine.chat_class and found["llm"].stop_on_repetition is True
     assert type(found["chat"]).model_fields.keys() <= vars(found["chat"]).keys()

@@ -5,7 +5,7 @@ from importlib.machinery import ModuleSpec
 
 import pytest
 
-_ENGINES = ("llama_cpp", "ctransformers", "mlx", "mlx_lm")
+_ENGINES = ("ctransformers", "mlx", "mlx_lm")
 
 
 class _Skipper:

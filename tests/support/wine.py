@@ -1,12 +1,12 @@
 """Runs Windows Python under Wine: `python -m tests.support.wine -m pytest tests/unit`.
 
-It needs x86-64 Debian or Ubuntu, micromamba and uv, and no root. All that it installs goes into the
-test cache. The checkout, the models and the temporary files get paths with spaces and accents.
+It needs x86-64 Debian or Ubuntu, CMake, micromamba and uv, and no root. All that it installs goes
+into the test cache. The checkout, the models and the temporary files get paths with spaces and
+accents.
 """
 
 import hashlib
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -16,14 +16,16 @@ from pathlib import Path
 
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from tests.support.models import CACHE, NATIVE_TOOLS, SMALL, checkpoint, made_once
+from tests.support import debian
+from tests.support.mingw import llama_cpp_for_windows
+from tests.support.models import CACHE, NATIVE_TOOLS, SMALL, checkpoint, gguf, made_once
 from tests.support.processes import ROOT
 
 _PYTHON = "3.11"
 _HOME = "Zoë Müller"
 _DEBIAN_PACKAGES = ("wine64", "libwine", "libz-mingw-w64", "binutils-mingw-w64-x86-64")
-# What the tests import beside the `test` group.
-_TEST_PACKAGES = ("gguf", "httpx", "import-linter", "langchain-openai", "openai")
+# What the tests and llama-cpp-python import beside the `test` group.
+_TEST_PACKAGES = ("diskcache", "gguf", "httpx", "import-linter", "langchain-openai", "openai")
 _DATA_FOLDERS = ("CHAT_TEMPLATES_DIR", "BFCL_DIR", "SCHEMAS_DIR", "MCP_TOOLS_DIR")
 
 
@@ -32,16 +34,7 @@ def _run(*command, **options):
 
 
 def _unpack_wine(path):
-    """Unpack Wine, a linker for DLLs, and those of their libraries that this system lacks."""
-    downloads = path.parent
-    (downloads / "lists/partial").mkdir(parents=True)
-    apt = ["apt-get", "-q", f"-oDir::State::Lists={downloads}/lists", f"-oDir::Cache={downloads}"]
-    _run(*apt, "update")
-    simulate = ["install", "--simulate", "--no-install-recommends", *_DEBIAN_PACKAGES]
-    missing = re.findall(r"^Inst (\S+)", _run(*apt, *simulate, stdout=subprocess.PIPE).stdout, re.M)
-    _run(*apt, "download", *{*_DEBIAN_PACKAGES, *missing}, cwd=downloads)
-    for package in downloads.glob("*.deb"):
-        _run("dpkg", "--extract", package, path)
+    debian.unpack(_DEBIAN_PACKAGES, path)
     # Debian's script of this name starts the server from /usr.
     (path / "usr/lib/wine/wineserver64").replace(path / "usr/lib/wine/wineserver")
 
@@ -83,6 +76,7 @@ class Wine:
         """Run Windows Python in the checkout, and return its exit code."""
         home = self._prefix / "drive_c" / _HOME
         links = {"project": ROOT, "test cache": CACHE, "hub cache": Path(HF_HUB_CACHE)}
+        links["llama.cpp"] = llama_cpp_for_windows()
         links |= {name: Path(os.environ[name]) for name in _DATA_FOLDERS if name in os.environ}
         (home / "temp").mkdir(parents=True, exist_ok=True)
         for name, target in links.items():
@@ -92,6 +86,7 @@ class Wine:
         folders |= {"PYTHONPATH": "project", "LOCALLLM_TEST_CACHE": "test cache"}
         folders |= {"HF_HUB_CACHE": "hub cache", "PYTEST_DEBUG_TEMPROOT": "temp"}
         variables = {name: rf"C:\{_HOME}\{folder}" for name, folder in folders.items()}
+        variables["PYTHONPATH"] += rf";C:\{_HOME}\llama.cpp"
         variables["WINEPATH"] = rf"Z:{self._python}\Library\bin"
         variables["KMP_AFFINITY"] = "disabled"  # torch's OpenMP asks for what Wine does not have.
         variables["PYTEST_PLUGINS"] = "tests.support.skip_absent_engines"
@@ -133,6 +128,7 @@ class Wine:
 
 
 if __name__ == "__main__":
-    for repo in (SMALL, NATIVE_TOOLS):  # So that nothing under Wine needs the network.
-        checkpoint(repo)
+    for repo in (SMALL, NATIVE_TOOLS):  # So that nothing under Wine downloads or converts.
+        checkpoint(repo), gguf(repo)
+    gguf(SMALL, "f32")
     sys.exit(Wine().python(*sys.argv[1:]))

@@ -9,17 +9,19 @@ import sys
 import openai
 import pytest
 
-from tests.support.models import SMALL, checkpoint
+from tests.support.models import SMALL, checkpoint, gguf
 
 # Wheels that were installed from Linux come without localllm.exe.
 LOCALLLM = [sys.executable, "-c", "from langchain_localllm._cli.commands import main; main()"]
 GREEDY = ["temperature=0", "max_tokens=16"]
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models") / "modèle à 模型"
-    return shutil.copytree(checkpoint(SMALL), folder)
+@pytest.fixture(scope="module", params=["llamacpp", "transformers"])
+def model(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "modèle à 模型"
+    if request.param == "llamacpp":
+        return shutil.copy(gguf(SMALL), path.with_suffix(".gguf"))
+    return shutil.copytree(checkpoint(SMALL), path)
 
 
 def localllm(*arguments, text=""):
@@ -31,7 +33,8 @@ def localllm(*arguments, text=""):
 
 def test_info(model):
     shown = localllm("info", model, "n_ctx=512")
-    assert "512 tokens" in shown and "ChatHuggingFace" in shown
+    assert "512 tokens" in shown
+    assert ("ChatLlamaCpp" if model.suffix else "ChatHuggingFace") in shown
 
 
 def test_list():
