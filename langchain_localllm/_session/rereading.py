@@ -50,7 +50,7 @@ class RereadingWatch:
             self._recent.clear()
         # No text is quoted, since a server's log is not only this caller's.
         warnings.warn(
-            f"Call after call reads most of its prompt again: this one {len(tokens) - cached} of "
+            f"Call after call reads the same text again: this one {len(tokens) - cached} of its "
             f"{len(tokens)} tokens. The prompts first differ at token {shared}, "
             f"{_place(tokens, shared, messages, vocabulary)}, and only what comes before that is "
             "cached. Move what changes, such as a clock or a choice of tools, to the last message.",
