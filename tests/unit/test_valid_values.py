@@ -240,11 +240,12 @@ def test_only_a_model_that_is_sure_of_an_unlisted_key_writes_it(chat, sureness):
 @pytest.mark.parametrize(
     ("steps", "may_widen"),
     [
-        ([(" ", "{")], True),
-        ([("H", "{")], False),
-        ([("H", "\n"), (None, "{")], False),
-        ([(None, "\n"), ("H", "{")], False),
-        ([(None, "\n"), (None, "{")], True),
+        ([(" ", "{"), (None, '"')], True),
+        ([("H", "{"), (None, '"')], False),
+        ([("H", "\n"), (None, "{"), (None, '"')], False),
+        ([(None, "\n"), ("H", "{"), (None, '"')], False),
+        ([(None, "\n"), (None, "{"), (None, '"')], True),
+        ([(None, "{"), ("H", '"')], False),
     ],
     ids=repr,
 )
@@ -253,7 +254,7 @@ def test_a_model_that_meant_to_write_other_text_gets_no_unlisted_key(chat, steps
     vocabulary = chat._session.lease().info.vocabulary
     run = chat._session.start([HumanMessage("Go.")], {"response_format": _object("n", n=INT)})
     matcher = run._replies[0].request.grammar.start(())
-    for preferred, written in [*steps, ("H", '"')]:
+    for preferred, written in steps:
         if preferred:
             matcher.note_forbidden(*vocabulary.encode(preferred))
         matcher.accept(*vocabulary.encode(written))
@@ -262,10 +263,13 @@ def test_a_model_that_meant_to_write_other_text_gets_no_unlisted_key(chat, steps
 
 
 def test_an_answer_cannot_copy_its_schema(chat):
-    chat.script.replies[0] = json.dumps({"properties": {"n": INT}, "n": 1})
-    reply = chat.invoke("Go.", response_format=_object("n", n=INT), max_tokens=60, logprobs=True)
+    options = {"response_format": {"description": "A count.", **_object("n", n=INT)}}
+    first = chat.invoke("Go.", **options, max_tokens=1, return_prompt=True)
+    shown = first.response_metadata["prompt"].partition("schema:\n")[2]
+    chat.script.replies[0] = shown[: json.JSONDecoder().raw_decode(shown)[1]]
+    reply = chat.invoke("Go.", **options, max_tokens=120, logprobs=True)
     written = "".join(e["token"] for e in reply.response_metadata["raw_logprobs"]["content"])
-    assert written.startswith("{") and '"properties' not in written
+    assert written.lstrip().startswith('{"n":') and "description" not in written
 
 
 def test_a_model_that_writes_only_unlisted_keys_is_brought_to_a_required_one():

@@ -80,7 +80,11 @@ def _schema_instructions(schema: Any, *, has_tools: bool) -> str:
     when = "Once you need no more tools, answer" if has_tools else "Answer"
     if schema == {"type": "object"}:
         return f"{when} with a JSON object only."
-    return f"{when} with JSON only, following this schema:\n{to_json(without_titles(schema))}"
+    shown = without_titles(schema)
+    if "properties" in shown:
+        # A model that copies the schema then opens with a key that the grammar keeps out.
+        shown = {key: shown[key] for key in ("$defs", "properties") if key in shown} | shown
+    return f"{when} with JSON only, following this schema:\n{to_json(shown)}"
 
 
 def without_titles(node: Any, keyword: str = "") -> Any:

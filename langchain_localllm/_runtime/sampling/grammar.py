@@ -166,14 +166,15 @@ class WideningMatcher(GrammarMatcher):
 
     A model that is free to wander does, and one that is overruled when sure puts its value in the
     wrong place. Only the wide grammar forces tokens, since the choice needs their logits.
-    A model that would have begun with other text stays narrow: it is sure only of what it copies.
+    Once a model has wanted other text than it could write, it stays narrow: it has lost the
+    schema, and is sure only of what it copies.
     """
 
     def __init__(self, wide: LLMatcher, narrow: GrammarMatcher) -> None:
         super().__init__(wide, narrow._spellings, narrow._stop_tokens)
         self._narrow: GrammarMatcher | None = narrow
         self._may_widen = True
-        self._preferred_opening: bytes | None = b""  # None once the reply is more than white space.
+        self._preferred = b""  # Forbidden text, until more than white space is written instead.
 
     def allowed(self) -> Mask:
         return self._narrow.allowed() if self._narrow else super().allowed()
@@ -182,8 +183,7 @@ class WideningMatcher(GrammarMatcher):
         return bool(self._may_widen and self._narrow and self._matcher.validate_tokens([token]))
 
     def note_forbidden(self, preferred: int) -> None:
-        if self._preferred_opening == b"":
-            self._preferred_opening = self._without_space(preferred)
+        self._preferred = self._preferred or self._without_space(preferred)
 
     def constrain_draft(self, draft: list[int], limit: int) -> tuple[list[int], frozenset[int]]:
         draft = self._narrow.constrain_draft(draft, limit)[0] if self._narrow else draft
@@ -195,9 +195,9 @@ class WideningMatcher(GrammarMatcher):
             self._narrow.accept(token)
         else:
             self._narrow = None
-        if (wanted := self._preferred_opening) is not None and (got := self._without_space(token)):
-            self._may_widen = wanted.startswith(got) or got.startswith(wanted)
-            self._preferred_opening = None
+        if (wanted := self._preferred) and (got := self._without_space(token)):
+            self._may_widen &= wanted.startswith(got) or got.startswith(wanted)
+            self._preferred = b""
 
     def _without_space(self, token: int) -> bytes:
         return b"".join(self._spellings.pieces[token].split())

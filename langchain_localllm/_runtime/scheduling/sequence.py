@@ -79,14 +79,17 @@ class SequenceState:
 
     def _choose(self, logits: Logits) -> SampledToken:
         reply = self.reply
-        if self._is_forced():
-            return self._sampler.score(logits, self._forced.popleft())
-        banned = () if reply.may_stop else self.request.stopping.tokens
-        return self._sampler.choose(logits, reply.matcher, banned)
+        if is_forced := self._is_forced():
+            choice = self._sampler.score(logits, self._forced.popleft())
+        else:
+            banned = () if reply.may_stop else self.request.stopping.tokens
+            choice = self._sampler.choose(logits, reply.matcher, banned)
+        # Later forced tokens have logits only if those are reported, which must not change a reply.
+        if reply.matcher and choice.forbidden is not None and not (is_forced and reply.tokens):
+            reply.matcher.note_forbidden(choice.forbidden)
+        return choice
 
     def _append(self, choice: SampledToken) -> Delta:
-        if self.reply.matcher and choice.forbidden is not None:
-            self.reply.matcher.note_forbidden(choice.forbidden)
         self.tokens.append(choice.token)
         self.cache_keys.append(choice.token)
         self._sampler.accept(choice.token)
