@@ -26,7 +26,7 @@ from langchain_localllm._chat.parse.arguments import read_arguments
 from langchain_localllm._chat.parse.cursor import Cursor
 from langchain_localllm._chat.schema.schema import Schema
 from langchain_localllm._chat.syntax import CallSyntax
-from tests.support.calls import NATIVE, WEATHER, calls_of, tool, written_call
+from tests.support.calls import NATIVE, PLAIN, WEATHER, calls_of, tool, written_call
 from tests.support.instances import REFUSED, as_answer, as_call
 from tests.support.scripted import Unsure, scripted_chat
 from tests.unit.test_argument_grammar import INT, SYNTAXES, TEXT, accepts
@@ -262,12 +262,13 @@ def test_a_model_that_meant_to_write_other_text_gets_no_unlisted_key(chat, steps
     assert not matcher.allowed()[other] and matcher.allows_if_sure(other) == may_widen
 
 
-def test_an_answer_cannot_copy_its_schema(chat):
+def test_an_answer_cannot_copy_its_schema():
     options = {"response_format": {"description": "A count.", **_object("n", n=INT)}}
-    first = chat.invoke("Go.", **options, max_tokens=1, return_prompt=True)
-    shown = first.response_metadata["prompt"].partition("schema:\n")[2]
-    chat.script.replies[0] = shown[: json.JSONDecoder().raw_decode(shown)[1]]
-    reply = chat.invoke("Go.", **options, max_tokens=120, logprobs=True)
+    with scripted_chat(PLAIN, "", temperature=0) as chat:
+        first = chat.invoke("Go.", **options, max_tokens=1, return_prompt=True)
+        shown = first.response_metadata["prompt"].partition("schema:\n")[2]
+        chat.script.replies[0] = shown[: json.JSONDecoder().raw_decode(shown)[1]]
+        reply = chat.invoke("Go.", **options, max_tokens=120, logprobs=True)
     written = "".join(e["token"] for e in reply.response_metadata["raw_logprobs"]["content"])
     assert written.lstrip().startswith('{"n":') and "description" not in written
 
