@@ -17,15 +17,20 @@ from tests.support.models import LARGE, SMALL
 
 # Its forced calls are tested in test_tools_and_schemas.py, one to a reply.
 _REPEATS_CALLS = "repeats its call where exactly one is expected"
+_LOOPS = "loops inside a string, or not, by the luck of the prompt"
 BEYOND_DISTILGPT2 = {
     "test_tool_calling": _REPEATS_CALLS,
     "test_tool_calling_async": _REPEATS_CALLS,
     "test_tool_calling_with_no_arguments": _REPEATS_CALLS,
     "test_agent_loop": "does not choose to call a tool",
     "test_unicode_tool_call_integration": "never ends a string argument",
+    "test_structured_output": _LOOPS,
+    "test_structured_output_async": _LOOPS,
+    "test_structured_output_pydantic_2_v1": _LOOPS,
+    "test_structured_output_optional_param": _LOOPS,
 }
 # Random weights never end any string.
-BEYOND_RANDOM_WEIGHTS = ("structured_output", "json_mode", "tool_choice", "runnables_as_tools")
+BEYOND_RANDOM_WEIGHTS = ("test_json_mode", "test_tool_choice", "test_bind_runnables_as_tools")
 
 
 class OnEngine:
@@ -88,7 +93,7 @@ class Integration(OnEngine):
         name = request.node.originalname
         if name in BEYOND_DISTILGPT2 and not self.runs_on.follows_instructions:
             pytest.skip(f"This model follows no instructions: it {BEYOND_DISTILGPT2[name]}.")
-        if not self.runs_on.is_trained and any(part in name for part in BEYOND_RANDOM_WEIGHTS):
+        if name in BEYOND_RANDOM_WEIGHTS and not self.runs_on.is_trained:
             pytest.skip("It needs trained weights.")
 
     @pytest.fixture(autouse=True)

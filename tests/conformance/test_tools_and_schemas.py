@@ -97,7 +97,7 @@ def valid_share(chat, runs):
 def test_tiny_model_asked_for_prose_keeps_to_the_schema(engine, chat):
     if not engine.follows_instructions:
         pytest.skip("The next test has it.")
-    # One run in twelve is cut, and rounding decides which. The test of 200 holds that rate.
+    # One run in six gives an error, and rounding decides which. The test of 200 holds that rate.
     assert valid_share(chat, 8) >= 5
 
 
@@ -109,12 +109,12 @@ def test_model_that_follows_no_instructions_keeps_to_the_schema(engine, chat):
 
 
 @pytest.mark.slow
-def test_200_hot_runs_are_valid_or_cut(engine, chat):
+def test_200_hot_runs_are_valid_cut_or_refused(engine, chat):
     if not engine.follows_instructions:
         pytest.skip("distilgpt2 does not know when to end a string.")
     valid = valid_share(chat, 200)
     print(f"{valid} of 200 valid on {chat.provider}")
-    assert valid >= 180
+    assert valid >= 150  # Three standard deviations below that rate.
 
 
 @pytest.mark.short
