@@ -18,6 +18,7 @@ WORDS = [
     *("horse", "bread", "glass", "winter", "doctor", "garden", "silver", "engine"),
 ]
 PROMPTS = [f"The word is {word}.\n" * (4 + n % 4) + "The word is" for n, word in enumerate(WORDS)]
+OWN = [f" {word}.\nThe word is" for word in WORDS]
 # With drafts, a model that repeats itself would be done within a few steps.
 ENDLESS = {"ignore_eos": True, "max_tokens": 600, "speculate": False}
 
@@ -26,7 +27,7 @@ ENDLESS = {"ignore_eos": True, "max_tokens": 600, "speculate": False}
 def own(engine, llm):
     """Each prompt's answer of six tokens. Random weights give theirs one prompt at a time."""
     if engine.is_trained:
-        return [f" {word}.\nThe word is" for word in WORDS]
+        return OWN
     answers = [llm.invoke(prompt, max_tokens=6, prompt_cache_key="alone") for prompt in PROMPTS]
     assert len(set(answers)) > len(PROMPTS) // 2
     return answers

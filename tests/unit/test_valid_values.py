@@ -270,7 +270,8 @@ def test_an_answer_cannot_copy_its_schema():
         chat.script.replies[0] = shown[: json.JSONDecoder().raw_decode(shown)[1]]
         reply = chat.invoke("Go.", **options, max_tokens=120, logprobs=True)
     written = "".join(e["token"] for e in reply.response_metadata["raw_logprobs"]["content"])
-    assert written.lstrip().startswith('{"n":') and "description" not in written
+    assert shown.startswith('{"properties"') and written.startswith("{")
+    assert '"properties' not in written
 
 
 def test_a_model_that_writes_only_unlisted_keys_is_brought_to_a_required_one():
