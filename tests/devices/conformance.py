@@ -26,6 +26,12 @@ def pytest_configure(config):
     engine.exact = lambda: {**exact(), **placement}
 
 
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.name == "test_serdes" and PLACEMENTS[config.option.placement]:
+            item.add_marker(pytest.mark.skip("Its snapshot is of a model without these options."))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def on_devices(pytestconfig):
     first, _ = rpc.add_gpus()
