@@ -22,7 +22,7 @@ from langchain_core.exceptions import (
 from langchain_localllm._runtime.sampling.searches import Searches
 from tests.support import hostile
 from tests.support.calls import calls_of, tool
-from tests.support.engines import info
+from tests.support.engines import ENGINES, info
 from tests.support.resident import resident_cache_bytes
 from tests.unit.test_limits import chain_of_rules, ring
 
@@ -62,7 +62,8 @@ class Callers:
         """The model sometimes fails to copy. Alone it must then go the same way, but for a tie."""
         for prompt, reply in self.doubtful:
             assert reply
-            alone = self.llm.invoke(prompt)
+            # Random weights write broken UTF-8, which cannot be fed back as text.
+            alone = "" if ENGINES[0].is_trained else self.llm.invoke(prompt)
             if alone and (alone.startswith(reply) or reply.startswith(alone)):
                 continue
             while reply:
