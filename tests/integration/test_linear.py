@@ -1,4 +1,4 @@
-"""Linear layers in blocks give torch's own products."""
+"""Linear layers on oneDNN give torch's own products."""
 
 from copy import deepcopy
 
@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from langchain_localllm._engines import hardware
-from langchain_localllm._engines.transformers.linear import BlockedLinear, use_blocked_linear
+from langchain_localllm._engines.transformers.linear import OneDnnLinear, use_onednn_linear
+
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
 
 @pytest.fixture(autouse=True)
@@ -15,19 +17,19 @@ def mkl_on_amd(monkeypatch):
     monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
 
 
-@pytest.mark.parametrize("threads", [1, 2, 6, 64])
+@torch.no_grad()
+@pytest.mark.parametrize("step", [1, 2], ids=["contiguous", "strided"])
 @pytest.mark.parametrize("shape", [(), (0,), (1, 1), (3, 5), (2, 200)])
-def test_same_products(shape, threads, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+def test_same_products(shape, step):
     torch.manual_seed(0)
     own = torch.nn.Sequential(torch.nn.Linear(10, 24), torch.nn.Linear(24, 7, bias=False))
-    use_blocked_linear(ours := deepcopy(own))
-    assert {type(layer) for layer in ours} == {BlockedLinear}
-    tokens = torch.randn(*shape, 10)
+    use_onednn_linear(ours := deepcopy(own))
+    assert {type(layer) for layer in ours} == {OneDnnLinear}
+    tokens = torch.randn(*shape, 10 * step)[..., ::step]
     torch.testing.assert_close(ours(tokens), own(tokens), check_stride=True)
 
 
 @pytest.mark.parametrize("options", [{"dtype": torch.bfloat16}, {"device": "meta"}])
 def test_other_weights_keep_their_kernel(options):
-    use_blocked_linear(layer := torch.nn.Linear(4, 4, **options))
+    use_onednn_linear(layer := torch.nn.Linear(4, 4, **options))
     assert type(layer) is torch.nn.Linear

@@ -23,7 +23,7 @@ from langchain_localllm._runtime.loaded import NoRoomError
 from ..spec import require_engine
 from . import generation_config, placement
 from .attention import use_grouped_attention
-from .linear import use_blocked_linear
+from .linear import use_onednn_linear
 from .vision import load_processor
 
 GENERATION_CONFIG = "generation_config.json"
@@ -186,7 +186,7 @@ def _load_model(checkpoint: Checkpoint, config: Any, *, has_vision: bool) -> Any
         _warn_if_offloaded(checkpoint.name, placement.devices_of(model))
     if "attn_implementation" not in checkpoint.model_kwargs:
         use_grouped_attention(model)
-    use_blocked_linear(model)
+    use_onednn_linear(model)
     return model.eval()
 
 
