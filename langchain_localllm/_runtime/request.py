@@ -24,7 +24,7 @@ Hooks = Sequence[Callable[..., Any]]
 """Users' logits processors or stopping criteria, with transformers' signatures."""
 Outline = Sequence[bytes]
 """The fixed texts of a likely reply, used as drafts. A value lies between each two."""
-_OPENING_TOKENS, _OPENING_ALTERNATIVES = 4, 8
+_SCORED_ALTERNATIVES = 8
 
 
 @dataclass(frozen=True)
@@ -143,8 +143,8 @@ class Request:
     outlines: Sequence[Outline] = ()
     opens_as_outlined: bool = False
     """Whether to draft an outline's opening during the prefill, before any token is sampled."""
-    scores_opening: bool = False
-    """Whether the first tokens need scores and alternatives, even if none is reported."""
+    scored_choices: int = 0
+    """Among this many first tokens, those that are not forced need a score and alternatives."""
     scores_values: bool = False
     """Whether every token needs a score and alternatives, for the confidence of each value."""
     given_reply: int = 0
@@ -160,8 +160,8 @@ class Request:
 
     def alternatives_at(self, position: int) -> int | None:
         """Return how many top log-probabilities a reply's position needs, or None for no score."""
-        if self.scores_values or (self.scores_opening and position < _OPENING_TOKENS):
-            return max(self.sampling.logprobs or 0, _OPENING_ALTERNATIVES)
+        if self.scores_values or position < self.scored_choices:
+            return max(self.sampling.logprobs or 0, _SCORED_ALTERNATIVES)
         return self.sampling.logprobs
 
     @property

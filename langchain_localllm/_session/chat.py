@@ -25,7 +25,8 @@ from .reviewed import ReviewedReply
 from .runs import Run
 from .streams import LeasedModel
 
-_OPINION = GenerationOptions(temperature=0, max_tokens=64, logprobs=True)
+_OPINION_TOKENS = 64
+_OPINION = GenerationOptions(temperature=0, max_tokens=_OPINION_TOKENS)
 
 
 def plan_reply(options: ChatCall) -> ReplyPlan:
@@ -83,7 +84,11 @@ class ChatRun(Run[ChatGenerationChunk]):
             )
 
         def opinion_request(review: CallReview, written: list[SampledToken]) -> Request:
-            return request_of(formatter.prepare(*review.opinion_inputs(written), model), _OPINION)
+            request = request_of(
+                formatter.prepare(*review.opinion_inputs(written), model), _OPINION
+            )
+            # With `logprobs`, the forced text after the name would be run through the model too.
+            return replace(request, scored_choices=_OPINION_TOKENS)
 
         def without_tools() -> tuple[Request, PreparedChat]:
             other = formatter.prepare(messages, plan.without_calls(), model)

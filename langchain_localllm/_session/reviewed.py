@@ -15,6 +15,8 @@ from .replies import Reply
 
 Chunks = list[ChatGenerationChunk]
 _OPENING_TOKENS = 128
+# The choice between a call and prose is made here, after any white space.
+_SCORED_TOKENS = 4
 
 
 class ReviewedReply(Reply):
@@ -34,7 +36,7 @@ class ReviewedReply(Reply):
         without_tools: Callable[[], tuple[Request, PreparedChat]],
     ) -> None:
         stopping = replace(request.stopping, openings=review.openings)
-        first = replace(request, stopping=stopping, scores_opening=True)
+        first = replace(request, stopping=stopping, scored_choices=_SCORED_TOKENS)
         super().__init__(first, chat, model, names)
         self._review, self._unrestricted = review, request
         self._opinion_request, self._without_tools = opinion_request, without_tools
