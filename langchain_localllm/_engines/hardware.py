@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from langchain_localllm._runtime.scheduling.runner import DraftCost
+
 _CPU_INFO = Path("/proc/cpuinfo")
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -29,15 +31,15 @@ def performance_cores() -> int:
     return max(1, min(cores, _allowed_cpus() or cores))
 
 
-def draft_cost(*, on_gpu: bool, is_quantized: bool = True) -> float:
-    """Return the time that a drafted token adds to a pass, as a share of a pass of one token.
+def draft_cost(*, on_gpu: bool, is_quantized: bool = True) -> DraftCost:
+    """Return what a draft costs on this kind of device.
 
     The longer a pass waits for its weights, the less a further token adds. A CPU hardly waits for
     quantised ones, and a graphics card mostly waits. Only the CPU's figures are measured.
     """
     if not on_gpu:
-        return 0.4 if is_quantized else 0.1
-    return 0.2 if is_apple_silicon() else 0.04
+        return DraftCost(0.3, per_draft=0.4) if is_quantized else DraftCost(0.1)
+    return DraftCost(0.2 if is_apple_silicon() else 0.04)
 
 
 def free_memory() -> int:

@@ -13,12 +13,12 @@ from langchain_localllm._runtime.request import Request, SamplingParams, StopCon
 from langchain_localllm._runtime.scheduling.lookup_drafter import EarlierReplies, LookupDrafter
 from langchain_localllm._runtime.scheduling.pace import PrefillPace
 from langchain_localllm._runtime.scheduling.prefix_cache import common_length
-from langchain_localllm._runtime.scheduling.runner import SchedulerConfig
+from langchain_localllm._runtime.scheduling.runner import DraftCost, SchedulerConfig
 from langchain_localllm._runtime.scheduling.speculative import paying_length
 from tests.support.calls import calls_of
 from tests.support.scripted import scripted_chat, scripted_llm
 
-CPU, CARD = 0.4, 0.04
+CPU, CARD = DraftCost(0.3, per_draft=0.4), DraftCost(0.04)
 
 
 def drafted(prompt, reply, cost=CPU):
@@ -36,7 +36,10 @@ def drafted(prompt, reply, cost=CPU):
 
 @pytest.mark.parametrize(
     ("chances", "cost", "length"),
-    [([], CPU, 0), ([0.3] * 9, CPU, 0), ([0.3] * 9, CARD, 2), ([1, 1, 1, 0.5, 1], CPU, 3)],
+    [
+        *(([], CPU, 0), ([0.3] * 9, CPU, 0), ([0.3] * 9, CARD, 2), ([1, 1, 1, 0.5, 1], CPU, 3)),
+        *(([0.6], CPU, 0), ([0.6], DraftCost(CPU.per_token), 1), ([0.8], CPU, 1)),
+    ],
 )
 def test_draft_is_as_long_as_pays(chances, cost, length):
     assert paying_length(chances, cost) == length

@@ -4,6 +4,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 
 from ..request import Request
+from .runner import DraftCost
 from .speculative import paying_length
 
 _NGRAM = 2
@@ -58,7 +59,7 @@ class LookupDrafter:
     disagree. Every guess is checked against the reply, drafted or not, to calibrate the chances.
     """
 
-    def __init__(self, request: Request, earlier: EarlierReplies, cost: float) -> None:
+    def __init__(self, request: Request, earlier: EarlierReplies, cost: DraftCost) -> None:
         self._request, self._earlier, self._cost = request, earlier, cost
         self._text: list[int] = []  # The other texts, and then the sequence.
         self._seen = 0  # The number of the sequence's tokens that are in `_text`.
@@ -108,7 +109,7 @@ class LookupDrafter:
     def _follow(self, matches: dict[int, int], limit: int) -> tuple[list[int], list[float]]:
         """Copy on from the places that match, for as long as the whole draft may be right."""
         text, self._guesses, chances, all_right = self._text, [], list[float](), 1.0
-        while len(chances) < limit and all_right > self._cost:
+        while len(chances) < limit and all_right > self._cost.per_token:
             votes = defaultdict[int, dict[int, int]](dict)
             for at, length in matches.items():
                 if at < len(text) and text[at] != _GAP:

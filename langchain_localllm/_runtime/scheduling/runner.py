@@ -20,6 +20,15 @@ MAX_STALL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
+class DraftCost:
+    """The time that a draft adds to a pass, as a share of a pass of one token."""
+
+    per_token: float
+    per_draft: float = 0
+    """What any draft adds, where a lone token has a faster kernel than several."""
+
+
+@dataclass(frozen=True)
 class SchedulerConfig:
     max_running: int
     slots: int
@@ -33,8 +42,7 @@ class SchedulerConfig:
     """If above 0, chunks start at `mixed_prefill_tokens` and adapt to take this many seconds."""
     max_speculating: int = 0
     """Speculative decoding is used while no more sequences than this are running."""
-    draft_cost: float = 0.4
-    """The time that a drafted token adds to a pass, as a share of a pass of one token."""
+    draft_cost: DraftCost = DraftCost(0.4)
     max_rollback: int = 0
     """How many draft tokens can be rolled back in a cache that cannot otherwise rewind."""
     draft_barrier: int = 0

@@ -1,6 +1,7 @@
 """Speculative decoding: drafts of a reply's next tokens, which one forward pass verifies."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from operator import mul
@@ -10,7 +11,7 @@ from ..prompt import Prompt
 from ..request import Request
 from ..sampling.filters import top_probability
 from .prefix_cache import PrefixCache, common_length
-from .runner import BatchEntry, Runner
+from .runner import BatchEntry, DraftCost, Runner
 
 _MIN_PROBABILITY = 0.6
 # A draft model or head is taken to be about a tenth of the model that it drafts for.
@@ -31,14 +32,14 @@ class Drafter(Protocol):
         """Learn how many tokens of the last draft were accepted."""
 
 
-def paying_length(chances: Sequence[float], cost: float) -> int:
+def paying_length(chances: Sequence[float], cost: DraftCost) -> int:
     """Return the length of draft that yields the most tokens for its time.
 
-    `chances` are those of each token being accepted if all before it are. `cost` is the time that
-    one drafted token adds to a pass, as a share of the time of a pass without any.
+    `chances` are those of each token being accepted if all before it are.
     """
-    expected = accumulate(accumulate(chances, mul), initial=1.0)
-    speeds = [tokens / (1 + cost * length) for length, tokens in enumerate(expected)]
+    speeds = [1.0]
+    for length, accepted in enumerate(accumulate(accumulate(chances, mul)), 1):
+        speeds.append((1 + accepted) / (1 + cost.per_draft + cost.per_token * length))
     return speeds.index(max(speeds))
 
 
@@ -81,8 +82,9 @@ class DraftModel:
 class ModelDrafter:
     """Drafts by lookup, and with a draft model or head where that finds nothing."""
 
-    def __init__(self, guess: Guess, lookup: Drafter, cost: float) -> None:
-        self._guess, self._lookup, self._cost = guess, lookup, cost + _COST_OF_GUESS
+    def __init__(self, guess: Guess, lookup: Drafter, cost: DraftCost) -> None:
+        self._guess, self._lookup = guess, lookup
+        self._cost = replace(cost, per_token=cost.per_token + _COST_OF_GUESS)
         self._looked_up = False
         self._accepted, self._judged = 3.0, 4.0  # Hopeful, so that it is tried.
         self._steps_without = 0
