@@ -61,15 +61,23 @@ class Context:
             lib.llama_set_adapters_lora(self.handle, adapters, int(bool(lora)), scales)
             self._lora = lora
 
-    def decode(self, batch: Sequence[BatchEntry]) -> list[list[Row | None]]:
-        """Run a batch. The returned logits are views of a buffer that the next pass overwrites."""
+    def decode(self, batch: Sequence[BatchEntry], padding: int = 0) -> list[list[Row | None]]:
+        """Run a batch. The returned logits are views of a buffer that the next pass overwrites.
+
+        `padding` more tokens run after the last entry, which cannot see them, and are removed.
+        """
         lib.llama_batch_ext_clear(self._batch)
         wanted: list[list[int | None]] = []
         for entry in batch:
             rows = self._append(entry.slot, entry.rope_position, entry.tokens)
             last = enumerate(rows[len(rows) - entry.rows :])
             wanted.append([None if i in entry.unread else self._request_logits(r) for i, r in last])
+        end = entry.rope_position + len(entry.tokens)
+        if padding:
+            self._append(entry.slot, end, [entry.tokens[-1]] * padding)
         self._process()
+        if padding:
+            self.remove(entry.slot, end)
         return [[None if row is None else self._logits(row) for row in own] for own in wanted]
 
     def keep_hidden_rows(self, *, of_every_token: bool) -> None:

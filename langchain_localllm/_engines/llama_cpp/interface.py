@@ -17,9 +17,9 @@ FUNCTIONS = """
     free get_embeddings_seq get_logits_ith get_memory init_from_model log_set max_devices
     memory_clear memory_seq_cp memory_seq_pos_min memory_seq_rm model_default_params model_free
     model_get_vocab model_has_encoder model_is_diffusion model_is_hybrid model_is_recurrent
-    model_load_from_file model_n_cls_out model_n_embd_out model_n_layer model_n_swa n_batch n_rs_seq
-    n_ubatch print_system_info process sampler_accept sampler_apply sampler_chain_add
-    sampler_chain_default_params sampler_chain_init sampler_free sampler_init_dist
+    model_load_from_file model_n_cls_out model_n_embd_out model_n_layer model_n_params model_n_swa
+    n_batch n_rs_seq n_ubatch print_system_info process sampler_accept sampler_apply
+    sampler_chain_add sampler_chain_default_params sampler_chain_init sampler_free sampler_init_dist
     sampler_init_min_p sampler_init_temp sampler_init_top_p sampler_init_typical set_adapters_lora
     state_seq_get_data_ext state_seq_get_size_ext state_seq_set_data_ext synchronize token_to_piece
     tokenize vocab_bos vocab_eos vocab_get_add_bos vocab_get_add_eos vocab_get_add_sep

@@ -32,6 +32,7 @@ from .lazy_memory import lazy_host_buffers
 from .planning import Layout
 from .runner import LlamaRunner
 from .spec import GgufOptions, LlamaCppOptions
+from .tiles import TilePadding
 from .vocabulary import LlamaVocabulary
 
 _SAMPLING_KEYS = {
@@ -211,8 +212,16 @@ def _create_runner(
 
         threads, n_ubatch = parameters.threads(options), context.n_ubatch
         vision = MtmdVision(projector, weights, threads, n_ubatch, gpu)
+    fields = parameters.for_context(options, layout, on_gpu=on_gpu)
     runner = LlamaRunner(
-        weights, context, config, on_gpu=on_gpu, mixes_sequences=mixes, vision=vision, head=head
+        weights,
+        context,
+        config,
+        on_gpu=on_gpu,
+        mixes_sequences=mixes,
+        vision=vision,
+        head=head,
+        padding=None if on_gpu or head else TilePadding.of(weights, fields),
     )
     return runner, LlamaVocabulary(weights), layout, placement.describe(plan, weights, options)
 

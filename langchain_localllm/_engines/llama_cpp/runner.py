@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import copy
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,7 @@ from .context import Context
 from .head import Head
 from .native import Weights
 from .sampler import LlamaSampler
+from .tiles import TilePadding
 
 if TYPE_CHECKING:
     from .vision import MtmdVision
@@ -47,12 +49,14 @@ class LlamaRunner(Runner, ForksCache, SavesCache, DraftHead):
         mixes_sequences: bool,
         vision: MtmdVision | None,
         head: Head | None = None,
+        padding: TilePadding | None = None,
     ) -> None:
         self.config = config
         self._weights = weights
         self._context = context
         self.vision = vision
         self._head = head
+        self._padding = padding
         self._shifts: dict[int, list[tuple[int, int]]] = {}
         self._lengths: dict[int, int] = {}
         self._on_cpu = not on_gpu
@@ -78,11 +82,19 @@ class LlamaRunner(Runner, ForksCache, SavesCache, DraftHead):
             if self._head:  # It does not read images, so it starts afresh after one.
                 self._head.release(batch[0].slot)
         else:
-            logits = self._context.decode(batch)
+            logits = self._decode_text(batch)
             if self._head:
                 self._head.follow(batch, logits)
         self._lengths |= {entry.slot: entry.position + len(entry.tokens) for entry in batch}
         return logits
+
+    def _decode_text(self, batch: Sequence[BatchEntry]) -> Sequence[Rows]:
+        if self._padding and len(batch) == 1:
+            padding = self._padding.length(batch[0].position, len(batch[0].tokens))
+            with suppress(CacheFullError):  # The entry may fit without it.
+                if padding:
+                    return self._context.decode(batch, padding)
+        return self._context.decode(batch)
 
     def _split_into_passes(self, batch: Sequence[BatchEntry]) -> list[list[BatchEntry]]:
         """Split a batch into forward passes: one for each LoRA, image or costly prefill.
