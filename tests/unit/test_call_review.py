@@ -95,9 +95,8 @@ def test_the_side_that_the_model_leaned_to_comes_first_in_the_second_opinion():
 def test_the_second_opinion_runs_nothing_after_its_choice(opinion):
     ask(chat := model(Unsure(call("blue")), "Hello.", opinion=opinion))
     entries = [entry for step in chat.script.steps for entry in step]
-    *_, last = (
-        e for e in entries if b"ask_general" in bytes(t % 256 for t in e.request.prompt.tokens)
-    )
+    decode = chat.script.vocabulary.decode
+    *_, last = (e for e in entries if "ask_general" in decode(e.request.prompt.tokens))
     written = last.position + len(last.tokens) - len(last.request.prompt)
     assert 0 < written <= opinion.index('"name": "') + len('"name": "')
 

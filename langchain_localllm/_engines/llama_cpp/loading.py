@@ -212,7 +212,6 @@ def _create_runner(
 
         threads, n_ubatch = parameters.threads(options), context.n_ubatch
         vision = MtmdVision(projector, weights, threads, n_ubatch, gpu)
-    fields = parameters.for_context(options, layout, on_gpu=on_gpu)
     runner = LlamaRunner(
         weights,
         context,
@@ -221,7 +220,7 @@ def _create_runner(
         mixes_sequences=mixes,
         vision=vision,
         head=head,
-        padding=None if on_gpu or head else TilePadding.of(weights, fields),
+        padding=None if on_gpu or head else TilePadding.of(weights, options, context.n_ubatch),
     )
     return runner, LlamaVocabulary(weights), layout, placement.describe(plan, weights, options)
 

@@ -5,13 +5,12 @@ After a long prompt, 63 tokens therefore take about twice as long as 64. An agen
 its user's messages are mostly of that size.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import llama_cpp as lib
 
 from .native import Weights
+from .spec import LlamaCppOptions
 
 TILE = 64
 # The time of a multiplication in attention, over that of one with a weight. For a lone token it
@@ -25,12 +24,10 @@ class TilePadding:
     """A token's multiplications for each cached token, over those with the model's weights."""
 
     @classmethod
-    def of(cls, weights: Weights, context: Mapping[str, Any]) -> "TilePadding | None":
+    def of(cls, weights: Weights, options: LlamaCppOptions, n_ubatch: int) -> "TilePadding | None":
         """Return the padding for a model on a CPU, or None if its context never uses tiles."""
-        is_plain = context["type_k"] == context["type_v"] in (lib.GGML_TYPE_F16, lib.GGML_TYPE_F32)
-        has_tiles = (
-            is_plain and context["flash_attn_type"] and context.get("n_ubatch", TILE) >= TILE
-        )
+        is_plain = options.type_k == options.type_v and options.type_k in ("f16", "f32")
+        has_tiles = is_plain and options.flash_attn is not False and n_ubatch >= TILE
         # A recurrent state cannot drop the padding again, and a window keeps attention short.
         if not has_tiles or weights.is_recurrent or weights.window:
             return None
